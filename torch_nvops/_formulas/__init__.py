@@ -1,0 +1,1 @@
+"""Every operator's value and slope in plain torch operations."""

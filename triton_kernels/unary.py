@@ -1,0 +1,225 @@
+"""The unary operations and their slopes, in float32 and float64."""
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+
+@triton.jit
+def exp(x: tl.tensor) -> tl.tensor:
+    return libdevice.exp(x)
+
+
+@triton.jit
+def exp_slope(x: tl.tensor) -> tl.tensor:
+    return exp(x)
+
+
+@triton.jit
+def log(x: tl.tensor) -> tl.tensor:
+    return libdevice.log(x)
+
+
+@triton.jit
+def log_slope(x: tl.tensor) -> tl.tensor:
+    return 1 / x
+
+
+@triton.jit
+def sqrt(x: tl.tensor) -> tl.tensor:
+    return libdevice.sqrt(x)
+
+
+@triton.jit
+def sqrt_slope(x: tl.tensor) -> tl.tensor:
+    return 0.5 * rsqrt(x)
+
+
+@triton.jit
+def recip(x: tl.tensor) -> tl.tensor:
+    return 1 / x
+
+
+@triton.jit
+def recip_slope(x: tl.tensor) -> tl.tensor:
+    return -recip(x) * recip(x)
+
+
+@triton.jit
+def sin(x: tl.tensor) -> tl.tensor:
+    return libdevice.sin(x)
+
+
+@triton.jit
+def sin_slope(x: tl.tensor) -> tl.tensor:
+    return cos(x)
+
+
+@triton.jit
+def cos(x: tl.tensor) -> tl.tensor:
+    return libdevice.cos(x)
+
+
+@triton.jit
+def cos_slope(x: tl.tensor) -> tl.tensor:
+    return -sin(x)
+
+
+@triton.jit
+def tan(x: tl.tensor) -> tl.tensor:
+    return libdevice.tan(x)
+
+
+@triton.jit
+def tan_slope(x: tl.tensor) -> tl.tensor:
+    return 1 + tan(x) * tan(x)
+
+
+@triton.jit
+def sinh(x: tl.tensor) -> tl.tensor:
+    return libdevice.sinh(x)
+
+
+@triton.jit
+def sinh_slope(x: tl.tensor) -> tl.tensor:
+    return cosh(x)
+
+
+@triton.jit
+def cosh(x: tl.tensor) -> tl.tensor:
+    return libdevice.cosh(x)
+
+
+@triton.jit
+def cosh_slope(x: tl.tensor) -> tl.tensor:
+    return sinh(x)
+
+
+@triton.jit
+def asin(x: tl.tensor) -> tl.tensor:
+    return libdevice.asin(x)
+
+
+@triton.jit
+def asin_slope(x: tl.tensor) -> tl.tensor:
+    return rsqrt((1 - x) * (1 + x))
+
+
+@triton.jit
+def acos(x: tl.tensor) -> tl.tensor:
+    return libdevice.acos(x)
+
+
+@triton.jit
+def acos_slope(x: tl.tensor) -> tl.tensor:
+    return -asin_slope(x)
+
+
+@triton.jit
+def atan(x: tl.tensor) -> tl.tensor:
+    return libdevice.atan(x)
+
+
+@triton.jit
+def atan_slope(x: tl.tensor) -> tl.tensor:
+    return 1 / (1 + x * x)
+
+
+@triton.jit
+def asinh(x: tl.tensor) -> tl.tensor:
+    return libdevice.asinh(x)
+
+
+@triton.jit
+def asinh_slope(x: tl.tensor) -> tl.tensor:
+    return rsqrt(1 + x * x)
+
+
+@triton.jit
+def acosh(x: tl.tensor) -> tl.tensor:
+    return libdevice.acosh(x)
+
+
+@triton.jit
+def acosh_slope(x: tl.tensor) -> tl.tensor:
+    return rsqrt(x - 1) * rsqrt(x + 1)
+
+
+@triton.jit
+def atanh(x: tl.tensor) -> tl.tensor:
+    return libdevice.atanh(x)
+
+
+@triton.jit
+def atanh_slope(x: tl.tensor) -> tl.tensor:
+    return 1 / ((1 - x) * (1 + x))
+
+
+@triton.jit
+def erf(x: tl.tensor) -> tl.tensor:
+    return libdevice.erf(x)
+
+
+@triton.jit
+def erf_slope(x: tl.tensor) -> tl.tensor:
+    return 1.1283791670955126 * exp(-x * x)
+
+
+@triton.jit
+def expm1(x: tl.tensor) -> tl.tensor:
+    return libdevice.expm1(x)
+
+
+@triton.jit
+def expm1_slope(x: tl.tensor) -> tl.tensor:
+    return exp(x)
+
+
+@triton.jit
+def log1p(x: tl.tensor) -> tl.tensor:
+    return libdevice.log1p(x)
+
+
+@triton.jit
+def log1p_slope(x: tl.tensor) -> tl.tensor:
+    return 1 / (1 + x)
+
+
+@triton.jit
+def rsqrt(x: tl.tensor) -> tl.tensor:
+    return libdevice.rsqrt(x)
+
+
+@triton.jit
+def rsqrt_slope(x: tl.tensor) -> tl.tensor:
+    return -0.5 * rsqrt(x) / x
+
+
+@triton.jit
+def abs(x: tl.tensor) -> tl.tensor:
+    return tl.abs(x)
+
+
+@triton.jit
+def neg(x: tl.tensor) -> tl.tensor:
+    return x * -1.0
+
+
+@triton.jit
+def ceil(x: tl.tensor) -> tl.tensor:
+    return tl.ceil(x)
+
+
+@triton.jit
+def floor(x: tl.tensor) -> tl.tensor:
+    return tl.floor(x)
+
+
+@triton.jit
+def sign(x: tl.tensor) -> tl.tensor:
+    return tl.where(x > 0, 1.0, tl.where(x < 0, -1.0, x))
+
+
+@triton.jit
+def round(x: tl.tensor) -> tl.tensor:
+    return libdevice.nearbyint(x)
