@@ -1,1 +1,310 @@
-"""Cheaper float32 formulas, for results that are rounded to 16 bits."""
+"""Cheaper float32 formulas, for results that are about to be rounded to float16 or bfloat16.
+
+A 16-bit kernel moves so few bytes for each element that libdevice would keep it from the memory limit. A function here
+stands in for its namesake in `activations` or `unary`, where that is too slow. It is good to about 2⁻¹⁴, a tenth of a
+float16 ulp, for every float32 input, since in a fused chain the input has not been rounded.
+
+The polynomials and the split constants come from tools/fit_polynomials.py.
+"""
+
+import triton
+import triton.language as tl
+
+from .elementary import (
+    LN_2,
+    LOG2_E,
+    at_least,
+    at_most,
+    fast_exp2,
+    fast_log2,
+    fast_recip,
+    fast_sqrt,
+    negate,
+    polynomial,
+    times,
+)
+
+LOG1P = tl.constexpr((1.0, -0.49953946, 0.32622606, -0.21240416, 0.103592575, -0.024734512))  # log(1 + e) / e
+SINE = tl.constexpr((1.0, -0.16663249, 0.0081596635))  # sin(r) / r, in r²
+COSINE = tl.constexpr((1.0, -0.49974993, 0.040432286))  # cos(r), in r²
+ARCTANGENT = tl.constexpr((1.0, -0.33213073, 0.18681416, -0.0940979, 0.024840256))  # atan(t) / t, in t²
+ERFC = tl.constexpr((-1.6279082, -0.91837656, -0.14893676, 0.029797077, -0.002996039))  # log₂(erfc a) / a
+
+# log₂ Φ(-a)
+NORMAL_TAIL = tl.constexpr(
+    (
+        -1.0,
+        -1.1507214,
+        -0.45980895,
+        -0.052821446,
+        0.008084491,
+        -0.0008612006,
+        5.8878482e-05,
+        -2.2928568e-06,
+        3.838123e-08,
+    )
+)
+# GELU's slope is 0 at -GELU_DIP. With that factor taken out, the polynomial is log₂(slope(-a) / (GELU_DIP - a)).
+GELU_DIP = tl.constexpr(0.7517915246935645)
+GELU_SLOPE_TAIL = tl.constexpr(
+    (
+        -0.5884723,
+        -0.38182256,
+        -0.5651958,
+        -0.049161166,
+        0.011324405,
+        -0.0018157392,
+        0.00019343701,
+        -1.2912143e-05,
+        4.856115e-07,
+        -7.821039e-09,
+    )
+)
+GELU_END = tl.constexpr(15.0)  # where both tails are 0 in float32
+
+# Sums of pieces so short that their products are exact: π/2 with a 16-bit integer, 1/2π with a float32 in float64.
+HALF_PI = tl.constexpr(
+    (1.5703125, 0.0004825592041015625, 1.2665987014770508e-06, 9.89530235528946e-10, 2.5633440682570896e-12)
+)
+TURNS = tl.constexpr(
+    (
+        0.15915494272485375,
+        3.6704158115630214e-10,
+        5.690025167992954e-19,
+        1.4703036846932608e-27,
+        2.5867171752090537e-36,
+        9.458140956031951e-46,
+    )
+)
+ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it rounds to an integer, and leaves that integer in the low bits
+
+
+@triton.jit
+def _with_sign_of(x: tl.tensor, magnitude: tl.tensor) -> tl.tensor:
+    sign = x.to(tl.uint32, bitcast=True) & 0x80000000
+    return (magnitude.to(tl.uint32, bitcast=True) | sign).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _mend_near_zero(y: tl.tensor, x: tl.tensor, linear: tl.constexpr, cubic: tl.constexpr) -> tl.tensor:
+    """y, an odd function of x whose formula cancels near 0, with its Taylor series in that place."""
+    return tl.where(tl.abs(x) < 1 / 16, x * (linear + cubic * (x * x)), y)
+
+
+@triton.jit
+def recip(x: tl.tensor) -> tl.tensor:
+    return 1 / x
+
+
+@triton.jit
+def sqrt(x: tl.tensor) -> tl.tensor:
+    return tl.sqrt(x)
+
+
+@triton.jit
+def exp(x: tl.tensor) -> tl.tensor:
+    return fast_exp2(x * LOG2_E)
+
+
+@triton.jit
+def exp_slope(x: tl.tensor) -> tl.tensor:
+    return exp(x)
+
+
+@triton.jit
+def expm1(x: tl.tensor) -> tl.tensor:
+    return tl.where(tl.abs(x) < 1 / 128, x * (1 + 0.5 * x), exp(x) - 1)
+
+
+@triton.jit
+def _mend_near_one(logarithm: tl.tensor, excess: tl.tensor) -> tl.tensor:
+    """The logarithm of 1 + excess, with its Taylor series where the hardware's absolute error would show."""
+    return tl.where(tl.abs(excess) < 1 / 32, excess * (1 + excess * (excess * (1 / 3) - 0.5)), logarithm)
+
+
+@triton.jit
+def log(x: tl.tensor) -> tl.tensor:
+    subnormal = x < 2.0**-126
+    logarithm = LN_2 * fast_log2(tl.where(subnormal, x * 2.0**32, x)) - tl.where(subnormal, 32 * LN_2, 0.0)
+    return _mend_near_one(logarithm, x - 1)
+
+
+@triton.jit
+def log1p(x: tl.tensor) -> tl.tensor:
+    return _mend_near_one(LN_2 * fast_log2(1 + x), x)
+
+
+@triton.jit
+def sinh(x: tl.tensor) -> tl.tensor:
+    return _mend_near_zero(fast_exp2(x * LOG2_E - 1) - fast_exp2(x * -LOG2_E - 1), x, 1.0, 1 / 6)
+
+
+@triton.jit
+def cosh(x: tl.tensor) -> tl.tensor:
+    return fast_exp2(x * LOG2_E - 1) + fast_exp2(x * -LOG2_E - 1)  # halved in the exponent, not to overflow early
+
+
+@triton.jit
+def sinh_slope(x: tl.tensor) -> tl.tensor:
+    return cosh(x)
+
+
+@triton.jit
+def cosh_slope(x: tl.tensor) -> tl.tensor:
+    return sinh(x)
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    return _mend_near_zero(1 - 2 * fast_recip(1 + fast_exp2(x * (2 * LOG2_E))), x, 1.0, -1 / 3)
+
+
+@triton.jit
+def atan(x: tl.tensor) -> tl.tensor:
+    a = tl.abs(x)
+    t = tl.where(a > 1, fast_recip(a), a)
+    angle = t * polynomial(t * t, ARCTANGENT)
+    return _with_sign_of(x, tl.where(a > 1, 1.5707963267948966 - angle, angle))
+
+
+@triton.jit
+def _log_of_sum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return LN_2 * fast_log2(0.5 * a + 0.5 * b) + LN_2  # a + b could overflow
+
+
+@triton.jit
+def asinh(x: tl.tensor) -> tl.tensor:
+    a = tl.abs(x)
+    root = at_most(fast_sqrt(1 + x * x), 1 + a)  # the bound takes over where x² overflows
+    return _mend_near_zero(_with_sign_of(x, _log_of_sum(a, root)), x, 1.0, -1 / 6)
+
+
+@triton.jit
+def acosh(x: tl.tensor) -> tl.tensor:
+    root = at_most(fast_sqrt((x - 1) * (tl.abs(x) + 1)), x)  # |x| makes it NaN below -1 too
+    return _mend_near_zero(_log_of_sum(x, root), root, 1.0, -1 / 6)  # acosh x = asinh √(x² - 1)
+
+
+@triton.jit
+def atanh(x: tl.tensor) -> tl.tensor:
+    return _mend_near_zero(LN_2 / 2 * (fast_log2(1 + x) - fast_log2(1 - x)), x, 1.0, 1 / 3)
+
+
+@triton.jit
+def erf(x: tl.tensor) -> tl.tensor:
+    a = tl.abs(x)
+    y = _with_sign_of(x, 1 - fast_exp2(a * polynomial(a, ERFC)))
+    return _mend_near_zero(y, x, 1.1283791670955126, -1.1283791670955126 / 3)  # 2 / √π
+
+
+@triton.jit
+def _reduce_moderate(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    rounded = x * 0.6366197723675814 + ROUNDER
+    for i in tl.static_range(len(HALF_PI)):
+        x -= (rounded - ROUNDER) * HALF_PI[i]
+    return rounded, x
+
+
+@triton.jit
+def _reduce_huge(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """`_reduce` for any float32: whole turns drop out of each exact product, before they can cost any precision."""
+    turns = tl.zeros(x.shape, tl.float64)
+    for i in tl.static_range(len(TURNS)):
+        product = x.to(tl.float64) * TURNS[i]
+        turns += product - tl.floor(product)
+    k = tl.floor(4 * turns + 0.5)
+    rounded, r = _reduce_moderate(x)
+    huge = tl.abs(x) > 65536
+    return tl.where(huge, k.to(tl.float32) + ROUNDER, rounded), tl.where(
+        huge, (4 * turns - k).to(tl.float32) * 1.5707963267948966, r
+    )
+
+
+@triton.jit
+def _reduce(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """k and r in x = k · π/2 + r, with |r| ≤ π/4. Only the two lowest bits of k are meaningful.
+
+    libdevice does this for huge x with an array on the stack, which every launch would pay for.
+    """
+    if tl.max((tl.abs(x) > 65536).to(tl.int32)) == 0:
+        rounded, r = _reduce_moderate(x)
+    else:
+        rounded, r = _reduce_huge(x)
+    return rounded.to(tl.int32, bitcast=True), r
+
+
+@triton.jit
+def _sine(k: tl.tensor, r: tl.tensor) -> tl.tensor:
+    """sin(k · π/2 + r). The hardware's sine has an absolute error, too large near the zeros."""
+    y = tl.where(k & 1 == 0, r * polynomial(r * r, SINE), polynomial(r * r, COSINE))
+    return tl.where(k & 2 == 0, y, negate(y))
+
+
+@triton.jit
+def sin(x: tl.tensor) -> tl.tensor:
+    k, r = _reduce(x)
+    return _sine(k, r)
+
+
+@triton.jit
+def cos(x: tl.tensor) -> tl.tensor:
+    k, r = _reduce(x)
+    return _sine(k + 1, r)
+
+
+@triton.jit
+def tan(x: tl.tensor) -> tl.tensor:
+    k, r = _reduce(x)
+    s, c = r * polynomial(r * r, SINE), polynomial(r * r, COSINE)
+    return tl.where(k & 1 == 0, s, negate(c)) * fast_recip(tl.where(k & 1 == 0, c, s))
+
+
+@triton.jit
+def sin_slope(x: tl.tensor) -> tl.tensor:
+    return cos(x)
+
+
+@triton.jit
+def cos_slope(x: tl.tensor) -> tl.tensor:
+    return negate(sin(x))
+
+
+@triton.jit
+def tan_slope(x: tl.tensor) -> tl.tensor:
+    y = tan(x)
+    return 1 + y * y
+
+
+@triton.jit
+def scaled_tanh(x: tl.tensor, alpha: tl.tensor, beta: tl.tensor) -> tl.tensor:
+    return alpha * tanh(times(beta, x))
+
+
+@triton.jit
+def elu(x: tl.tensor, alpha: tl.tensor) -> tl.tensor:
+    return tl.where(x >= 0, x, alpha * expm1(x))
+
+
+@triton.jit
+def selu(x: tl.tensor, alpha: tl.tensor, beta: tl.tensor) -> tl.tensor:
+    return times(beta, elu(x, alpha))
+
+
+@triton.jit
+def softplus(x: tl.tensor, alpha: tl.tensor, beta: tl.tensor) -> tl.tensor:
+    z = times(beta, x)
+    root = fast_exp2(tl.abs(z) * (-LOG2_E / 2))  # e^-|z| itself underflows before alpha · e^-|z| does
+    return alpha * root * root * polynomial(root * root, LOG1P) + tl.where(z > 0, times(alpha * beta, x), 0.0)
+
+
+@triton.jit
+def gelu_erf(x: tl.tensor) -> tl.tensor:
+    a = at_most(tl.abs(x), GELU_END)
+    return at_least(x, 0.0) - a * fast_exp2(polynomial(a, NORMAL_TAIL))  # gelu(x) - gelu(-x) = x
+
+
+@triton.jit
+def gelu_erf_slope(x: tl.tensor) -> tl.tensor:
+    a = at_most(tl.abs(x), GELU_END)
+    tail = (GELU_DIP - a) * fast_exp2(polynomial(a, GELU_SLOPE_TAIL))
+    return tl.where(x > 0, 1 - tail, tail)

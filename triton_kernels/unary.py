@@ -1,8 +1,75 @@
-"""The unary operations and their slopes, in float32 and float64."""
+"""The unary operations in float32 and float64. NAME is the value, and NAME_slope its derivative.
+
+Values come from libdevice, which is within 4 ulp on every input.
+"""
 
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
+
+from .elementary import LOG2_E, fast_exp2, fast_recip, negate
+
+
+@triton.jit
+def abs(x: tl.tensor) -> tl.tensor:
+    return tl.abs(x)
+
+
+@triton.jit
+def neg(x: tl.tensor) -> tl.tensor:
+    return negate(x)
+
+
+@triton.jit
+def sign(x: tl.tensor) -> tl.tensor:
+    return tl.where(x > 0, 1.0, tl.where(x < 0, -1.0, x))  # NaN stays NaN
+
+
+@triton.jit
+def ceil(x: tl.tensor) -> tl.tensor:
+    return tl.ceil(x)
+
+
+@triton.jit
+def floor(x: tl.tensor) -> tl.tensor:
+    return tl.floor(x)
+
+
+@triton.jit
+def round(x: tl.tensor) -> tl.tensor:
+    return libdevice.nearbyint(x)  # to the even neighbour
+
+
+@triton.jit
+def recip(x: tl.tensor) -> tl.tensor:
+    return tl.div_rn(1.0, x) if x.dtype.is_fp32() else 1 / x  # in float32, `/` is not correctly rounded
+
+
+@triton.jit
+def recip_slope(x: tl.tensor) -> tl.tensor:
+    r = fast_recip(x)
+    return negate(r) * r
+
+
+@triton.jit
+def sqrt(x: tl.tensor) -> tl.tensor:
+    return tl.sqrt_rn(x) if x.dtype.is_fp32() else tl.sqrt(x)  # in float32, `tl.sqrt` is not correctly rounded
+
+
+@triton.jit
+def sqrt_slope(x: tl.tensor) -> tl.tensor:
+    return 0.5 * rsqrt(x)
+
+
+@triton.jit
+def rsqrt(x: tl.tensor) -> tl.tensor:
+    return libdevice.rsqrt(x)
+
+
+@triton.jit
+def rsqrt_slope(x: tl.tensor) -> tl.tensor:
+    r = rsqrt(x)
+    return -0.5 * r * r * r
 
 
 @triton.jit
@@ -12,6 +79,16 @@ def exp(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def exp_slope(x: tl.tensor) -> tl.tensor:
+    return exp(x)
+
+
+@triton.jit
+def expm1(x: tl.tensor) -> tl.tensor:
+    return libdevice.expm1(x)
+
+
+@triton.jit
+def expm1_slope(x: tl.tensor) -> tl.tensor:
     return exp(x)
 
 
@@ -26,23 +103,13 @@ def log_slope(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def sqrt(x: tl.tensor) -> tl.tensor:
-    return libdevice.sqrt(x)
+def log1p(x: tl.tensor) -> tl.tensor:
+    return libdevice.log1p(x)
 
 
 @triton.jit
-def sqrt_slope(x: tl.tensor) -> tl.tensor:
-    return 0.5 * rsqrt(x)
-
-
-@triton.jit
-def recip(x: tl.tensor) -> tl.tensor:
-    return 1 / x
-
-
-@triton.jit
-def recip_slope(x: tl.tensor) -> tl.tensor:
-    return -recip(x) * recip(x)
+def log1p_slope(x: tl.tensor) -> tl.tensor:
+    return fast_recip(1 + x)
 
 
 @triton.jit
@@ -62,7 +129,7 @@ def cos(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def cos_slope(x: tl.tensor) -> tl.tensor:
-    return -sin(x)
+    return negate(sin(x))
 
 
 @triton.jit
@@ -72,7 +139,8 @@ def tan(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def tan_slope(x: tl.tensor) -> tl.tensor:
-    return 1 + tan(x) * tan(x)
+    c = cos(x)
+    return fast_recip(c * c)
 
 
 @triton.jit
@@ -102,7 +170,7 @@ def asin(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def asin_slope(x: tl.tensor) -> tl.tensor:
-    return rsqrt((1 - x) * (1 + x))
+    return rsqrt((1 - x) * (1 + x))  # 1 - x² cancels near ±1
 
 
 @triton.jit
@@ -112,7 +180,7 @@ def acos(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def acos_slope(x: tl.tensor) -> tl.tensor:
-    return -asin_slope(x)
+    return negate(asin_slope(x))
 
 
 @triton.jit
@@ -122,7 +190,7 @@ def atan(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def atan_slope(x: tl.tensor) -> tl.tensor:
-    return 1 / (1 + x * x)
+    return fast_recip(1 + x * x)
 
 
 @triton.jit
@@ -132,7 +200,7 @@ def asinh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def asinh_slope(x: tl.tensor) -> tl.tensor:
-    return rsqrt(1 + x * x)
+    return tl.where(tl.abs(x) > 2.0**30, fast_recip(tl.abs(x)), rsqrt(1 + x * x))  # x² overflows
 
 
 @triton.jit
@@ -142,7 +210,7 @@ def acosh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def acosh_slope(x: tl.tensor) -> tl.tensor:
-    return rsqrt(x - 1) * rsqrt(x + 1)
+    return rsqrt(x - 1) * rsqrt(x + 1)  # x² - 1 cancels near 1, and overflows
 
 
 @triton.jit
@@ -152,7 +220,7 @@ def atanh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def atanh_slope(x: tl.tensor) -> tl.tensor:
-    return 1 / ((1 - x) * (1 + x))
+    return fast_recip((1 - x) * (1 + x))
 
 
 @triton.jit
@@ -162,64 +230,4 @@ def erf(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def erf_slope(x: tl.tensor) -> tl.tensor:
-    return 1.1283791670955126 * exp(-x * x)
-
-
-@triton.jit
-def expm1(x: tl.tensor) -> tl.tensor:
-    return libdevice.expm1(x)
-
-
-@triton.jit
-def expm1_slope(x: tl.tensor) -> tl.tensor:
-    return exp(x)
-
-
-@triton.jit
-def log1p(x: tl.tensor) -> tl.tensor:
-    return libdevice.log1p(x)
-
-
-@triton.jit
-def log1p_slope(x: tl.tensor) -> tl.tensor:
-    return 1 / (1 + x)
-
-
-@triton.jit
-def rsqrt(x: tl.tensor) -> tl.tensor:
-    return libdevice.rsqrt(x)
-
-
-@triton.jit
-def rsqrt_slope(x: tl.tensor) -> tl.tensor:
-    return -0.5 * rsqrt(x) / x
-
-
-@triton.jit
-def abs(x: tl.tensor) -> tl.tensor:
-    return tl.abs(x)
-
-
-@triton.jit
-def neg(x: tl.tensor) -> tl.tensor:
-    return x * -1.0
-
-
-@triton.jit
-def ceil(x: tl.tensor) -> tl.tensor:
-    return tl.ceil(x)
-
-
-@triton.jit
-def floor(x: tl.tensor) -> tl.tensor:
-    return tl.floor(x)
-
-
-@triton.jit
-def sign(x: tl.tensor) -> tl.tensor:
-    return tl.where(x > 0, 1.0, tl.where(x < 0, -1.0, x))
-
-
-@triton.jit
-def round(x: tl.tensor) -> tl.tensor:
-    return libdevice.nearbyint(x)
+    return 1.1283791670955126 * fast_exp2(x * x * -LOG2_E)  # 2 / √π

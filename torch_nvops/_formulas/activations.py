@@ -1,22 +1,87 @@
 """The activations and their slopes."""
 
+import math
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-ONE_PASS: frozenset[str] = frozenset()
+ONE_PASS = frozenset({"relu", "sigmoid", "tanh", "leaky_relu", "thresholded_relu", "clip", "elu"})
+"""The values that are one torch call when their parameters are floats."""
+
+# e^-FAR is 0 even in float64. Clamping x to it changes no finite result, and keeps inf · 0 out of the tails.
+FAR = 1000.0
+# Past STRAIGHT, 1 + eˣ is eˣ even in float64, and yet e²ˣ fits in float32.
+STRAIGHT = 40.0
+
+# gelu_tanh is x · sigmoid(x · (LINEAR + CUBIC · x²)), since 1 + tanh z = 2 · sigmoid(2z) and the former cancels.
+GELU_LINEAR = math.sqrt(8 / math.pi)
+GELU_CUBIC = 0.044715 * GELU_LINEAR
+
+
+def _times(factor: Tensor | float, x: Tensor) -> Tensor:
+    """factor · x, where 0 · ±inf is the limit in x, 0."""
+    if isinstance(factor, Tensor):
+        return factor * torch.where((factor == 0) & x.isinf(), 0, x)
+    return factor * (x.clamp(-1, 1) if factor == 0 else x)
+
+
+def _minus_abs(x: Tensor) -> Tensor:
+    """-|x|, with the derivatives of -x at 0. Those of `abs` are 0 there."""
+    return torch.where(x < 0, x, -x)
+
+
+def _expm1_of_negative(x: Tensor) -> Tensor:
+    """eˣ - 1 for x ≤ 0. On the CPU, Inductor computes `expm1` as written here, which cancels near 0."""
+    t = torch.tanh(x * 0.5)
+    return 2 * t / (1 - t)
 
 
 def relu(x: Tensor) -> Tensor:
-    return torch.where(x < 0, 0.0, x)
+    return torch.relu(x)
+
+
+def leaky_relu(x: Tensor, alpha: Tensor | float) -> Tensor:
+    if isinstance(alpha, Tensor):
+        return _times(alpha, x.clamp_max(0)).add_(torch.relu(x))
+    return torch.relu(x) if alpha == 0 else F.leaky_relu(x, alpha)
+
+
+def leaky_relu_max(x: Tensor, alpha: Tensor | float) -> Tensor:
+    if isinstance(alpha, Tensor) or alpha > 1:
+        return torch.maximum(x, _times(alpha, x))
+    return leaky_relu(x, alpha)
+
+
+def thresholded_relu(x: Tensor, alpha: Tensor | float) -> Tensor:
+    return torch.where(x <= alpha, 0, x) if isinstance(alpha, Tensor) else F.threshold(x, alpha, 0)
+
+
+def clip(x: Tensor, alpha: Tensor | float, beta: Tensor | float) -> Tensor:
+    if isinstance(alpha, Tensor) or isinstance(beta, Tensor):
+        return x.clamp_max(beta).clamp_min(alpha)
+    return x.clamp(alpha, max(alpha, beta))
+
+
+def hard_sigmoid(x: Tensor, alpha: Tensor | float, beta: Tensor | float) -> Tensor:
+    return (_times(alpha, x) + beta).clamp_(0, 1)
+
+
+def hard_swish(x: Tensor) -> Tensor:
+    x = x.clamp_min(-3)
+    return (x + 3).clamp_max_(6).mul_(1 / 6).mul_(x)  # torch's own multiplies by x first, which overflows
+
+
+def hard_swish_slope(x: Tensor) -> Tensor:
+    return torch.where(x <= -3, 0, torch.where(x >= 3, 1, (x + 1.5) / 3))
 
 
 def sigmoid(x: Tensor) -> Tensor:
-    return 1 / (1 + torch.exp(-x))
+    return torch.sigmoid(x)
 
 
 def sigmoid_slope(x: Tensor) -> Tensor:
-    e = torch.exp(-torch.abs(x))
-    return e / ((1 + e) * (1 + e))
+    return torch.sigmoid(x) * torch.sigmoid(-x)  # 1 - sigmoid(x) cancels in the upper tail
 
 
 def tanh(x: Tensor) -> Tensor:
@@ -27,107 +92,100 @@ def tanh_slope(x: Tensor) -> Tensor:
     return 4 * sigmoid_slope(2 * x)
 
 
-def leaky_relu(x: Tensor, alpha: Tensor | float) -> Tensor:
-    return torch.where(x >= 0, x, alpha * x)
-
-
-def leaky_relu_max(x: Tensor, alpha: Tensor | float) -> Tensor:
-    return torch.where(alpha * x > x, alpha * x, x)
-
-
-def elu(x: Tensor, alpha: Tensor | float) -> Tensor:
-    return torch.where(x > 0, x, alpha * torch.expm1(x))
-
-
-def elu_slope(x: Tensor, alpha: Tensor | float) -> Tensor:
-    return torch.where(x > 0, 1.0, alpha * torch.exp(x))
-
-
-def selu(x: Tensor, alpha: Tensor | float, beta: Tensor | float) -> Tensor:
-    return beta * elu(x, alpha)
-
-
-def selu_slope(x: Tensor, alpha: Tensor | float, beta: Tensor | float) -> Tensor:
-    return beta * elu_slope(x, alpha)
-
-
-def softsign(x: Tensor) -> Tensor:
-    return x / (1 + torch.abs(x))
-
-
-def softsign_slope(x: Tensor) -> Tensor:
-    r = 1 / (1 + torch.abs(x))
-    return r * r
-
-
-def softplus(x: Tensor, alpha: Tensor | float, beta: Tensor | float) -> Tensor:
-    z = beta * x
-    return alpha * (relu(z) + torch.log1p(torch.exp(-torch.abs(z))))
-
-
-def softplus_slope(x: Tensor, alpha: Tensor | float, beta: Tensor | float) -> Tensor:
-    return alpha * beta * sigmoid(beta * x)
-
-
-def clip(x: Tensor, alpha: Tensor | float, beta: Tensor | float) -> Tensor:
-    y = torch.where(x > beta, beta, x)
-    return torch.where(y < alpha, alpha, y)
-
-
-def hard_sigmoid(x: Tensor, alpha: Tensor | float, beta: Tensor | float) -> Tensor:
-    y = alpha * x + beta
-    return torch.where(y > 1, 1.0, relu(y))
-
-
 def scaled_tanh(x: Tensor, alpha: Tensor | float, beta: Tensor | float) -> Tensor:
-    return alpha * tanh(beta * x)
+    return alpha * _times(beta, x).tanh_()
 
 
 def scaled_tanh_slope(x: Tensor, alpha: Tensor | float, beta: Tensor | float) -> Tensor:
-    return alpha * beta * tanh_slope(beta * x)
+    e = torch.exp(_minus_abs(_times(beta, x).clamp(-FAR, FAR)))
+    sech = 2 * e / (1 + e * e)
+    return (alpha * sech) * (beta * sech)  # sech² alone could underflow, and alpha · beta overflow
 
 
-def thresholded_relu(x: Tensor, alpha: Tensor | float) -> Tensor:
-    return torch.where(x <= alpha, 0.0, x)
+def elu(x: Tensor, alpha: Tensor | float) -> Tensor:
+    if isinstance(alpha, Tensor) or type(x) is not Tensor:  # a subclass may be tracing for Inductor
+        return torch.relu(x) + alpha * _expm1_of_negative(x.clamp_max(0))
+    return F.elu(x, alpha)
 
 
-def gelu_erf(x: Tensor) -> Tensor:
-    return 0.5 * x * torch.erfc(x * -0.7071067811865476)
+def elu_slope(x: Tensor, alpha: Tensor | float) -> Tensor:
+    return selu_slope(x, alpha, 1.0)
 
 
-def gelu_erf_slope(x: Tensor) -> Tensor:
-    return 0.5 * torch.erfc(x * -0.7071067811865476) + 0.3989422804014327 * x * torch.exp(-0.5 * x * x)
+def selu(x: Tensor, alpha: Tensor | float, beta: Tensor | float) -> Tensor:
+    return _times(beta, elu(x, alpha))
 
 
-def gelu_tanh(x: Tensor) -> Tensor:
-    return x * sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
+def selu_slope(x: Tensor, alpha: Tensor | float, beta: Tensor | float) -> Tensor:
+    positive = x > 0
+    root = torch.exp(torch.where(positive, 0, x) * 0.5)  # eˣ itself underflows before alpha · beta · eˣ does
+    return torch.where(positive, 1, alpha * root) * (beta * root)
 
 
-def gelu_tanh_slope(x: Tensor) -> Tensor:
-    z = x * (1.5957691216057308 + 0.07135481627260025 * x * x)
-    return sigmoid(z) + x * (1.5957691216057308 + 0.21406444881780073 * x * x) * sigmoid_slope(z)
+def softsign(x: Tensor) -> Tensor:
+    x = x.clamp(-(2.0**60), 2.0**60)
+    return x / x.abs().add_(1)
+
+
+def softsign_slope(x: Tensor) -> Tensor:
+    return (1 + x.abs()).reciprocal().square()
+
+
+def softplus(x: Tensor, alpha: Tensor | float, beta: Tensor | float) -> Tensor:
+    if not isinstance(alpha, Tensor) and not isinstance(beta, Tensor) and 2**-20 < abs(beta) < 2**20:
+        y = F.softplus(x, beta, STRAIGHT)  # it divides by beta
+        return y if alpha * beta == 1 else _times(alpha * beta, y)
+    z = _times(beta, x)
+    line = torch.where(z > 0, _times(alpha * beta, x), 0)  # z may overflow where alpha · z does not
+    return line.add_(alpha * z.abs().neg_().exp_().log1p_())
+
+
+def softplus_slope(x: Tensor, alpha: Tensor | float, beta: Tensor | float) -> Tensor:
+    z = _times(beta, x).clamp(-FAR, FAR)
+    root = torch.exp(_minus_abs(z) * 0.5)
+    numerator = torch.where(z < 0, root, 1)  # sigmoid(z) underflows before alpha · beta · sigmoid(z) does
+    return (alpha * numerator) * (beta * numerator / (1 + root * root))
 
 
 def silu(x: Tensor) -> Tensor:
-    return x * sigmoid(x)
+    return F.silu(x.clamp_min(-FAR), inplace=True)
 
 
 def silu_slope(x: Tensor) -> Tensor:
-    return sigmoid(x) + x * sigmoid_slope(x)
+    x = x.clamp(-FAR, FAR)
+    return torch.sigmoid(x) * (1 + x * torch.sigmoid(-x))
+
+
+def gelu_erf(x: Tensor) -> Tensor:
+    x = x.clamp_min(-FAR)
+    return (x * -math.sqrt(0.5)).erfc_().mul_(0.5).mul_(x)  # torch's own takes 1 + erf, which cancels in the lower tail
+
+
+def gelu_erf_slope(x: Tensor) -> Tensor:
+    x = x.clamp(-FAR, FAR)
+    return 0.5 * torch.erfc(x * -math.sqrt(0.5)) + x * torch.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
+
+
+def gelu_tanh(x: Tensor) -> Tensor:
+    x = x.clamp_min(-FAR)
+    return torch.addcmul(x.new_full((), GELU_LINEAR), x, x, value=GELU_CUBIC).mul_(x).sigmoid_().mul_(x)
+
+
+def gelu_tanh_slope(x: Tensor) -> Tensor:
+    x = x.clamp(-FAR, FAR)
+    square = x * x
+    z = x * (GELU_LINEAR + GELU_CUBIC * square)
+    return torch.sigmoid(z) * (1 + x * (GELU_LINEAR + 3 * GELU_CUBIC * square) * torch.sigmoid(-z))
 
 
 def mish(x: Tensor) -> Tensor:
-    return x * tanh(torch.log1p(torch.exp(x)))
+    e = x.clamp_max(STRAIGHT).exp_()
+    n = (e + 2).mul_(e)
+    return (n / (n + 2)).mul_(x.clamp_min(-FAR))  # tanh(softplus(x)) = n / (n + 2)
 
 
 def mish_slope(x: Tensor) -> Tensor:
-    s = torch.log1p(torch.exp(x))
-    return tanh(s) + x * tanh_slope(s) * sigmoid(x)
-
-
-def hard_swish(x: Tensor) -> Tensor:
-    return torch.where(x >= 3, x, torch.where(x <= -3, 0.0, x * (x + 3) / 6))
-
-
-def hard_swish_slope(x: Tensor) -> Tensor:
-    return torch.where(x >= 3, 1.0, torch.where(x <= -3, 0.0, (x + 1.5) / 3))
+    x = x.clamp(-FAR, FAR)
+    p, q = torch.sigmoid(x), torch.sigmoid(-x)  # tanh(softplus(x)) = (1 - q²) / (1 + q²)
+    denominator = 1 + q * q
+    return p / denominator * (1 + q + 4 * x * q * q / denominator)

@@ -1,33 +1,39 @@
 """The unary operations and their slopes."""
 
+import math
+
 import torch
 from torch import Tensor
 
-ONE_PASS: frozenset[str] = frozenset()
+ONE_PASS = frozenset(
+    {"abs", "neg", "ceil", "floor", "round", "recip", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "erf"}
+    | {"sin", "cos", "tan", "asin", "acos", "atan", "asinh", "acosh", "atanh"}
+)
+"""The values that are one torch call."""
 
 
-def exp(x: Tensor) -> Tensor:
-    return torch.exp(x)
+def abs(x: Tensor) -> Tensor:
+    return torch.abs(x)
 
 
-def exp_slope(x: Tensor) -> Tensor:
-    return exp(x)
+def neg(x: Tensor) -> Tensor:
+    return torch.neg(x)
 
 
-def log(x: Tensor) -> Tensor:
-    return torch.log(x)
+def sign(x: Tensor) -> Tensor:
+    return torch.sign(x).add_(x.clamp(0, 0))  # torch's sign of NaN is 0, and the clamp is NaN there
 
 
-def log_slope(x: Tensor) -> Tensor:
-    return 1 / x
+def ceil(x: Tensor) -> Tensor:
+    return torch.ceil(x)
 
 
-def sqrt(x: Tensor) -> Tensor:
-    return torch.sqrt(x)
+def floor(x: Tensor) -> Tensor:
+    return torch.floor(x)
 
 
-def sqrt_slope(x: Tensor) -> Tensor:
-    return 0.5 * rsqrt(x)
+def round(x: Tensor) -> Tensor:
+    return torch.round(x)
 
 
 def recip(x: Tensor) -> Tensor:
@@ -35,7 +41,56 @@ def recip(x: Tensor) -> Tensor:
 
 
 def recip_slope(x: Tensor) -> Tensor:
-    return -recip(x) * recip(x)
+    return -torch.reciprocal(x).square()
+
+
+def sqrt(x: Tensor) -> Tensor:
+    return torch.sqrt(x)
+
+
+def sqrt_slope(x: Tensor) -> Tensor:
+    return 0.5 * torch.rsqrt(x)
+
+
+def rsqrt(x: Tensor) -> Tensor:
+    return torch.rsqrt(x)
+
+
+def rsqrt_slope(x: Tensor) -> Tensor:
+    r = torch.rsqrt(x)
+    return -0.5 * r * r * r
+
+
+def exp(x: Tensor) -> Tensor:
+    return torch.exp(x)
+
+
+def exp_slope(x: Tensor) -> Tensor:
+    return torch.exp(x)
+
+
+def expm1(x: Tensor) -> Tensor:
+    return torch.expm1(x)
+
+
+def expm1_slope(x: Tensor) -> Tensor:
+    return torch.exp(x)
+
+
+def log(x: Tensor) -> Tensor:
+    return torch.log(x)
+
+
+def log_slope(x: Tensor) -> Tensor:
+    return torch.reciprocal(x)
+
+
+def log1p(x: Tensor) -> Tensor:
+    return torch.log1p(x)
+
+
+def log1p_slope(x: Tensor) -> Tensor:
+    return torch.reciprocal(1 + x)
 
 
 def sin(x: Tensor) -> Tensor:
@@ -43,7 +98,7 @@ def sin(x: Tensor) -> Tensor:
 
 
 def sin_slope(x: Tensor) -> Tensor:
-    return cos(x)
+    return torch.cos(x)
 
 
 def cos(x: Tensor) -> Tensor:
@@ -51,7 +106,7 @@ def cos(x: Tensor) -> Tensor:
 
 
 def cos_slope(x: Tensor) -> Tensor:
-    return -sin(x)
+    return -torch.sin(x)
 
 
 def tan(x: Tensor) -> Tensor:
@@ -59,23 +114,26 @@ def tan(x: Tensor) -> Tensor:
 
 
 def tan_slope(x: Tensor) -> Tensor:
-    return 1 + tan(x) * tan(x)
+    return 1 + torch.tan(x).square()
 
 
 def sinh(x: Tensor) -> Tensor:
-    return torch.sinh(x)
+    return cosh(x).mul_(torch.tanh(x))
 
 
 def sinh_slope(x: Tensor) -> Tensor:
-    return cosh(x)
+    return 1 + 2 * torch.sinh(0.5 * x).square()
 
 
 def cosh(x: Tensor) -> Tensor:
-    return torch.cosh(x)
+    """torch's own `sinh` and `cosh` overflow with eˣ on the CPU, where the result, half of it, still fits."""
+    root = x.abs().mul_(0.5).exp_()
+    half = (0.5 * root).mul_(root)
+    return half.addcdiv_(x.new_full((), 0.25), half)
 
 
 def cosh_slope(x: Tensor) -> Tensor:
-    return sinh(x)
+    return 2 * torch.sinh(0.5 * x) * torch.cosh(0.5 * x)
 
 
 def asin(x: Tensor) -> Tensor:
@@ -83,7 +141,7 @@ def asin(x: Tensor) -> Tensor:
 
 
 def asin_slope(x: Tensor) -> Tensor:
-    return rsqrt((1 - x) * (1 + x))
+    return torch.rsqrt((1 - x) * (1 + x))  # 1 - x² cancels near ±1
 
 
 def acos(x: Tensor) -> Tensor:
@@ -99,7 +157,7 @@ def atan(x: Tensor) -> Tensor:
 
 
 def atan_slope(x: Tensor) -> Tensor:
-    return 1 / (1 + x * x)
+    return asinh_slope(x).square()
 
 
 def asinh(x: Tensor) -> Tensor:
@@ -107,7 +165,7 @@ def asinh(x: Tensor) -> Tensor:
 
 
 def asinh_slope(x: Tensor) -> Tensor:
-    return rsqrt(1 + x * x)
+    return torch.hypot(x, x.new_ones(())).reciprocal()  # 1 + x² overflows
 
 
 def acosh(x: Tensor) -> Tensor:
@@ -115,7 +173,7 @@ def acosh(x: Tensor) -> Tensor:
 
 
 def acosh_slope(x: Tensor) -> Tensor:
-    return rsqrt(x - 1) * rsqrt(x + 1)
+    return torch.rsqrt(x - 1) * torch.rsqrt(x + 1)  # x² - 1 cancels near 1, and overflows
 
 
 def atanh(x: Tensor) -> Tensor:
@@ -123,7 +181,7 @@ def atanh(x: Tensor) -> Tensor:
 
 
 def atanh_slope(x: Tensor) -> Tensor:
-    return 1 / ((1 - x) * (1 + x))
+    return torch.reciprocal((1 - x) * (1 + x))
 
 
 def erf(x: Tensor) -> Tensor:
@@ -131,52 +189,4 @@ def erf(x: Tensor) -> Tensor:
 
 
 def erf_slope(x: Tensor) -> Tensor:
-    return 1.1283791670955126 * exp(-x * x)
-
-
-def expm1(x: Tensor) -> Tensor:
-    return torch.expm1(x)
-
-
-def expm1_slope(x: Tensor) -> Tensor:
-    return exp(x)
-
-
-def log1p(x: Tensor) -> Tensor:
-    return torch.log1p(x)
-
-
-def log1p_slope(x: Tensor) -> Tensor:
-    return 1 / (1 + x)
-
-
-def rsqrt(x: Tensor) -> Tensor:
-    return torch.rsqrt(x)
-
-
-def rsqrt_slope(x: Tensor) -> Tensor:
-    return -0.5 * rsqrt(x) / x
-
-
-def abs(x: Tensor) -> Tensor:
-    return torch.abs(x)
-
-
-def neg(x: Tensor) -> Tensor:
-    return torch.neg(x)
-
-
-def ceil(x: Tensor) -> Tensor:
-    return torch.ceil(x)
-
-
-def floor(x: Tensor) -> Tensor:
-    return torch.floor(x)
-
-
-def sign(x: Tensor) -> Tensor:
-    return torch.sign(x)
-
-
-def round(x: Tensor) -> Tensor:
-    return torch.round(x)
+    return 2 / math.sqrt(math.pi) * torch.exp(-x.clamp(-100, 100).square())  # 2x overflows in higher derivatives

@@ -1,0 +1,108 @@
+"""Derive the polynomials and the split constants of the Triton formulas: `python tools/fit_polynomials.py`."""
+
+from collections.abc import Callable
+
+import mpmath as mp
+import numpy as np
+
+Function = Callable[[mp.mpf], mp.mpf]
+
+mp.mp.prec = 256
+
+
+def show(name: str, values: list[str], note: str) -> None:
+    print(f"{name} = tl.constexpr(({', '.join(values)}))  # {note}")
+
+
+def fit(name: str, f: Function, end: float, degree: int, unit: Function, *, pinned: bool = False) -> None:
+    """Print the polynomial p, constant term first, that minimises the largest |p - f| / unit from 0 to end.
+
+    `pinned` keeps the constant term at f's limit at 0. The method is Lawson's: least squares, reweighted by the error.
+    """
+    nodes = end * np.sin(np.linspace(1e-6, np.pi / 2, 2000)) ** 2
+    target, units = (np.array([float(g(mp.mpf(x))) for x in nodes]) for g in (f, unit))
+    fixed = [float(f(mp.mpf(2) ** -100))] if pinned else []
+    powers = np.arange(len(fixed), degree + 1)
+    basis, wanted = (nodes[:, None] / end) ** powers / units[:, None], (target - sum(fixed)) / units
+    weights = np.ones_like(nodes)
+    for _ in range(1000):
+        root = np.sqrt(weights)
+        solution = np.linalg.lstsq(basis * root[:, None], wanted * root, rcond=None)[0]
+        weights *= np.abs(basis @ solution - wanted)
+        weights /= weights.sum()
+    coefficients = np.array([*fixed, *solution / float(end) ** powers], dtype=np.float32)
+    error = np.abs(np.polynomial.polynomial.polyval(nodes, coefficients.astype(float)) - target) / units
+    show(name, [str(c) for c in coefficients], f"{error.max():.3f} ulp")
+
+
+def split(name: str, value: mp.mpf, widths: list[int]) -> None:
+    """Print `value` as a sum of floats with so few significant bits that multiplying by them is exact."""
+    pieces = []
+    for width in widths:
+        mantissa, exponent = mp.frexp(value)
+        pieces.append(mp.ldexp(mp.floor(mp.ldexp(mantissa, width)), exponent - width))
+        value -= pieces[-1]
+    show(name, [repr(float(piece)) for piece in pieces], f"leaves {float(value):.1e}")
+
+
+def short_ulp(y: mp.mpf) -> mp.mpf:
+    """The smallest relative size of a 16-bit ulp near y: float16's, or bfloat16's where float16 has run out."""
+    return min(max(2**-11, 2**-24 / abs(y)), 2**-8)
+
+
+def gelu_slope(x: mp.mpf) -> mp.mpf:
+    return mp.ncdf(x) + x * mp.npdf(x)
+
+
+def main() -> None:
+    def log1p_ratio(e: mp.mpf) -> mp.mpf:
+        return mp.log1p(e) / e
+
+    def sine_ratio(square: mp.mpf) -> mp.mpf:
+        return mp.sinc(mp.sqrt(square))
+
+    def cosine(square: mp.mpf) -> mp.mpf:
+        return mp.cos(mp.sqrt(square))
+
+    def expm1_ratio(x: mp.mpf) -> mp.mpf:
+        return mp.expm1(x) / x
+
+    def arctangent_ratio(square: mp.mpf) -> mp.mpf:
+        return mp.atan(mp.sqrt(square)) / mp.sqrt(square)
+
+    def relative(f: Function, bits: int) -> Function:
+        return lambda x: f(x) * 2**-bits
+
+    print("# activations.py")
+    fit("LOG1P", log1p_ratio, 1, 8, relative(log1p_ratio, 24), pinned=True)
+    fit("EXPM1", expm1_ratio, -1, 6, relative(expm1_ratio, 24), pinned=True)
+
+    print("# short.py")
+    fit("LOG1P", log1p_ratio, 1, 5, relative(log1p_ratio, 11), pinned=True)
+    fit("SINE", sine_ratio, 0.63, 2, relative(sine_ratio, 11), pinned=True)  # 0.63 is a little over (π/4)²
+    fit("COSINE", cosine, 0.63, 2, relative(cosine, 11), pinned=True)
+    fit("ARCTANGENT", arctangent_ratio, 1, 4, relative(arctangent_ratio, 11), pinned=True)
+    split("HALF_PI", mp.pi / 2, [8, 8, 8, 8, 24])
+    split("TURNS", 1 / (2 * mp.pi), [29] * 6)
+
+    # The rest are exponents of 2, so an absolute error in them is a relative one in the result.
+    dip = mp.findroot(lambda a: gelu_slope(-a), 0.75)
+    print(f"GELU_DIP = tl.constexpr({float(dip)!r})")
+
+    def normal_tail(a: mp.mpf) -> mp.mpf:
+        return mp.log(mp.ncdf(-a), 2)
+
+    def slope_tail(a: mp.mpf) -> mp.mpf:
+        return mp.log(gelu_slope(-a) / (dip - a), 2)
+
+    def erfc_exponent(a: mp.mpf) -> mp.mpf:
+        return mp.log(mp.erfc(a), 2) / a
+
+    # Past 13, GELU and its slope are under 1e-35. The value's tail is about the normal density.
+    fit("NORMAL_TAIL", normal_tail, 13, 8, lambda a: short_ulp(mp.npdf(a)) / mp.ln2, pinned=True)
+    fit("GELU_SLOPE_TAIL", slope_tail, 13, 9, lambda a: short_ulp(gelu_slope(-max(a, 1))) / mp.ln2)
+    fit("ERFC", erfc_exponent, 4, 4, lambda a: 2**-11 * mp.erf(a) / (a * mp.erfc(a) * mp.ln2))
+
+
+if __name__ == "__main__":
+    main()

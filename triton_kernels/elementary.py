@@ -1,0 +1,79 @@
+"""Building blocks of the formulas.
+
+Triton has no name for the bare special-function instructions of NVIDIA GPUs: its `exp2`, `/` and the rest wrap each in
+three or more others that rescale subnormal numbers. The `fast_` functions here are those instructions, for the places
+where no subnormal can occur or matter. In float64, and on other targets, they are Triton's own operations.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.target_info import is_cuda
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+LN_2 = tl.constexpr(0.6931471805599453)
+
+
+@triton.jit
+def _ptx(instruction: tl.constexpr, x: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise(instruction, "=f,f", [x], dtype=tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
+def fast_exp2(x: tl.tensor) -> tl.tensor:
+    """2ˣ to 2 ulp. A subnormal result may be 0."""
+    return _ptx("ex2.approx.ftz.f32 $0, $1;", x) if is_cuda() and x.dtype.is_fp32() else tl.exp2(x)
+
+
+@triton.jit
+def fast_log2(x: tl.tensor) -> tl.tensor:
+    """log₂ x to 2 ulp, but only to 2⁻²² between ½ and 2. A subnormal x may count as 0."""
+    return _ptx("lg2.approx.ftz.f32 $0, $1;", x) if is_cuda() and x.dtype.is_fp32() else tl.log2(x)
+
+
+@triton.jit
+def fast_recip(x: tl.tensor) -> tl.tensor:
+    """1 / x to 1 ulp. A subnormal x or result may count as 0."""
+    return _ptx("rcp.approx.ftz.f32 $0, $1;", x) if is_cuda() and x.dtype.is_fp32() else 1 / x
+
+
+@triton.jit
+def fast_sqrt(x: tl.tensor) -> tl.tensor:
+    """√x to 2 ulp. A subnormal x may count as 0."""
+    return _ptx("sqrt.approx.ftz.f32 $0, $1;", x) if is_cuda() and x.dtype.is_fp32() else tl.sqrt(x)
+
+
+@triton.jit
+def negate(x: tl.tensor) -> tl.tensor:
+    """Triton's `-x` is 0 − x, which loses the sign of zero and so costs an instruction. This is free."""
+    return x * -1.0
+
+
+@triton.jit
+def at_least(x: tl.tensor, bound: "tl.tensor | float") -> tl.tensor:
+    return tl.maximum(x, bound, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def at_most(x: tl.tensor, bound: "tl.tensor | float") -> tl.tensor:
+    return tl.minimum(x, bound, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def within(x: tl.tensor, bound: "tl.tensor | float") -> tl.tensor:
+    """x clamped to ±bound, which is one instruction from sm_90 on."""
+    return tl.clamp(x, -bound, bound, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def times(factor: tl.tensor, x: tl.tensor) -> tl.tensor:
+    """factor · x, where 0 · ±inf is the limit in x, 0."""
+    return factor * within(x, tl.where(factor == 0, 1.0, float("inf")).to(x.dtype))
+
+
+@triton.jit
+def polynomial(x: tl.tensor, coefficients: tl.constexpr) -> tl.tensor:
+    """Horner's rule. The constant term comes first."""
+    y = x * coefficients[len(coefficients) - 1]
+    for i in tl.static_range(len(coefficients) - 2, 0, -1):
+        y = (y + coefficients[i]) * x
+    return y + coefficients[0]
