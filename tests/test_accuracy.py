@@ -7,7 +7,9 @@ import pytest
 import torch
 
 import torch_nvops as nv
+from torch_nvops._backends.triton_pointwise import TUNING
 
+from .conftest import INTERPRETED
 from .operators import BY_NAME, DIFFERENTIABLE, INF, NAN, PREDICATES, mp, rounded
 
 SHORT = [torch.float16, torch.bfloat16]
@@ -41,6 +43,13 @@ LANDMARKS = [
 ]
 LANDMARKS += [1 / 128, 1 / 32, 1 / 16, 65536, 2**23, 2**30, 2**52, 2**64, math.pi / 2, math.pi, 355, 52174]
 LANDMARKS += [16367173 * 2.0**72]  # the float32 that is nearest to a multiple of π/2
+
+
+@pytest.fixture
+def few_blocks(monkeypatch):
+    """The interpreter's time goes by the number of blocks, hardly by their size."""
+    if INTERPRETED:
+        monkeypatch.setattr(TUNING, "warps", 32)
 
 
 def allowed_ulps(op, dtype, slope):
@@ -146,12 +155,12 @@ def wide_sample(op, dtype, count):
 
 @pytest.mark.parametrize("dtype", SHORT, ids=str)
 @pytest.mark.parametrize(("op", "parameters"), CASES)
-def test_every_16_bit_input(device, op, parameters, dtype):
+def test_every_16_bit_input(device, few_blocks, op, parameters, dtype):
     check(errors_against_float64, op, parameters, every_finite(dtype).to(device))
 
 
 @pytest.mark.parametrize(("op", "parameters"), CASES)
-def test_float32(device, op, parameters):
+def test_float32(device, few_blocks, op, parameters):
     check(errors_against_float64, op, parameters, wide_sample(op, torch.float32, 2048).to(device))
 
 

@@ -73,7 +73,7 @@ def times(factor: tl.tensor, x: tl.tensor) -> tl.tensor:
 @triton.jit
 def polynomial(x: tl.tensor, coefficients: tl.constexpr) -> tl.tensor:
     """Horner's rule. The constant term comes first."""
-    y = x * coefficients[len(coefficients) - 1]
-    for i in tl.static_range(len(coefficients) - 2, 0, -1):
+    y = x * coefficients[len(coefficients.value) - 1]
+    for i in tl.static_range(len(coefficients.value) - 2, 0, -1):
         y = (y + coefficients[i]) * x
     return y + coefficients[0]

@@ -200,7 +200,7 @@ def erf(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _reduce_moderate(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     rounded = x * 0.6366197723675814 + ROUNDER
-    for i in tl.static_range(len(HALF_PI)):
+    for i in tl.static_range(len(HALF_PI.value)):
         x -= (rounded - ROUNDER) * HALF_PI[i]
     return rounded, x
 
@@ -209,7 +209,7 @@ def _reduce_moderate(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 def _reduce_huge(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """`_reduce` for any float32: whole turns drop out of each exact product, before they can cost any precision."""
     turns = tl.zeros(x.shape, tl.float64)
-    for i in tl.static_range(len(TURNS)):
+    for i in tl.static_range(len(TURNS.value)):
         product = x.to(tl.float64) * TURNS[i]
         turns += product - tl.floor(product)
     k = tl.floor(4 * turns + 0.5)

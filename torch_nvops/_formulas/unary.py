@@ -1,6 +1,7 @@
 """The unary operations and their slopes."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -117,8 +118,14 @@ def tan_slope(x: Tensor) -> Tensor:
     return 1 + torch.tan(x).square()
 
 
+def _without_early_overflow(hyperbolic: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """On the CPU, torch's `sinh` and `cosh` overflow as soon as eˣ does, though they are only half of it."""
+    near = x.clamp(-80, 80)
+    return hyperbolic(near).mul_((x - near).abs_().exp_())
+
+
 def sinh(x: Tensor) -> Tensor:
-    return cosh(x).mul_(torch.tanh(x))
+    return _without_early_overflow(torch.sinh, x)
 
 
 def sinh_slope(x: Tensor) -> Tensor:
@@ -126,10 +133,7 @@ def sinh_slope(x: Tensor) -> Tensor:
 
 
 def cosh(x: Tensor) -> Tensor:
-    """torch's own `sinh` and `cosh` overflow with eˣ on the CPU, where the result, half of it, still fits."""
-    root = x.abs().mul_(0.5).exp_()
-    half = (0.5 * root).mul_(root)
-    return half.addcdiv_(x.new_full((), 0.25), half)
+    return _without_early_overflow(torch.cosh, x)
 
 
 def cosh_slope(x: Tensor) -> Tensor:

@@ -1,0 +1,71 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+GPU = torch.cuda.is_available()
+os.environ.setdefault("TRITON_INTERPRET", "0" if GPU else "1")  # before Triton is imported
+INTERPRETED = os.environ["TRITON_INTERPRET"] == "1"
+
+import torch_nvops as nv  # noqa: E402
+from torch_nvops._backends import triton_launch  # noqa: E402
+
+if INTERPRETED:
+    from . import interpreter
+
+    interpreter.mend()
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
+TRITON_DEVICE = torch.device("cuda" if GPU else "cpu")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["eager", "triton"])
+def device(request):
+    """Forces each back end in turn, and gives the device to use with it."""
+    with nv.backend(request.param):
+        yield TRITON_DEVICE if request.param == "triton" else torch.device("cpu")
+
+
+@pytest.fixture
+def triton_device():
+    with nv.backend("triton"):
+        yield TRITON_DEVICE
+
+
+_logs = []
+
+
+def _recorded(load):
+    def load_recorded(kernel, device):
+        launch = load(kernel, device)
+
+        def launch_recorded(*arguments):
+            for log in _logs:
+                log.append(kernel)
+            launch(*arguments)
+
+        return launch_recorded
+
+    return load_recorded
+
+
+triton_launch.load = _recorded(triton_launch.load)  # before any back end imports it
+
+
+@pytest.fixture
+def launches(triton_device):
+    """Forces Triton, and lists the `Kernel` of each launch made during the test."""
+    _logs.append(log := [])
+    yield log
+    _logs.pop()

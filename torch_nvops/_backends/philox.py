@@ -1,0 +1,30 @@
+"""Philox4x32-10 on the host, word for word as in `triton_kernels.philox`, and the drawing of seeds."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from .._internals import is_transforming
+
+_LOW = 2**32 - 1
+
+
+def philox(seed: int, counters: NDArray[np.uint64], stream: int) -> NDArray[np.uint32]:
+    """A row of four words for each counter. Pass a few thousand at a time, so that the rounds stay in cache."""
+    k0, k1 = seed & _LOW, (seed >> 32) & _LOW
+    c0, c1 = counters & _LOW, counters >> 32
+    c2, c3 = np.full_like(counters, stream), np.zeros_like(counters)
+    for _ in range(10):
+        p0, p2 = c0 * 0xD2511F53, c2 * 0xCD9E8D57
+        c0, c1, c2, c3 = (p2 >> 32) ^ c1 ^ k0, p2 & _LOW, (p0 >> 32) ^ c3 ^ k1, p0 & _LOW
+        k0, k1 = (k0 + 0x9E3779B9) & _LOW, (k1 + 0xBB67AE85) & _LOW
+    return np.stack([c0, c1, c2, c3], -1).astype(np.uint32)
+
+
+def draw_seed(device: torch.device, generator: torch.Generator | None = None) -> Tensor:
+    """A seed from torch's generator, left on the device: no wait, and a CUDA graph draws a new one at each replay."""
+    if is_transforming():  # only a factory follows vmap's `randomness`
+        return torch.randint(2**63 - 1, (), generator=generator, device=device)
+    # The same draw, in a form that Inductor does not replace with random numbers of its own.
+    return torch.empty((), dtype=torch.int64, device=device).random_(0, 2**63 - 1, generator=generator)

@@ -1,0 +1,173 @@
+"""Derivatives of a program's call, on both routes.
+
+A first derivative of ordinary tensors is one launch. Anything more (a higher derivative, a tangent, a transform, a
+compiler's trace) evaluates the same derived code with torch operations, which torch can take further.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._backends.bits import pack, unpack
+from .._backends.evaluation import Evaluation
+from .._internals import (
+    OpOverload,
+    applier,
+    are_plain,
+    below_autograd,
+    forward_mode,
+    is_direct,
+    is_transforming,
+    one_transform_level,
+    primal,
+)
+from .._program.derivatives import Gradient, tangent_code
+from .._program.program import Program
+from .plan import Plan, geometry, plan_for
+
+
+def _save(ctx: Any, gradient: Gradient, tensors: Sequence[Tensor], produced: list[Tensor], varies: Sequence[bool]) -> tuple[Tensor, ...]:
+    """Keep what backward reads. `produced` holds the results, then the bit masks; returns the Function's outputs."""
+    count = len(gradient.dtypes)
+    outputs, saved = produced[:count], [tensors[slot] for slot in gradient.kept]
+    if gradient.bit_count:
+        # Bits have no history. This empty output ties a gradient to the graph, so that differentiating it again
+        # gives zeros, as torch's relu does, and not an error.
+        outputs.append(produced[0].new_empty(0, dtype=torch.float32))
+        saved += [*produced[count:], outputs[-1]]
+    ctx.save_for_backward(*saved)
+    if len(outputs) > 1:
+        ctx.set_materialize_grads(False)
+    if False in varies:
+        ctx.mark_non_differentiable(*[output for output, flag in zip(outputs, varies, strict=False) if not flag])
+    return tuple(outputs)
+
+
+def _by_slot(gradient: Gradient, saved: Sequence[Tensor], grads: Sequence[Tensor | None]) -> list[Any]:
+    tensors: list[Any] = [None] * len(gradient.needs)
+    for slot, tensor in zip(gradient.kept, saved, strict=False):
+        tensors[slot] = tensor
+    if gradient.bit_count:
+        return [*tensors, *grads[:-1], *saved[len(gradient.kept) : -1]]
+    return [*tensors, *grads]
+
+
+def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    plan, gradient, shapes, numbers = ctx.call
+    saved = ctx.saved_tensors
+    tensors = _by_slot(gradient, saved, grads)
+    given = [grad for grad in grads[: len(gradient.dtypes)] if grad is not None]
+    if not given:
+        anchor = grads[-1] if gradient.bit_count else None
+        wanted = zip(shapes, gradient.needs, strict=True)
+        return None, *[anchor.new_zeros(shape) if needed and anchor is not None else None for shape, needed in wanted]
+    if plan and not torch.is_grad_enabled() and not torch.compiler.is_compiling() and is_direct((*saved, *given)):
+        run, places = plan.backward(*[tensor if tensor is None else geometry(tensor) for tensor in tensors])
+        if run:
+            tensors += run(tensors, numbers, None)
+        return None, *[place if place is None else tensors[place] for place in places]
+
+    tensors[gradient.first_bit :] = [unpack(bits, plan.bits) for bits in tensors[gradient.first_bit :]]
+    code, slots = gradient.code(tuple(grad is not None for grad in grads[: len(gradient.dtypes)]))
+    values = Evaluation(code, tensors, numbers, shapes, given[0].device, differentiable=True).whole()
+    results: list[Tensor | None] = [None] * len(shapes)
+    for slot, value in zip(slots, values, strict=True):
+        if value.shape != given[0].shape:  # a constant
+            value = value + torch.zeros_like(given[0], dtype=value.dtype)
+        value = value.sum_to_size(shapes[slot])  # autograd casts it to the input's type
+        results[slot] = value + saved[-1].sum() if gradient.bit_count and torch.is_grad_enabled() else value
+    return None, *results
+
+
+class Pointwise(torch.autograd.Function):
+    """The direct route."""
+
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Plan, Sequence[Any], Sequence[Tensor] | None], *tensors: Tensor) -> Any:
+        """In place, the call also brings `originals`: the inputs, with a copy of the first if backward reads it."""
+        plan, numbers, originals = call
+        assert plan.gradient is not None
+        produced = plan.forward(tensors, numbers, tensors[0] if originals else None)
+        if originals:
+            ctx.mark_dirty(tensors[0])
+        ctx.call = plan, plan.gradient, plan.shapes, numbers
+        return _save(ctx, plan.gradient, originals or tensors, produced, plan.gradient.differentiable)
+
+    backward = staticmethod(_backward)
+
+
+class DispatchedPointwise(torch.autograd.Function):
+    """The Autograd key of an operator."""
+
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Program, Sequence[Any], Any, Callable[[], Any]], *tensors: Tensor) -> Any:
+        program, numbers, needs, proceed = call
+        result = proceed()
+        produced = [result] if isinstance(result, Tensor) else list(result)
+        ctx.results = [(each.shape, each.dtype) for each in produced]
+        plan, gradient, shapes = None, program.gradient(needs, False), [tensor.shape for tensor in tensors]
+        if any(needs) and not is_transforming() and are_plain((*tensors, *produced)):
+            # Keep what the direct route keeps: a checkpoint may run a call under a mode and repeat it without.
+            plan = plan_for(program, tensors, needs)
+            gradient = plan.gradient or gradient
+            masks = Evaluation(gradient.bit_code, tensors, numbers, shapes, plan.device).whole()
+            produced += [pack(mask, plan.bits) for mask in masks]
+        ctx.call, ctx.program = (plan, gradient, shapes, numbers), program
+        ctx.save_for_forward(*tensors)
+        ctx.set_materialize_grads(False)
+        ctx.varies = program.gradient((True,) * len(tensors), False).differentiable  # any input may have a tangent
+        return _save(ctx, gradient, tensors, produced, ctx.varies)
+
+    backward = staticmethod(_backward)
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Any:
+        _, gradient, shapes, numbers = ctx.call
+        code = tangent_code(ctx.program.code, tuple(None if t is None else t.dtype for t in tangents))
+        with forward_mode(True):  # autograd turns it off here, which would give an outer jvp a silent zero
+            tensors = [*map(primal, ctx.saved_tensors), *tangents]
+            values = Evaluation(code, tensors, numbers, shapes, tensors[0].device, differentiable=True).whole()
+            results = [
+                value.to(dtype).expand(shape).clone() if varies else None
+                for value, (shape, dtype), varies in zip(values, ctx.results, ctx.varies, strict=True)
+            ]
+        return *results, *[None] * bool(gradient.bit_count)
+
+
+_apply_direct, _apply_dispatched = applier(Pointwise), applier(DispatchedPointwise)
+
+
+def needs_of(tensors: Sequence[Tensor]) -> tuple[bool, ...] | None:
+    needs = tuple([tensor.requires_grad for tensor in tensors])
+    return needs if True in needs and torch.is_grad_enabled() else None
+
+
+def run_directly(program: Program, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> Sequence[Tensor]:
+    """The program's results, perhaps with more after them."""
+    needs = needs_of(tensors)
+    plan = plan_for(program, tensors, needs)
+    return _apply_direct((plan, numbers, None), *tensors) if needs else plan.forward(tensors, numbers, None)
+
+
+def run_into(program: Program, tensors: Sequence[Tensor], numbers: Sequence[Any], out: Tensor) -> None:
+    """Write a program's one result into `out`. Where a gradient is needed, `out` is the first input."""
+    needs = needs_of(tensors)
+    plan = plan_for(program, tensors, needs, out)
+    if plan.gradient:
+        _apply_direct((plan, numbers, [out.clone(), *tensors[1:]] if 0 in plan.gradient.kept else tensors), *tensors)
+    else:
+        plan.forward(tensors, numbers, out)
+        torch.autograd.graph.increment_version(out)
+
+
+def run_dispatched(
+    program: Program, tensors: Sequence[Tensor], numbers: Sequence[Any], op: OpOverload, args: Sequence[Any]
+) -> Sequence[Tensor]:
+    """The same from the Autograd key of `op`, which was called with `args`."""
+    if is_direct(tensors):
+        return run_directly(program, tensors, numbers)
+    needs = needs_of(tensors) or (False,) * len(tensors)
+    with one_transform_level():
+        return _apply_dispatched((program, numbers, needs, below_autograd(op, *args)), *tensors)

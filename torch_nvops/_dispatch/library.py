@@ -1,0 +1,121 @@
+"""Registers operators in `torch.ops.nvops`."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.compiler.config
+from torch import Tensor
+
+from .._backends.evaluation import Evaluation
+from .._backends.strides import broadcast
+from .._internals import FunctionalTensorMode, OpOverload
+from .._program.program import Program, parse
+from .autograd import run_dispatched
+from .plan import plan_for
+
+LIBRARY = torch.library.Library("nvops", "DEF")
+Call = tuple[Program, Sequence[Tensor], Sequence[Any]]
+
+
+def define(schema: str, *tags: torch.Tag) -> OpOverload:
+    LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
+    name, _, overload = schema.partition("(")[0].partition(".")
+    return getattr(getattr(torch.ops.nvops, name), overload or "default")
+
+
+def define_composite(schema: str, body: Callable[..., Any], *tags: torch.Tag) -> OpOverload:
+    """An operator made of others. Autograd, vmap and compilers look through it."""
+    op = define(schema, *tags)
+    LIBRARY.impl(op.name(), body, "CompositeImplicitAutograd")
+    LIBRARY.impl(op.name(), body, "FuncTorchBatched")
+    return op
+
+
+def step_aside(op: OpOverload, formula: Callable[..., Any]) -> None:
+    """Have torch.compile trace `formula`, so that it can fuse `op` with its neighbours. Export keeps the one node."""
+
+    def rule(mode: Any, func: OpOverload, types: Any, args: Any, kwargs: Any) -> Any:
+        if torch.compiler.is_exporting():
+            return mode.__torch_dispatch__(func, types, args, kwargs)
+        with mode:
+            return formula(*args, **kwargs)
+
+    torch.library.register_torch_dispatch(op.name(), FunctionalTensorMode, rule, lib=LIBRARY)
+
+
+def on_one_device(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """As in torch, a 0-dimensional CPU tensor may join tensors on another device."""
+    if len(tensors) == 1 or len({tensor.device for tensor in tensors}) == 1:
+        return tensors
+    devices = {tensor.device for tensor in tensors if tensor.dim() or not tensor.is_cpu}
+    if len(devices) > 1:
+        raise RuntimeError(f"nvops: expected all tensors on one device, but got {', '.join(sorted(map(str, devices)))}")
+    device = devices.pop()
+    return [tensor.to(device) for tensor in tensors]
+
+
+def _by_formulas(program: Program, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> list[Tensor]:
+    shapes = [tensor.shape for tensor in tensors]
+    evaluation, shape = Evaluation(program.code, tensors, numbers, shapes, tensors[0].device), broadcast(shapes)
+    # Compilers drop the copy, which keeps a result from being an input or another result.
+    return [v.expand(shape).to(dtype, copy=True) for v, dtype in zip(evaluation.whole(), program.dtypes, strict=True)]
+
+
+def _with_batch_first(tensors: Sequence[Tensor], dims: Sequence[int | None]) -> list[Tensor]:
+    rank = max(tensor.dim() - (dim is not None) for tensor, dim in zip(tensors, dims, strict=True))
+    return [
+        tensor if dim is None else tensor.movedim(dim, 0)[(slice(None), *[None] * (rank + 1 - tensor.dim()))]
+        for tensor, dim in zip(tensors, dims, strict=True)
+    ]
+
+
+def define_pointwise(schema: str, call_of: Callable[..., Call], *tags: torch.Tag) -> OpOverload:
+    """An operator that runs a program. `call_of` takes the operator's arguments."""
+    op = define(schema, *tags)
+    returns_list = schema.endswith("[]")
+
+    def shaped(run: Callable[..., Sequence[Tensor]], *args: Any) -> Any:
+        program, tensors, numbers = call_of(*args)
+        results = run(program, on_one_device(tensors), numbers)
+        return list(results[: len(program.results)]) if returns_list else results[0]
+
+    def kernel(*args: Any) -> Any:
+        return shaped(lambda program, tensors, numbers: plan_for(program, tensors).forward(tensors, numbers, None), *args)
+
+    def with_autograd(*args: Any) -> Any:
+        return shaped(lambda *call: run_dispatched(*call, op, args), *args)
+
+    def formulas(*args: Any) -> Any:
+        return shaped(_by_formulas, *args)
+
+    def batched(info: Any, dims: Any, *args: Any) -> Any:
+        program, tensors, numbers = call_of(*args)
+        if returns_list:
+            return op(args[0], _with_batch_first(tensors, dims[1]), numbers), [0] * len(program.results)
+        return op(*_with_batch_first(tensors, dims[: len(tensors)]), *args[len(tensors) :]), 0
+
+    LIBRARY.impl(op.name(), kernel, "CompositeExplicitAutograd")
+    LIBRARY.impl(op.name(), with_autograd, "Autograd")
+    LIBRARY.impl(op.name(), formulas, "Meta")
+    torch.library.register_vmap(op.name(), batched, lib=LIBRARY)
+    step_aside(op, formulas)
+    return op
+
+
+FUSED = define_pointwise(
+    "_fused(str program, Tensor[] tensors, Scalar[] numbers) -> Tensor[]",
+    lambda text, tensors, numbers: (parse(text), tensors, numbers),
+)
+
+
+def _tag_compiler_caches() -> None:
+    """torch.compile keys its caches by our operators' names, not by the formulas that it traced through them."""
+    sources = sorted(Path(__file__).parents[1].glob("_*/*.py"))
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
+    torch.compiler.config.cache_key_tag += f"nvops-{digest}"
+
+
+_tag_compiler_caches()

@@ -1,0 +1,18 @@
+"""Sends a fused program down the direct or the dispatched route."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from .._internals import is_direct, is_watched
+from .._program.program import Program
+from .autograd import run_directly
+from .library import FUSED, on_one_device
+
+
+def run(program: Program, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> Sequence[Tensor]:
+    """The program's results, perhaps with more after them."""
+    if is_direct(tensors) and not is_watched():
+        return run_directly(program, on_one_device(tensors), numbers)
+    return FUSED(program.text, list(tensors), list(numbers))

@@ -1,0 +1,110 @@
+"""TensorRT's enums, and the ways in which people spell their members."""
+
+import numbers
+from enum import IntEnum
+from typing import Any
+
+
+class ActivationType(IntEnum):
+    RELU = 0
+    SIGMOID = 1
+    TANH = 2
+    LEAKY_RELU = 3
+    ELU = 4
+    SELU = 5
+    SOFTSIGN = 6
+    SOFTPLUS = 7
+    CLIP = 8
+    HARD_SIGMOID = 9
+    SCALED_TANH = 10
+    THRESHOLDED_RELU = 11
+    GELU_ERF = 12
+    GELU_TANH = 13
+
+
+class UnaryOperation(IntEnum):
+    EXP = 0
+    LOG = 1
+    SQRT = 2
+    RECIP = 3
+    ABS = 4
+    NEG = 5
+    SIN = 6
+    COS = 7
+    TAN = 8
+    SINH = 9
+    COSH = 10
+    ASIN = 11
+    ACOS = 12
+    ATAN = 13
+    ASINH = 14
+    ACOSH = 15
+    ATANH = 16
+    CEIL = 17
+    FLOOR = 18
+    ERF = 19
+    NOT = 20
+    SIGN = 21
+    ROUND = 22
+    ISINF = 23
+    ISNAN = 24
+
+
+class FillOperation(IntEnum):
+    LINSPACE = 0
+    RANDOM_UNIFORM = 1
+    RANDOM_NORMAL = 2
+
+
+for _enum in (ActivationType, UnaryOperation, FillOperation):
+    _enum.__module__ = "torch_nvops"  # pickles name the public place
+
+# The operators' names. Those that have a number stand at that index.
+ACTIVATIONS = (*(member.name.lower() for member in ActivationType), "leaky_relu_max", "silu", "mish", "hard_swish")
+UNARY_OPERATIONS = tuple("logical_not" if member.name == "NOT" else member.name.lower() for member in UnaryOperation)
+FILLS = ("fill_linspace", "fill_uniform", "fill_normal")
+
+_NAMES: dict[str, tuple[str, ...]] = {
+    "ActivationType": ACTIVATIONS,
+    "UnaryOperation": UNARY_OPERATIONS,
+    "FillOperation": FILLS,
+}
+
+
+def _folded(spelling: str) -> str:
+    return spelling.replace("_", "").lower()
+
+
+def _spellings(enum: type[IntEnum]) -> dict[str | int, str]:
+    names = _NAMES[enum.__name__]
+    table: dict[str | int, str] = {_folded(name): name for name in names}
+    for member in enum:
+        table |= dict.fromkeys((member.value, _folded(member.name), "k" + _folded(member.name)), names[member])
+    return table
+
+
+_SPELLINGS = {enum.__name__: _spellings(enum) for enum in (ActivationType, UnaryOperation, FillOperation)}
+
+
+def operator_name(operation: str, op: Any, enum: type[IntEnum]) -> str:
+    """The operator that `op` means: a member of `enum` or of TensorRT's enum of that name, its number, or its name."""
+    key: str | int | None = None
+    if isinstance(op, str):
+        key = _folded(op)
+    elif type(op).__name__ == enum.__name__:
+        key = _folded(op.name)
+    elif isinstance(op, numbers.Integral) and not isinstance(op, bool) and not hasattr(op, "name"):
+        key = int(op)
+    spellings = _SPELLINGS[enum.__name__]
+    if key is None or key not in spellings:
+        unnumbered = _NAMES[enum.__name__][len(enum) :]
+        choices = ", ".join([*(f"{member.name} ({member.value})" for member in enum), *unnumbered])
+        raise ValueError(f"{operation}: op must be one of {choices}; got {op!r}")
+    return spellings[key]
+
+
+def member(operation: str, op: Any, enum: type[IntEnum]) -> Any:
+    """`op` as a member of `enum`, or as the operator's name if it has no number."""
+    name = operator_name(operation, op, enum)
+    number = _NAMES[enum.__name__].index(name)
+    return enum(number) if number < len(enum) else name

@@ -1,0 +1,96 @@
+"""Every private name of torch that the package uses."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensorMode as FunctionalTensorMode
+from torch.autograd import forward_ad, profiler
+
+OpOverload = torch._ops.OpOverload
+is_transforming = torch._C._are_functorch_transforms_active
+is_jit_tracing = torch._C._is_tracing
+as_subclass = Tensor._make_subclass
+forward_mode = forward_ad._set_fwd_grad_enabled
+is_forward_mode_enabled = torch._C._is_fwd_grad_enabled
+
+_keys_of = torch._C._dispatch_keys
+_thread_keys = torch._C._dispatch_tls_local_include_set
+_has_function_mode = torch._C._is_torch_function_mode_enabled
+
+
+def _bits(*names: str) -> int:
+    keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, names[0]))
+    for name in names[1:]:
+        keys = keys.add(getattr(torch._C.DispatchKey, name))
+    return keys.raw_repr()
+
+
+# Modes, transforms and tracers add a key to the thread; wrappers, lazy negation and other layouts, to the tensor.
+_UNUSUAL_THREAD = ~_bits("BackendSelect", "ADInplaceOrView")
+_UNUSUAL_TENSOR = ~_bits("CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView")
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def are_plain(tensors: Iterable[Any]) -> bool:
+    """Whether these are ordinary CPU or GPU tensors, whose memory a kernel may read as it stands."""
+    for tensor in tensors:  # noqa: SIM110 (a generator would double the cost)
+        if type(tensor) not in _PLAIN_TYPES or _keys_of(tensor).raw_repr() & _UNUSUAL_TENSOR:
+            return False
+    return True
+
+
+def is_direct(tensors: Iterable[Any]) -> bool:
+    """Whether nothing but backward-mode autograd stands between a call on these tensors and its kernel."""
+    return not _thread_keys().raw_repr() & _UNUSUAL_THREAD and forward_ad._current_level < 0 and are_plain(tensors)
+
+
+def is_watched() -> bool:
+    """Whether the profiler or a function mode expects to see operators by name."""
+    return profiler._is_profiler_enabled or _has_function_mode()
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def children(module: torch.nn.Module) -> dict[str, Any]:
+    """`named_children`, with a child that stands twice listed twice."""
+    return module._modules
+
+
+def applier(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python wrapper, which is slow and sends torch.func down a path of its own."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+@contextmanager
+def one_transform_level() -> Iterator[None]:
+    """Let an autograd.Function act on the current level of torch.func only, as a built-in derivative does."""
+    before = torch._C._functorch.get_single_level_autograd_function_allowed()
+    torch._C._functorch.set_single_level_autograd_function_allowed(True)
+    try:
+        yield
+    finally:
+        torch._C._functorch.set_single_level_autograd_function_allowed(before)
+
+
+def below_autograd(op: OpOverload, *args: Any, **kwargs: Any) -> Callable[[], Any]:
+    """The rest of a call that has reached the Autograd key, to run inside an autograd.Function's forward.
+
+    Such a forward starts with both modes of autograd off, but the outer levels of torch.func need them as they were.
+    """
+    backward, forward = torch.is_grad_enabled(), is_forward_mode_enabled()
+
+    def proceed() -> Any:
+        with torch.set_grad_enabled(backward), forward_mode(forward), torch._C._AutoDispatchBelowAutograd():
+            return op(*args, **kwargs)
+
+    return proceed
+
+
+def primal(tensor: Tensor) -> Tensor:
+    """The tensor without this level's tangent. There is only ever one level of forward mode: torch.func nests above."""
+    return forward_ad.unpack_dual(tensor, level=0).primal

@@ -1,0 +1,71 @@
+"""Which types are accepted, how they promote, and what they are computed in."""
+
+from collections.abc import Iterable
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (*HALVES, torch.float32, torch.float64)
+INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+SUPPORTED = frozenset((*FLOATS, *INTEGERS, torch.bool))
+
+
+class Weight(IntEnum):
+    """A lighter operand changes the promoted type only if it is of a higher category: bool < integer < float."""
+
+    NUMBER = 0
+    ZERO_DIM = 1
+    TENSOR = 2
+
+
+class Kind(NamedTuple):
+    """What torch's promotion rules need to know of a value."""
+
+    dtype: torch.dtype
+    weight: Weight
+
+
+NUMBER_KINDS = {
+    bool: Kind(torch.bool, Weight.NUMBER),
+    int: Kind(torch.int64, Weight.NUMBER),
+    float: Kind(torch.float64, Weight.NUMBER),
+}
+TENSOR_KINDS = {dtype: (Kind(dtype, Weight.ZERO_DIM), Kind(dtype, Weight.TENSOR)) for dtype in SUPPORTED}
+
+
+def check_tensor(operation: str, argument: str, tensor: object) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{operation}: {argument} must be a tensor, not {type(tensor).__name__}")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        layout = "nested" if tensor.is_nested else tensor.layout
+        raise TypeError(f"{operation}: {argument} must be a dense tensor, not a {layout} one")
+    check_dtype(operation, argument, tensor.dtype)
+
+
+def check_dtype(operation: str, argument: str, dtype: torch.dtype) -> None:
+    if dtype not in SUPPORTED:
+        raise TypeError(
+            f"{operation}: {argument} must be float16, bfloat16, float32, float64, uint8, a signed integer or bool, "
+            f"not {dtype}"
+        )
+
+
+def promote(kinds: Iterable[Kind], default: torch.dtype) -> torch.dtype:
+    """`torch.result_type`, for any number of operands."""
+    ranked = [((dtype.is_floating_point, dtype != torch.bool, weight), dtype) for dtype, weight in kinds]
+    best = max(rank for rank, _ in ranked)
+    floating, _, weight = best
+    if floating and weight == Weight.NUMBER:
+        return default
+    result = torch.bool
+    for rank, dtype in ranked:
+        if rank == best:
+            result = torch.promote_types(result, dtype)
+    return result
+
+
+def computed_in(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in HALVES else torch.int64 if dtype in INTEGERS else dtype

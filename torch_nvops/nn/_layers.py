@@ -1,0 +1,145 @@
+"""The elementwise modules that torch does not have. Their arguments are attributes, and may be set later."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from .. import _activations as nv
+from .._dispatch.operator import Parameter
+from .._enums import ActivationType, UnaryOperation, member
+from .._gated import geglu, gelu_form, swiglu
+from .._unary import unary
+
+
+class Layer(nn.Module):
+    """Shows the attributes that `_shown` names."""
+
+    _shown: tuple[str, ...] = ()
+
+    def extra_repr(self) -> str:
+        values = {name: getattr(self, name) for name in self._shown}
+        return ", ".join(f"{name}={_shown(value)}" for name, value in values.items() if value is not None)
+
+
+def _shown(value: Any) -> Any:
+    return f"tensor{tuple(value.shape)}" if isinstance(value, Tensor) else getattr(value, "name", value)
+
+
+class Activation(Layer):
+    """TensorRT's activation layer. A parameter left as None takes the activation's default.
+
+    >>> layer = nv.nn.Activation("LeakyRelu", 0.5)
+    >>> layer.alpha = 0.25
+    >>> layer(torch.tensor([-4.0, 4.0]))
+    tensor([-1.,  4.])
+    """
+
+    _shown = ("op", "alpha", "beta")
+
+    def __init__(self, op: ActivationType | int | str, alpha: Parameter | None = None, beta: Parameter | None = None):
+        super().__init__()
+        self.op, self.alpha, self.beta = member("Activation", op, ActivationType), alpha, beta
+
+    def forward(self, input: Tensor) -> Tensor:
+        return nv.activation(input, self.op, self.alpha, self.beta)
+
+
+class Unary(Layer):
+    """TensorRT's unary layer."""
+
+    _shown = ("op",)
+
+    def __init__(self, op: UnaryOperation | int | str) -> None:
+        super().__init__()
+        self.op = member("Unary", op, UnaryOperation)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return unary(input, self.op)
+
+
+class Clip(Layer):
+    """max(alpha, min(beta, x))."""
+
+    _shown = ("alpha", "beta")
+
+    def __init__(self, alpha: Parameter, beta: Parameter) -> None:
+        super().__init__()
+        self.alpha, self.beta = alpha, beta
+
+    def forward(self, input: Tensor) -> Tensor:
+        return nv.clip(input, self.alpha, self.beta)
+
+
+class ScaledTanh(Layer):
+    """alpha·tanh(beta·x)."""
+
+    _shown = ("alpha", "beta")
+
+    def __init__(self, alpha: Parameter = 1.0, beta: Parameter = 1.0) -> None:
+        super().__init__()
+        self.alpha, self.beta = alpha, beta
+
+    def forward(self, input: Tensor) -> Tensor:
+        return nv.scaled_tanh(input, self.alpha, self.beta)
+
+
+class ThresholdedReLU(Layer):
+    """x where x > alpha, else 0."""
+
+    _shown = ("alpha",)
+
+    def __init__(self, alpha: Parameter = 1.0) -> None:
+        super().__init__()
+        self.alpha = alpha
+
+    def forward(self, input: Tensor) -> Tensor:
+        return nv.thresholded_relu(input, self.alpha)
+
+
+class LeakyReLUMax(Layer):
+    """max(x, alpha·x): TensorFlow's LeakyRelu."""
+
+    _shown = ("alpha",)
+
+    def __init__(self, alpha: Parameter = 0.2) -> None:
+        super().__init__()
+        self.alpha = alpha
+
+    def forward(self, input: Tensor) -> Tensor:
+        return nv.leaky_relu_max(input, self.alpha)
+
+
+def halves(operation: str, input: Tensor, dim: int) -> tuple[Tensor, ...]:
+    if input.size(dim) % 2:
+        error = RuntimeError if operation == "GLU" else ValueError  # as torch's GLU does
+        raise error(f"{operation}: the input's size along dim {dim} must be even, not {input.size(dim)}")
+    return input.chunk(2, dim)
+
+
+class SwiGLU(Layer):
+    """silu(gate) · up. Given one tensor, its first half along `dim` is the gate; torch's GLU gates with the second."""
+
+    _shown = ("dim",)
+
+    def __init__(self, dim: int = -1) -> None:
+        super().__init__()
+        self.dim = dim
+
+    def forward(self, gate: Tensor, up: Tensor | None = None) -> Tensor:
+        gate, up = halves("SwiGLU", gate, self.dim) if up is None else (gate, up)
+        return swiglu(gate, up)
+
+
+class GeGLU(Layer):
+    """gelu(gate) · up. Given one tensor, its first half along `dim` is the gate."""
+
+    _shown = ("approximate", "dim")
+
+    def __init__(self, approximate: str = "none", dim: int = -1) -> None:
+        super().__init__()
+        gelu_form("GeGLU", approximate)
+        self.approximate, self.dim = approximate, dim
+
+    def forward(self, gate: Tensor, up: Tensor | None = None) -> Tensor:
+        gate, up = halves("GeGLU", gate, self.dim) if up is None else (gate, up)
+        return geglu(gate, up, self.approximate)

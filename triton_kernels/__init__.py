@@ -1,0 +1,1 @@
+"""Device code. It installs as `torch_nvops.triton_kernels`, and is private."""
