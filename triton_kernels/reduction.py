@@ -25,5 +25,7 @@ def finish_sum(
     total = tl.zeros_like(start + terms).to(partials.dtype.element_ty)
     for done in range(0, summed[0], SUMMED):
         term = terms + done
-        total += tl.load(partials + (start + offset_of(unravel(term, summed[1]), summed[2])), inside & (term < summed[0]), 0)
+        total += tl.load(
+            partials + (start + offset_of(unravel(term, summed[1]), summed[2])), inside & (term < summed[0]), 0
+        )
     tl.store(result + place, tl.sum(total, SUMMED_AXIS), place < kept[0])

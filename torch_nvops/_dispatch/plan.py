@@ -85,8 +85,12 @@ class Plan:
     def _prepare(self, code: Code, inputs: dict[int, Buffer], outputs: list[Buffer]) -> Runner:
         device = self.device
         if 0 in self.shape:
-            return lambda _, __, out: [b.allocate(device).zero_() if i or out is None else out for i, b in enumerate(outputs)]
-        task = Task(code, device, self.shape, self._order, {slot: inputs[slot] for slot in code.slots()}, outputs, self.shapes)
+            return lambda _, __, out: [
+                b.allocate(device).zero_() if i or out is None else out for i, b in enumerate(outputs)
+            ]
+        task = Task(
+            code, device, self.shape, self._order, {slot: inputs[slot] for slot in code.slots()}, outputs, self.shapes
+        )
         if not self._triton:
             return eager.prepare(task)
         from .._backends import triton_pointwise  # Triton is slow to import, and may not be installed
@@ -102,7 +106,11 @@ class Plan:
         gradient = self.gradient
         assert gradient is not None
         dtypes = (*self._input_dtypes, *gradient.dtypes)
-        inputs = {slot: _buffer(dtypes[slot], at) if slot < len(dtypes) else self.bits for slot, at in enumerate(tensors) if at}
+        inputs = {
+            slot: _buffer(dtypes[slot], at) if slot < len(dtypes) else self.bits
+            for slot, at in enumerate(tensors)
+            if at
+        }
         code, slots = gradient.code(tuple(at is not None for at in tensors[len(self.shapes) : len(dtypes)]))
         places: list[int | None] = [None] * len(self.shapes)
         written: dict[tuple[int, Buffer], int] = {}
@@ -135,4 +143,6 @@ _cached_plan = lru_cache(maxsize=4096)(Plan)
 def plan_for(
     program: Program, tensors: Sequence[Any], needs: tuple[bool, ...] | None = None, out: Tensor | None = None
 ) -> Plan:
-    return _cached_plan(program, forced_backend(), needs, out if out is None else geometry(out), *map(geometry, tensors))
+    return _cached_plan(
+        program, forced_backend(), needs, out if out is None else geometry(out), *map(geometry, tensors)
+    )

@@ -44,7 +44,9 @@ def with_inplace_flag(name: str, arity: int, spelling: Spelling) -> None:
 
     def flagged(input: Tensor, *args: Any, inplace: bool = False, **kwargs: Any) -> Tensor:
         result = spelling(input, *args[:arity], **kwargs)
-        return Proxy.overwrite(input, result, name) if (inplace or any(args[arity:])) and result is not input else result
+        return (
+            Proxy.overwrite(input, result, name) if (inplace or any(args[arity:])) and result is not input else result
+        )
 
     spelled(name, spelling)
     _install(name, flagged, (F,))

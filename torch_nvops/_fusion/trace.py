@@ -142,7 +142,9 @@ class Trace:
             self.steps.append(("tensor", (), TENSOR_KINDS[value.dtype][value.dim() > 0], None))
             self.sources[position], self.positions[id(value)] = value, position
         elif isinstance(value, numbers.Real | torch.SymInt | torch.SymFloat):
-            return self.lift(int(value) if isinstance(value, numbers.Integral | torch.SymInt) else float(value), operation)
+            return self.lift(
+                int(value) if isinstance(value, numbers.Integral | torch.SymInt) else float(value), operation
+            )
         else:
             raise TypeError(f"{operation}: an operand must be a tensor or a real number, not {type(value).__name__}")
         return position

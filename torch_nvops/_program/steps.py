@@ -50,7 +50,23 @@ _KEEP_TYPE = (*_ON_INTEGERS, *_BITWISE, "power", "copy", "detach")
 
 # CUDA autocast gives these in float32, as it does torch's operators of the same meaning.
 WIDENED_BY_AUTOCAST = frozenset(
-    ("exp", "expm1", "log", "log1p", "recip", "rsqrt", "tan", "sinh", "cosh", "asin", "acos", "softplus", "pow", "power", "root")
+    (
+        "exp",
+        "expm1",
+        "log",
+        "log1p",
+        "recip",
+        "rsqrt",
+        "tan",
+        "sinh",
+        "cosh",
+        "asin",
+        "acos",
+        "softplus",
+        "pow",
+        "power",
+        "root",
+    )
 )
 
 
