@@ -4,6 +4,7 @@ import numpy as np
 import scipy.special
 import torch
 import triton.language as tl
+from triton.language import core  # noqa: F401 (see `mend`)
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
@@ -48,6 +49,16 @@ def fused_multiply_add(self, x, y, z):
     return TensorHandle((x.data.astype(wide) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar)
 
 
+def with_scalars_as_indices(patch):
+    """The interpreter holds a scalar as an array of one element, which NumPy 2.4 no longer turns into an int."""
+
+    def mended(tensor, scope):
+        patch(tensor, scope)
+        tensor.__index__ = lambda self: self.handle.data.item()
+
+    return mended
+
+
 def quietly(launch):
     def mended(*args, **kwargs):
         with np.errstate(all="ignore"):
@@ -62,6 +73,10 @@ def mend():
     InterpreterBuilder.cast_impl = with_rounding_to_bfloat16(InterpreterBuilder.cast_impl)
     InterpreterBuilder.create_fp_to_fp = with_rounding_to_bfloat16(InterpreterBuilder.create_fp_to_fp)
     InterpreterBuilder.create_fma = fused_multiply_add
+    interpreter._patch_lang_tensor = with_scalars_as_indices(interpreter._patch_lang_tensor)
     interpreter.GridExecutor.__call__ = quietly(interpreter.GridExecutor.__call__)
-    # The launch has patched the language already. Doing so again at every inner call takes most of the time.
+    # Every inner call patches those of `tl` and `core` that its module imports, which takes most of the time.
+    # So let the launch patch both, as they are imported here, and the inner calls nothing.
+    patch_language = interpreter._patch_lang
+    interpreter._patch_lang = lambda _: patch_language(mend)
     InterpretedFunction.__call__ = lambda self, *args, **kwargs: self.rewrite()(*args, **kwargs)
