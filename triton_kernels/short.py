@@ -169,7 +169,7 @@ def atan(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _log_of_sum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return LN_2 * fast_log2(0.5 * a + 0.5 * b) + LN_2  # a + b could overflow
+    return fast_log2(0.5 * a + 0.5 * b) * LN_2 + LN_2  # a + b could overflow
 
 
 @triton.jit
