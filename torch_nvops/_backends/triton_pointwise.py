@@ -30,7 +30,7 @@ class Tuning:
 
 TUNING = Tuning()
 _MIN_SUMMING_REPEATS = 16  # so that partial sums stay small beside the tensor
-_PYTHON_TYPES = {torch.bool: bool, torch.int64: int}
+_PYTHON_TYPES = {torch.bool: int, torch.int64: int}
 
 
 class _Source(NamedTuple):
