@@ -17,7 +17,7 @@ from .._dispatch.run import run
 from .._internals import children, is_jit_tracing
 from . import spellings  # noqa: F401 (it fills the table that proxies look up)
 from .printing import describe
-from .trace import Proxy, Trace
+from .trace import Proxy, Refusal, Trace
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -46,6 +46,8 @@ def _traced(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
     try:
         proxies = [trace.argument(arg) if isinstance(arg, Tensor) else _mapped(trace.argument, arg) for arg in args]
         return trace, function(*proxies, **(kwargs and _mapped(trace.argument, kwargs)))
+    except Refusal as refusal:
+        raise TypeError(*refusal.args).with_traceback(refusal.__traceback__) from None
     finally:
         trace.grad_mode, _thread.is_tracing = None, before
 

@@ -101,8 +101,12 @@ _EXPLAINED = {
 }
 
 
+class Refusal(RuntimeError):
+    """Becomes a TypeError on leaving the fused function. Any sooner, and torch's `+=` and `@` would swallow it."""
+
+
 def refuse(operation: str) -> NoReturn:
-    raise TypeError(f"fuse: cannot fuse {operation}")
+    raise Refusal(f"fuse: cannot fuse {operation}")
 
 
 class Trace:

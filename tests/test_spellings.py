@@ -1,0 +1,133 @@
+"""Inside a fused function, torch's spellings keep torch's meaning: values, types, gradients and kinks."""
+
+import itertools
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+import torch_nvops as nv
+
+POINTS = [-30, -6, -3, -2.5, -1, -0.5, -0.25, 0, 0.25, 0.5, 1, 1.5, 2, 3, 6, 30]
+OF_ONE = """abs absolute acos acosh arccos arccosh arcsin arcsinh arctan arctanh asin asinh atan atanh ceil clone cos cosh
+    erf exp expm1 floor isinf isnan log log1p logical_not neg negative reciprocal relu round rsqrt sgn sigmoid sign sin
+    sinh sqrt square tan tanh"""
+OF_TWO = """add sub subtract mul multiply div divide true_divide lt le gt ge eq ne less less_equal greater greater_equal
+    not_equal maximum minimum max min logical_and logical_or logical_xor clamp_min clamp_max"""
+FUNCTIONAL = """relu relu6 elu selu silu mish gelu hardswish hardsigmoid hardtanh leaky_relu logsigmoid softplus softsign
+    sigmoid tanh"""
+
+
+def augmented(x, y):
+    t = x * 1
+    alias = t
+    t += y
+    t *= 2
+    t -= 0.5
+    t /= 4
+    t **= 2
+    return alias
+
+
+EXPRESSIONS = {
+    "reflected": lambda x, y: (2 + x) * (3 - y) + 4 / (1 + x * x) + 1.1**y + (-x) * (+y) * abs(x),
+    "augmented": augmented,
+    "alpha": lambda x, y: torch.add(x, y, alpha=0.3) * x.sub(y, alpha=2) + torch.rsub(x, y),
+    "whole powers": lambda x, y: x**0 + x**1 + x**2 + y**3 + x.pow(5.0) + (y * y + 1) ** -2 + (y / 30) ** 11,
+    "other powers": lambda x, y: (x * x + 1) ** 0.5 + (y * y + 1) ** -0.5 + (x.abs() + 1) ** 1.7,
+    "tensor power": lambda x, y: torch.pow(x.abs(), y.abs() / 8),
+    "logic": lambda x, y: torch.where(((x > 0) & (y <= 1)) | ~(x != y) ^ (2 >= x), x, y),  # noqa: SIM300
+    "where numbers": lambda x, y: torch.where(x > y, 1.5, x) + torch.where(x < y, y, 0) + x.where(y > 0, y),
+    "clamp": lambda x, y: x.clamp(-1, 2) + torch.clamp(y, min=0) * 3 + x.clip(max=0.5) * 5,
+    "crossed clamp": lambda x, y: x.clamp(2.2, -1.2) + y,
+    "tensor clamp": lambda x, y: x.clamp(min=y) + 3 * x.clamp(max=y),
+    "masked_fill": lambda x, y: x.masked_fill(y > 0, -2.0),
+    "threshold": lambda x, y: F.threshold(x, 0.5, -7) + torch.threshold(y, -1, 2),
+    "parameters": lambda x, y: F.elu(x, alpha=0.3) + F.leaky_relu(y, negative_slope=3) + F.hardtanh(x, -0.5, 3),
+    "softplus": lambda x, y: F.softplus(x, 2, 3) + F.softplus(y, beta=-0.5, threshold=1),
+    "gelu": lambda x, y: F.gelu(x, approximate="tanh") * torch.special.expit(y),
+    "in place": lambda x, y: F.relu(F.hardtanh(x * y, -2, 2, True).mul_(x).clamp_(max=4), inplace=True),
+    "like": lambda x, y: torch.maximum(x, torch.zeros_like(x)) + torch.ones_like(y) * torch.full_like(x, 2.5),
+    "casts": lambda x, y: (x / 3).half().double() + (y / 7).to(torch.bfloat16).type_as(x) + x.long() + y.bool(),
+    "detach": lambda x, y: x + (x.round() - x).detach() * y,
+    "metadata": lambda x, y: x * x.shape[-1] / (y + 1).size(0) * x.dim() + (y.to(x.device, x.dtype) * 2).numel(),
+    "modules": lambda x, y: nn.Sequential(nn.SiLU(), nn.Identity(), nn.ReLU6(inplace=True))(x) + nn.GELU()(y),
+}
+
+
+def assert_same_as_torch(function, device):
+    inputs = [
+        values.contiguous().to(device).requires_grad_()
+        for values in torch.cartesian_prod(*[torch.tensor(POINTS, dtype=torch.float64)] * 2).T
+    ]
+    actual, expected = nv.fuse(function)(*inputs), function(*inputs)
+    assert_close(actual, expected, equal_nan=True)
+    if expected.requires_grad:
+        grads = [torch.autograd.grad(y, inputs, torch.ones_like(y), materialize_grads=True) for y in (actual, expected)]
+        for ours, theirs in zip(*grads, strict=True):
+            defined = expected.isfinite() & theirs.isfinite()
+            assert_close(ours[defined], theirs[defined])
+
+
+@pytest.mark.parametrize("name", OF_ONE.split())
+def test_functions_of_one_tensor(name):
+    assert_same_as_torch(lambda x, _: getattr(torch, name)(x), "cpu")
+    assert_same_as_torch(lambda x, _: getattr(x, name)(), "cpu")
+
+
+@pytest.mark.parametrize("name", OF_TWO.split())
+def test_functions_of_two_tensors(device, name):
+    assert_same_as_torch(getattr(torch, name), device)
+    assert_same_as_torch(lambda x, y: getattr(x, name)(y), device)
+
+
+@pytest.mark.parametrize("name", FUNCTIONAL.split())
+def test_functional(name):
+    assert_same_as_torch(lambda x, _: getattr(F, name)(x), "cpu")
+
+
+@pytest.mark.parametrize("name", EXPRESSIONS)
+def test_expressions(device, name):
+    assert_same_as_torch(EXPRESSIONS[name], device)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [torch.sign, F.relu6, F.hardsigmoid, F.softplus, lambda x: x.clamp(0, 1), lambda x: torch.maximum(x, x.tanh())],
+)
+def test_nan_and_infinities(device, function):
+    x = torch.tensor([math.nan, math.inf, -math.inf], device=device)
+    assert_close(nv.fuse(function)(x), function(x), equal_nan=True)
+
+
+@pytest.mark.parametrize(("shape", "slopes"), [((4, 3, 5), 3), ((4, 3), 3), ((4, 3, 2, 2), 1), ((5,), 1), ((), 1)])
+def test_prelu(device, shape, slopes):
+    inputs = [torch.randn(size, device=device, requires_grad=True) for size in (shape, slopes)]
+    actual, expected = nv.fuse(F.prelu)(*inputs), F.prelu(*inputs)
+    assert_close(actual, expected)
+    assert_close(torch.autograd.grad(actual.sum(), inputs), torch.autograd.grad(expected.sum(), inputs))
+
+
+DTYPES = [torch.bool, torch.uint8, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32, torch.double]
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_promotion(device, dtype):
+    def mixed(x, y):
+        return x + y, x * y, x / y, x < y, torch.where(x > 1, x, y)
+
+    x = torch.tensor([0, 1, 3, 100], device=device).to(dtype)
+    tensors = [torch.full(shape, 3, device=device).to(each) for each, shape in itertools.product(DTYPES, [(), (4,)])]
+    for y in [True, 3, 2.5, *(tensors if device.type == "cpu" else tensors[::5])]:
+        assert_close(nv.fuse(mixed)(x, y), mixed(x, y))
+
+
+def test_integers_stay_exact(device):
+    def arithmetic(x, y):
+        return (x * 3 - y).abs().clamp(max=2**62) ** 1, ~x & y | 5, y**2, F.relu(-x), x.to(torch.int8)
+
+    x, y = torch.tensor([[2**53 + 1, -7, 2**60], [1, -(2**31), 9]], device=device)
+    assert_close(nv.fuse(arithmetic)(x, y), arithmetic(x, y), rtol=0, atol=0)
