@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensorMode as FunctionalTensorMode
 from torch.autograd import forward_ad, profiler
 
@@ -36,7 +37,7 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 def are_plain(tensors: Iterable[Any]) -> bool:
     """Whether these are ordinary CPU or GPU tensors, whose memory a kernel may read as it stands."""
-    for tensor in tensors:  # noqa: SIM110 (a generator would double the cost)
+    for tensor in tensors:
         if type(tensor) not in _PLAIN_TYPES or _keys_of(tensor).raw_repr() & _UNUSUAL_TENSOR:
             return False
     return True
@@ -50,6 +51,11 @@ def is_direct(tensors: Iterable[Any]) -> bool:
 def is_watched() -> bool:
     """Whether the profiler or a function mode expects to see operators by name."""
     return profiler._is_profiler_enabled or _has_function_mode()
+
+
+def is_stand_in(value: Any) -> bool:
+    """Whether this takes a tensor's place without being one, as torch.fx's proxies do."""
+    return not isinstance(value, Tensor) and torch.overrides.is_tensor_like(value)
 
 
 def is_view(tensor: Tensor) -> bool:
@@ -94,3 +100,27 @@ def below_autograd(op: OpOverload, *args: Any, **kwargs: Any) -> Callable[[], An
 def primal(tensor: Tensor) -> Tensor:
     """The tensor without this level's tangent. There is only ever one level of forward mode: torch.func nests above."""
     return forward_ad.unpack_dual(tensor, level=0).primal
+
+
+shares_storage = torch._C._is_alias_of
+
+
+def version_of(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def calls_only_forward(module: torch.nn.Module) -> bool:
+    """Whether calling the module does nothing but call its class's `forward`: no hook, no compiler, no override."""
+    everywhere = torch.nn.modules.module
+    return type(module).__call__ is torch.nn.Module.__call__ and not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or everywhere._global_forward_hooks
+        or everywhere._global_forward_pre_hooks
+        or everywhere._global_backward_hooks
+        or everywhere._global_backward_pre_hooks
+        or module._compiled_call_impl
+        or "forward" in module.__dict__
+    )
