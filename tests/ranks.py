@@ -1,0 +1,94 @@
+"""Two gloo processes on loopback, which run the functions that tests send them."""
+
+import datetime
+import functools
+import inspect
+import multiprocessing.connection
+import os
+import pkgutil
+import traceback
+
+import pytest
+import torch
+import torch.distributed as dist
+
+SIZE = 2
+PATIENCE = datetime.timedelta(minutes=5)
+
+
+def _serve(rank, store, connection):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{store}", PATIENCE, SIZE, rank)
+    while True:
+        name, arguments = connection.recv()
+        torch.manual_seed(0)
+        try:
+            pkgutil.resolve_name(name).__wrapped__(**arguments)
+        except BaseException:
+            connection.send(f"on rank {rank}:\n{traceback.format_exc()}")
+        else:
+            connection.send(None)
+
+
+class Ranks:
+    """Starts them at the first call, and again after a failure, which may leave one waiting in a collective."""
+
+    def __init__(self, directories):
+        self.directories, self.processes, self.connections = directories, [], []
+
+    def start(self):
+        context, store = multiprocessing.get_context("spawn"), str(self.directories.mktemp("ranks") / "store")
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
+            patch.setenv("CUDA_VISIBLE_DEVICES", "")  # two ranks cannot share one GPU
+            patch.setenv("TRITON_INTERPRET", "1")
+            for rank in range(SIZE):
+                ours, theirs = context.Pipe()
+                self.connections.append(ours)
+                self.processes.append(context.Process(target=_serve, args=(rank, store, theirs), daemon=True))
+                self.processes[-1].start()
+                theirs.close()
+
+    def run(self, name, arguments):
+        if not self.processes:
+            self.start()
+        try:
+            for connection in self.connections:
+                connection.send((name, arguments))
+            waiting = set(self.connections)
+            while waiting:
+                ready = multiprocessing.connection.wait(waiting, PATIENCE.total_seconds())
+                assert ready, "the ranks gave no answer"
+                for connection in ready:
+                    if failure := connection.recv():
+                        pytest.fail(failure, pytrace=False)
+                    waiting.remove(connection)
+        except BaseException:
+            self.stop()
+            raise
+
+    def stop(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+        self.processes, self.connections = [], []
+
+
+@pytest.fixture(scope="session")
+def ranks(tmp_path_factory):
+    yield (started := Ranks(tmp_path_factory))
+    started.stop()
+
+
+def on_ranks(test):
+    """Runs a test's body on every rank. Its parameters must pickle."""
+
+    @functools.wraps(test)
+    def send(ranks, **arguments):
+        ranks.run(f"{test.__module__}:{test.__name__}", arguments)
+
+    send.__signature__ = inspect.Signature(
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY)
+        for name in ("ranks", *inspect.signature(test).parameters)
+    )
+    return send

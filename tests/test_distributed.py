@@ -1,0 +1,343 @@
+"""DTensors, DDP, FSDP2 and tensor parallelism, on two processes. Expected values come from whole tensors."""
+
+import functools
+import itertools
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
+from torch.distributed.tensor.experimental import implicit_replication
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import torch_nvops as nv
+
+from . import conftest
+from .operators import OPERATORS
+from .ranks import SIZE, on_ranks, ranks  # noqa: F401
+
+PLACEMENTS = (Shard(0), Shard(1), Replicate(), Partial())
+DROP_INS = [name for name in nv.nn.__all__ if hasattr(nn, name)]
+
+
+@functools.cache
+def mesh(*shape):
+    return init_device_mesh("cpu", shape or (SIZE,))
+
+
+def placed(whole, placement):
+    """`whole` as a new leaf DTensor. Its partial sums are 2 · whole and -whole."""
+    if placement.is_partial():
+        tensor = DTensor.from_local(whole.detach() * (2, -1)[dist.get_rank()], mesh(), [placement])
+    else:
+        tensor = distribute_tensor(whole.detach().clone(), mesh(), [placement], src_data_rank=None)
+    return tensor.requires_grad_(whole.requires_grad)
+
+
+def leaves(*shapes):
+    return [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+
+
+def gathered(tensor):
+    """Every rank's own version of a plain tensor."""
+    versions = [torch.empty_like(tensor) for _ in range(SIZE)]
+    dist.all_gather(versions, tensor.detach().contiguous())
+    return versions
+
+
+def check(function, reference, wholes, placements):
+    """Compares the value and the gradients with those of `reference` on whole tensors. Gives the value."""
+    tensors = list(map(placed, wholes, placements))
+    actual, expected = function(*tensors), reference(*wholes)
+    assert_close(actual.full_tensor(), expected)
+    upstream = torch.randn_like(expected)
+    grads = torch.autograd.grad(actual, tensors, placed(upstream, Shard(0)))
+    assert_close([grad.full_tensor() for grad in grads], torch.autograd.grad(expected, wholes, upstream))
+    return actual
+
+
+def gated(x, bias, up):
+    return F.silu(x + bias) * up
+
+
+@on_ranks
+def test_every_operator_and_its_slope():
+    for op, placement in itertools.product(OPERATORS, PLACEMENTS):
+        whole = op.sample(5, 3, dtype=torch.float64)
+        x = placed(whole.requires_grad_(not op.is_predicate), placement)
+        y = getattr(nv, op.name)(x, **op.parameters)
+        assert y.placements == (Replicate() if placement.is_partial() else placement,), op
+        assert_close(y.full_tensor(), op.reference(whole, **op.parameters))
+        if not op.is_predicate:
+            y.sum().backward()
+            assert_close(x.grad.full_tensor(), op.reference_slope(whole, **op.parameters))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@on_ranks
+def test_every_overload(mode):
+    import torch_nvops.distributed  # noqa: F401
+
+    for op in OPERATORS:
+        whole, numbers = op.sample(5, 3, dtype=torch.float64), op.parameters.values()
+        expected, packet = op.reference(whole, **op.parameters), getattr(torch.ops.nvops, op.name)
+        with mode():
+            x, out = placed(whole, Shard(0)), placed(torch.zeros_like(expected), Shard(1))
+            tensors = [placed(whole.new_full((3,), number), Replicate()) for number in numbers]
+            assert packet(x, *numbers, out=out) is out
+            results = [out, packet(x, *numbers), packet(x, *tensors)]
+            for parameters in () if op.is_predicate else (numbers, tensors):
+                results.append(x.clone())
+                getattr(torch.ops.nvops, f"{op.name}_")(results[-1], *parameters)
+            for result in results:
+                assert_close(result.full_tensor(), expected)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@on_ranks
+def test_by_enum_fused_and_dropout_without_autograd(mode):
+    whole = torch.randn(5, 3)
+    with mode():
+        x = placed(whole, Shard(0))
+        assert_close(nv.swiglu(x, x).full_tensor(), F.silu(whole) * whole)
+        assert_close(torch.ops.nvops.activation(x, nv.ActivationType.ELU, 0.5).full_tensor(), F.elu(whole, 0.5))
+        assert_close(torch.ops.nvops.unary(x, nv.UnaryOperation.SIN).full_tensor(), whole.sin())
+        assert set((torch.ops.nvops.dropout(x).full_tensor() / whole).unique().tolist()) == {0, 2}
+
+
+@on_ranks
+def test_partial_sums_are_reduced_first():
+    x = DTensor.from_local(torch.full((4,), (1.0, -1.0)[dist.get_rank()]), mesh(), [Partial()])
+    assert_close(nv.relu(x).full_tensor(), torch.zeros(4))
+    assert_close(nv.fuse(lambda x: x.abs() + 1)(x).full_tensor(), torch.ones(4))
+    assert_close(nv.exp(x, inplace=True).full_tensor(), torch.ones(4))
+
+
+@on_ranks
+def test_in_place_has_a_gradient():
+    for placement in PLACEMENTS:
+        check(lambda x: nv.elu(x * 2, inplace=True), lambda x: F.elu(x * 2), leaves((5, 3)), [placement])
+        check(lambda x: nv.elu(x).mul_(2), lambda x: F.elu(x) * 2, leaves((5, 3)), [placement])
+
+
+@pytest.mark.parametrize("shapes", [((5, 3), (1, 3), (5, 3)), ((1, 3), (4, 1), (1, 1))], ids=["uneven", "outer"])
+@on_ranks
+def test_fused_operands_may_lie_anywhere(shapes):
+    for placements in itertools.product(PLACEMENTS, repeat=3):
+        check(nv.fuse(gated), gated, leaves(*shapes), placements)
+
+
+@on_ranks
+def test_tensor_parameters():
+    for placements in itertools.product(PLACEMENTS, [Shard(0), Replicate(), Partial()]):
+        check(nv.leaky_relu, F.prelu, leaves((5, 3), (3,)), placements)
+
+
+@on_ranks
+def test_work_on_shards_needs_no_communication():
+    x, bias, up = map(placed, leaves((5, 3), (3,), (5, 3)), [Shard(0), Replicate(), Shard(0)])
+    with CommDebugMode() as communication:
+        y = nv.dropout(nv.tanh(nv.fuse(gated)(x, bias, up)))
+        y.backward(torch.ones_like(y))
+    assert communication.get_total_counts() == 0
+    assert (x.grad.placements, bias.grad.placements) == ((Shard(0),), (Partial(),))
+
+
+@on_ranks
+def test_one_kernel_each_way():
+    conftest._logs.append(launches := [])
+    for function in (nv.swiglu, nv.elu, nv.fuse(lambda x, y: nv.dropout(x) + y)):
+        tensors = [placed(whole, Shard(0)) for whole in leaves((5, 3), (5, 3))]
+        launches.clear()
+        with nv.backend("triton"):
+            y = function(*tensors)
+        assert len(launches) == 1
+        y.backward(torch.ones_like(y))
+        assert len(launches) == 2
+    conftest._logs.pop()
+
+
+@on_ranks
+def test_second_derivatives():
+    def penalty(function):
+        def with_gradient(*tensors):
+            grads = torch.autograd.grad(function(*tensors).square().sum(), tensors, create_graph=True)
+            return grads[0] * grads[1].square()
+
+        return with_gradient
+
+    for placement in PLACEMENTS:
+        placements = [placement, Replicate(), Shard(0)]
+        check(penalty(nv.fuse(gated)), penalty(gated), leaves((5, 3), (3,), (5, 3)), placements)
+
+
+@on_ranks
+def test_a_change_to_a_kept_input_is_noticed():
+    x = placed(*leaves((4, 3)), Shard(0)) * 2
+    y = nv.sin(x)
+    x.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+@on_ranks
+def test_channels_last_stays_so():
+    whole = torch.randn(4, 3, 2, 5).to(memory_format=torch.channels_last)
+    y = nv.relu(placed(whole, Shard(0)).contiguous(memory_format=torch.channels_last))
+    assert y.stride() == y.to_local().stride() == whole.stride()
+
+
+@on_ranks
+def test_two_dimensional_meshes():
+    x, bias, up = wholes = leaves((5, 3), (3,), (5, 3))
+    for shape, placements in itertools.product([(1, 2), (2, 1)], itertools.product(PLACEMENTS[:3], repeat=2)):
+        tensors = map(distribute_tensor, wholes, [mesh(*shape)] * 3, [placements, None, placements[::-1]])
+        assert_close(nv.fuse(gated)(*tensors).full_tensor(), gated(x, bias, up))
+
+
+@on_ranks
+def test_a_rank_outside_the_mesh_does_nothing():
+    whole = torch.ones(5, 3)
+    x = distribute_tensor(whole, DeviceMesh("cpu", [0]), [Shard(0)])
+    y = nv.dropout(nv.swiglu(x, nv.relu(x)))
+    assert y.shape == whole.shape
+    assert y.to_local().numel() == (15, 0)[dist.get_rank()]
+
+
+@on_ranks
+def test_plain_tensors_join_as_in_torch():
+    whole, slope = leaves((5, 3), ())
+    x = placed(whole, Shard(0))
+    nv.leaky_relu(x, slope).sum().backward()
+    assert_close(slope.grad, whole.clamp_max(0).sum())
+    with pytest.raises(RuntimeError, match=r"DTensors mixed with a plain tensor of shape \(5, 3\)"):
+        nv.swiglu(x, whole)
+    with implicit_replication():
+        assert_close(nv.swiglu(x, whole).full_tensor(), F.silu(whole) * whole)
+    with pytest.raises(RuntimeError, match="on one mesh"):
+        nv.swiglu(x, distribute_tensor(whole, mesh(1, 2)))
+
+
+@on_ranks
+def test_modules():
+    for name, placement in itertools.product(sorted({*DROP_INS} - {"PReLU"}), PLACEMENTS):
+        check(getattr(nv.nn, name)(), getattr(nn, name)(), leaves((5, 4)), [placement])
+    for placement in PLACEMENTS:
+        check(nv.nn.SwiGLU(), lambda x: F.silu(x[:, :2]) * x[:, 2:], leaves((5, 4)), [placement])
+        check(
+            lambda x, weight: torch.func.functional_call(nv.nn.PReLU(4), {"weight": weight}, x),
+            F.prelu,
+            leaves((5, 4, 2), (4,)),
+            [placement, Shard(0)],
+        )
+
+
+def check_mask(dropout, placement):
+    x = placed(torch.ones(32, 32, requires_grad=True), placement)
+    y = dropout(x)
+    ours, theirs = gathered(y.to_local())
+    agreement = (ours == theirs).float().mean()
+    assert 0.4 < agreement < 0.6 if placement.is_shard() else agreement == 1
+    assert 0.4 < (ours == 0).float().mean() < 0.6
+    assert not torch.equal(dropout(x).to_local(), y.to_local())
+    y.sum().backward()
+    assert_close(x.grad.full_tensor(), y.full_tensor())
+
+
+@pytest.mark.parametrize("seeded_alike", [True, False])
+@on_ranks
+def test_masks_differ_between_shards_and_agree_among_replicas(seeded_alike):
+    torch.manual_seed(0 if seeded_alike else dist.get_rank())
+    recomputed = functools.partial(checkpoint, nv.dropout, use_reentrant=False)
+    for dropout in (nv.dropout, nv.fuse(lambda x: F.dropout(x.relu())), recomputed):
+        for placement in PLACEMENTS:
+            check_mask(dropout, placement)
+
+
+@on_ranks
+def test_a_broadcast_mask_is_one_mask():
+    @nv.fuse
+    def both(bias, x):
+        dropped = nv.dropout(bias)
+        return dropped, dropped * x
+
+    torch.manual_seed(dist.get_rank())
+    for placements in itertools.product([Shard(0), Replicate()], PLACEMENTS):
+        bias, x = map(placed, [torch.ones(64, requires_grad=True), torch.ones(4, 64)], placements)
+        dropped, product = (each.full_tensor() for each in both(bias, x))
+        assert_close(product, dropped.expand(4, 64))
+        product.sum().backward()
+        assert_close(bias.grad.full_tensor(), 4 * dropped)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@on_ranks
+def test_compile(dynamic):
+    def ours(x, bias, up):
+        return torch.ops.nvops.elu(nv.fuse(gated)(x, bias, up), 0.5) + nv.swiglu(x, up)
+
+    def plain(x, bias, up):
+        return F.elu(gated(x, bias, up), 0.5) + F.silu(x) * up
+
+    compiled = torch.compile(ours, backend="aot_eager", fullgraph=True, dynamic=dynamic)
+    for placement in (Shard(0), Partial()):
+        check(compiled, plain, leaves((6, 3), (3,), (6, 3)), [placement, Replicate(), placement])
+
+
+@on_ranks
+def test_compiled_masks():
+    for placement in (Shard(0), Replicate()):
+        check_mask(torch.compile(nv.dropout, backend="aot_eager", fullgraph=True), placement)
+
+
+class Block(nn.Module):
+    """With `ours` false, the same in plain torch."""
+
+    def __init__(self, ours):
+        super().__init__()
+        torch.manual_seed(1)
+        layers = nv.nn if ours else nn
+        self.gate, self.up, self.down = nn.Linear(5, 8), nn.Linear(5, 8), nn.Linear(8, 5)
+        self.inner, self.outer = layers.ELU(0.5), layers.PReLU(5)
+        self.swiglu = nv.swiglu if ours else lambda gate, up: F.silu(gate) * up
+
+    def forward(self, x):
+        return self.outer(self.down(self.swiglu(self.gate(x), self.inner(self.up(x)))))
+
+
+def tensor_parallel(model, local):
+    plan = {name: ColwiseParallel(use_local_output=local) for name in ("gate", "up")}
+    return parallelize_module(model, mesh(), {**plan, "down": RowwiseParallel()})
+
+
+STRATEGIES = {
+    "ddp": nn.parallel.DistributedDataParallel,
+    "fsdp": lambda model: fully_shard(model, mesh=mesh()),
+    "tp-on-shards": functools.partial(tensor_parallel, local=True),
+    "tp-on-dtensors": functools.partial(tensor_parallel, local=False),
+}
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@on_ranks
+def test_training_matches_one_process(strategy):
+    def train(model, batches):
+        optimizer = torch.optim.SGD(model.parameters(), 0.5, foreach=False)
+        for batch in batches:
+            optimizer.zero_grad()
+            F.mse_loss(model(batch), batch).backward()
+            optimizer.step()
+        return [p.full_tensor() if isinstance(p, DTensor) else p for p in model.parameters()]
+
+    batches = torch.randn(4, 6, 5, dtype=torch.float64)
+    own = batches if strategy.startswith("tp") else batches.chunk(SIZE, 1)[dist.get_rank()]
+    assert_close(
+        train(STRATEGIES[strategy](Block(ours=True).double()), own), train(Block(ours=False).double(), batches)
+    )

@@ -1,0 +1,268 @@
+"""Exported files, checked by ONNX and run by ONNX Runtime. An export takes seconds, so each holds many operators."""
+
+import math
+
+import onnx
+import onnx.reference
+import onnxruntime
+import pytest
+import torch
+import torch.nn.functional as F
+from onnxscript import opset18
+from torch import nn
+from torch.testing import assert_close
+
+import torch_nvops as nv
+
+from .operators import ACTIVATIONS, BY_NAME, OPERATORS, rounded
+
+CASES = [(op, parameters) for op in OPERATORS for parameters in op.parameter_sets]
+NEWER_NODES = {"gelu_erf": 20, "gelu_tanh": 20, "mish": 18, "hard_swish": 14, "silu": 24}
+DROP_INS = [name for name in nv.nn.__all__ if hasattr(nn, name)]
+
+
+class Model(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+        self.eval()
+
+    def forward(self, inputs):
+        return self.function(*inputs)
+
+
+def exported(function, *inputs, dynamic=False, **options):
+    """The checked model. With `dynamic`, the first dimension of each input may vary."""
+    shapes = ([{0: torch.export.Dim.DYNAMIC} for _ in inputs],) if dynamic else None
+    model = nv.onnx.export(
+        Model(function), (list(inputs),), dynamic_shapes=shapes, verbose=False, **options
+    ).model_proto
+    onnx.checker.check_model(model, full_check=True)
+    assert {node.domain for node in model.graph.node} <= {""}
+    assert not model.functions
+    return model
+
+
+def feeds(model, inputs):
+    return {each.name: tensor.numpy() for each, tensor in zip(model.graph.input, inputs, strict=True)}
+
+
+def session(model):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+
+
+def run(model, *inputs):
+    return [torch.from_numpy(array) for array in session(model).run(None, feeds(model, inputs))]
+
+
+def nodes_behind(model):
+    """For each output, the nodes that compute it."""
+    behind = {}
+    for node in model.graph.node:
+        earlier = [each for name in node.input for each in behind.get(name, [])]
+        behind[node.output[0]] = [*{id(each): each for each in earlier}.values(), node]
+    return [behind.get(output.name, []) for output in model.graph.output]
+
+
+def inside(op, dtype, length):
+    """Inputs across the operator's domain, with its kinks' neighbourhoods."""
+    x = op.sample(length, dtype=torch.float64)
+    return (x if op.domain[1] < math.inf or op.domain[0] > -math.inf else 2 * x).to(dtype)
+
+
+def check_values(op, parameters, x, actual):
+    """ONNX Runtime's nodes are good to about 1e-6 of their range, which a parameter then scales."""
+    expected = op.reference(x, **rounded(parameters, x.dtype)).to(torch.bool if op.is_predicate else x.dtype)
+    scale = (
+        1
+        if op.piecewise_linear and op.name != "hard_sigmoid"
+        else math.prod(max(1, abs(p)) for p in parameters.values())
+    )
+    rtol = 1e-3 if x.dtype == torch.float16 else 1e-5
+    assert_close(actual, expected, rtol=rtol, atol=1e-6 * scale, msg=lambda text: f"{op} {parameters}: {text}")
+
+
+def every_case(cases):
+    return lambda *inputs: [getattr(nv, op.name)(x, **p) for (op, p), x in zip(cases, inputs, strict=True)]
+
+
+@pytest.fixture(scope="module")
+def in_float32():
+    return exported(every_case(CASES), *[inside(op, torch.float32, 4) for op, _ in CASES], dynamic=True)
+
+
+def test_every_operator_at_another_length(in_float32):
+    inputs = [inside(op, torch.float32, 301) for op, _ in CASES]
+    for (op, parameters), x, actual in zip(CASES, inputs, run(in_float32, *inputs), strict=True):
+        check_values(op, parameters, x, actual)
+
+
+def test_every_operator_in_float16():
+    inputs = [inside(op, torch.float16, 301) for op, _ in CASES]
+    for (op, parameters), x, actual in zip(
+        CASES, inputs, run(exported(every_case(CASES), *inputs), *inputs), strict=True
+    ):
+        check_values(op, parameters, x, actual)
+
+
+def test_what_onnx_has_is_one_node_with_our_parameters(in_float32):
+    renamed = {"recip": "Reciprocal", "isinf": "IsInf", "isnan": "IsNaN", "gelu_erf": "Gelu", "gelu_tanh": "Gelu"}
+    for (op, parameters), nodes in zip(CASES, nodes_behind(in_float32), strict=True):
+        alpha, beta = parameters.get("alpha"), parameters.get("beta")
+        composed = {
+            "scaled_tanh": True,
+            "silu": True,
+            "logical_not": True,  # of a float
+            "softplus": (alpha, beta) != (1, 1),
+            "clip": op.name == "clip" and alpha > beta,
+            "leaky_relu_max": op.name == "leaky_relu_max" and alpha > 1,
+        }
+        if composed.get(op.name):
+            assert len(nodes) <= 4, (op, parameters)
+            continue
+        (node,) = nodes
+        assert node.op_type == renamed.get(op.name, op.name.removesuffix("_max").title().replace("_", ""))
+        floats = {each.name: each.f for each in node.attribute if each.type == onnx.AttributeProto.FLOAT}
+        if op.name not in ("clip", "softplus"):
+            assert [floats[name] for name in sorted(floats)] == list(rounded(parameters, torch.float32).values())
+
+
+def check_special_values(op, parameters, actual):
+    expected = torch.tensor([*op.limit_values(**parameters), math.nan])
+    assert_close(actual, expected, equal_nan=True, msg=lambda text: f"{op} {parameters}: {actual}")
+
+
+SPECIAL = torch.tensor([-math.inf, math.inf, math.nan])
+
+
+def test_compositions_keep_limits_and_nan(in_float32):
+    results = run(in_float32, *[SPECIAL] * len(CASES))
+    for (op, parameters), nodes, actual in zip(CASES, nodes_behind(in_float32), results, strict=True):
+        if op.is_predicate:
+            assert_close(actual, op.reference(SPECIAL))
+        elif len(nodes) > 1:
+            check_special_values(op, parameters, actual)
+
+
+def test_tensor_parameters_broadcast():
+    operators = [op for op in ACTIVATIONS if op.parameters]
+
+    def function(x):
+        columns = [
+            {name: torch.tensor([[p[name]] for p in op.parameter_sets]) for name in op.parameters} for op in operators
+        ]
+        return [getattr(nv, op.name)(x, **parameters) for op, parameters in zip(operators, columns, strict=True)]
+
+    x = 2 * torch.randn(301)
+    model = exported(function, x, dynamic=True)
+    for op, values, special in zip(operators, run(model, x), run(model, SPECIAL), strict=True):
+        for row, parameters in enumerate(op.parameter_sets):
+            check_values(op, parameters, x, values[row])
+            check_special_values(op, parameters, special[row])
+
+
+@pytest.mark.parametrize("opset", [13, 18, 23])
+def test_other_opsets(opset):
+    cases = [(BY_NAME[name], {}) for name in NEWER_NODES]
+    inputs = [inside(op, torch.float32, 301) for op, _ in cases]
+    model = exported(every_case(cases), *inputs, dynamic=True, opset_version=opset)
+    assert [each.version for each in model.opset_import] == [opset]
+    results = zip(nodes_behind(model), run(model, *inputs), run(model, *[SPECIAL] * len(cases)), strict=True)
+    for (op, _), x, (nodes, actual, special) in zip(cases, inputs, results, strict=True):
+        assert (len(nodes) == 1) == (opset >= NEWER_NODES[op.name])
+        check_values(op, {}, x, actual)
+        if len(nodes) > 1:
+            check_special_values(op, {}, special)
+
+
+def test_other_types():
+    def function(whole, small, flag, double):
+        brief = double.bfloat16()
+        return [
+            *(op(x) for op in (nv.relu, nv.abs, nv.neg, nv.sign, nv.ceil, nv.round, nv.isnan) for x in (whole, small)),
+            *(op(x) for op in (nv.sigmoid, nv.logical_not, nv.isinf) for x in (whole, small, flag)),
+            nv.clip(whole, -1, 2**53 + 1),
+            nv.clip(small, 3, 1),
+            nv.clip(small, 0.5, 2),
+            nv.leaky_relu(small, double),
+            nv.leaky_relu(double.float(), double[0]),
+            nv.clip(double, 0.1, 0.3),
+            nv.scaled_tanh(double, 0.1, 0.3),
+            nv.silu(double),
+            *(op(brief).float() for op in (nv.elu, nv.sin, nv.silu, nv.isinf)),
+        ]
+
+    whole, small = torch.tensor([-5, 0, 2, 2**53 + 3]), torch.tensor([0, 1, 2, 200], dtype=torch.uint8)
+    inputs = whole, small, whole > 0, torch.tensor([-1.1, 0.0, 0.2, 2.3], dtype=torch.float64)
+    for actual, expected in zip(run(exported(function, *inputs), *inputs), function(*inputs), strict=True):
+        assert_close(actual, expected, **({"rtol": 1e-14, "atol": 0} if expected.dtype == torch.float64 else {}))
+
+
+def test_every_way_to_call():
+    def function(x):
+        ops = torch.ops.nvops
+        return [
+            nv.elu(x + 0, 0.5, inplace=True),
+            nv.elu(x, 0.5, out=torch.empty_like(x)),
+            nv.activation(x, "Elu", 0.5),
+            ops.elu(x, alpha=0.5),
+            ops.elu_(x + 0, 0.5),
+            ops.elu_(x + 0, torch.tensor(0.5)),
+            ops.elu(x, 0.5, out=torch.empty_like(x)),
+            ops.activation(x, 4, 0.5),
+            ops.unary(nv.elu(-x.neg(), 0.5).neg(), 5),
+            nv.elu(x, x.shape[0]) - (x.shape[0] - 0.5) * nv.elu(x.clamp_max(0)),
+        ]
+
+    x = torch.randn(7)
+    for actual in run(exported(function, torch.ones(3), dynamic=True), x):
+        assert_close(actual, F.elu(x, 0.5))
+
+
+def test_fused_functions_and_modules(tmp_path):
+    @nv.fuse
+    def fused(x, bias):
+        return nv.dropout(torch.where(x > 0, nv.gelu_tanh(x + bias), F.silu(x) ** 2), 0.5, training=False)
+
+    class Network(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear = nn.Linear(4, 6)
+            self.layers = nn.ModuleList(getattr(nv.nn, name)() for name in [*DROP_INS, "SwiGLU", "GeGLU"])
+            self.layers.append(nv.nn.ScaledTanh(nn.Parameter(torch.rand(6)), 0.5))
+            self.layers.append(nv.fuse(nn.Sequential(nn.Tanh(), nn.Dropout(), nv.nn.Unary("exp"))))
+
+        def forward(self, x):
+            x, bias = self.linear(x), self.linear.bias
+            return [fused(x, bias), nv.bias_activation(x, bias, "selu"), *(layer(x) for layer in self.layers)]
+
+    network, path, x = Network().eval(), tmp_path / "network.onnx", 3 * torch.randn(9, 4)
+    nv.onnx.export(network, (x[:3],), path, input_names=["x"], dynamic_shapes=({0: "batch"},), verbose=False)
+    onnx.checker.check_model(path, full_check=True)
+    assert_close(run(onnx.load(path), x), network(x))
+
+
+def test_dropout_in_training_draws_each_time():
+    x = torch.ones(4000)
+    model = exported(lambda x: [nv.dropout(x, 0.25), nv.fuse(lambda x: nv.dropout(x + 0, 0.25))(x)], x)
+    running = session(model)
+    draws = [torch.from_numpy(each) for _ in range(2) for each in running.run(None, feeds(model, [x]))]
+    assert len({tuple(draw.tolist()) for draw in draws}) == 4
+    for draw in draws:
+        assert_close(draw.unique(), torch.tensor([0, 4 / 3]))
+        assert 0.2 < (draw == 0).float().mean() < 0.3
+
+
+def test_own_translations_win_and_an_exported_program_is_taken():
+    program = torch.export.export(Model(lambda x: nv.elu(nv.relu(x))), ([torch.ones(3)],))
+    table = {torch.ops.nvops.relu.default: lambda x: opset18.Abs(x)}
+    graph = nv.onnx.export(program, custom_translation_table=table, verbose=False).model.graph
+    assert [node.op_type for node in graph] == ["Abs", "Elu"]
+    assert len(table) == 1
+
+
+def test_the_torchscript_exporter_is_refused():
+    with pytest.raises(ValueError, match="dynamo must be True"):
+        nv.onnx.export(nv.nn.ReLU(), (torch.ones(3),), dynamo=False)

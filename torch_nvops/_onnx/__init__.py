@@ -1,0 +1,19 @@
+"""The operators as standard ONNX nodes. A translation takes an operator's arguments, with graph values for tensors."""
+
+from collections.abc import Callable
+from typing import Any
+
+from .._dispatch.operator import OPERATORS
+from .pointwise import translation
+
+_DEFAULT_OPSET = 20  # torch's, or later
+
+
+def translations(opset: int | None) -> dict[Any, Callable[..., Any]]:
+    """A table for `torch.onnx.export`. The other overloads are composites, which the exporter takes apart."""
+    table = {}
+    for operator in OPERATORS.values():
+        table[operator.on_numbers] = translation(operator, opset or _DEFAULT_OPSET, on_tensors=False)
+        if operator.defaults:
+            table[operator.on_tensors] = translation(operator, opset or _DEFAULT_OPSET, on_tensors=True)
+    return table

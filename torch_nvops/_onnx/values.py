@@ -1,0 +1,35 @@
+"""Graph values with known types. The exporter types only an operator's arguments, and guesses float32 for the rest."""
+
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from onnx_ir.tensor_adapters import TorchTensor, from_torch_dtype, to_torch_dtype
+from onnxscript import opset18 as op
+
+Value = Any  # an `ir.Value`
+
+
+def is_value(argument: Any) -> bool:
+    return isinstance(argument, ir.Value)
+
+
+def dtype_of(value: Value) -> torch.dtype:
+    return to_torch_dtype(value.dtype)
+
+
+def typed(value: Value, dtype: torch.dtype) -> Value:
+    """Notes the type of a node's output."""
+    value.dtype = from_torch_dtype(dtype)
+    return value
+
+
+def constant(tensor: torch.Tensor) -> Value:
+    return typed(op.Constant(value=TorchTensor(tensor)), tensor.dtype)
+
+
+def cast(argument: Value | float, dtype: torch.dtype) -> Value:
+    """A value or a number, as a value of this type."""
+    if not is_value(argument):
+        return constant(torch.tensor(argument, dtype=torch.float64 if isinstance(argument, float) else None).to(dtype))
+    return argument if dtype_of(argument) == dtype else typed(op.Cast(argument, to=from_torch_dtype(dtype)), dtype)
