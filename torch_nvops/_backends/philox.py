@@ -27,4 +27,4 @@ def draw_seed(device: torch.device, generator: torch.Generator | None = None) ->
     if is_transforming():  # only a factory follows vmap's `randomness`
         return torch.randint(2**63 - 1, (), generator=generator, device=device)
     # The same draw, in a form that Inductor does not replace with random numbers of its own.
-    return torch.empty((), dtype=torch.int64, device=device).random_(0, 2**63 - 1, generator=generator)
+    return torch.empty((), dtype=torch.int64, device=device).random_(2**63 - 1, generator=generator)

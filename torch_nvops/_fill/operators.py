@@ -1,0 +1,155 @@
+"""The fills in `torch.ops.nvops`, and the ways from a checked fill to its result."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling, is_exporting
+
+from .._backends.eager_fill import linspace
+from .._backends.evaluation import as_tensor
+from .._backends.fill_task import exact_type
+from .._backends.philox import draw_seed
+from .._dispatch.autograd import needs_of
+from .._dispatch.destination import is_writable, overlap
+from .._dispatch.library import LIBRARY, define, define_composite, step_aside
+from .._dispatch.sharding import load_sharding_rules
+from .._enums import FillOperation, operator_name
+from .._internals import OpOverload, below_autograd, is_direct, is_watched
+from .._program.dtypes import FLOATS, check_tensor
+from .arguments import LINSPACE, NORMAL, UNIFORM, Fill, checked
+from .plan import write
+from .seeded import SEEDED
+
+_PARAMETERS = {
+    "": "Scalar alpha=0, Scalar beta=1",
+    ".Tensor": "Tensor alpha, Tensor beta",
+    ".steps": "Scalar alpha, Scalar[] beta",
+}
+_SOURCE = "SymInt? seed=None, Generator? generator=None"
+_PLACE = "ScalarType? dtype=None, Device? device=None"
+_RANDOM = torch.Tag.nondeterministic_seeded
+_OPERATORS: dict[str, OpOverload] = {}
+
+
+def _is_direct(fill: Fill) -> bool:
+    tensors = fill.tensors()
+    return not is_compiling() and is_direct(tensors) and not (tensors and needs_of(tensors))
+
+
+def _as_tensor(value: Any, fill: Fill) -> Tensor:
+    if isinstance(value, tuple):
+        return torch.stack([_as_tensor(step, fill) for step in value])
+    return value if isinstance(value, Tensor) else as_tensor(value, exact_type(fill.dtype), fill.device)
+
+
+def _dispatch(name: str, first: Any, fill: Fill, **place: Any) -> Tensor:
+    """Call the overload of the operator `name` that takes the fill's parameters."""
+    source = {} if fill.name == LINSPACE else {"seed": fill.seed, "generator": fill.generator}
+    if fill.tensors():
+        overload, parameters = ".Tensor", (_as_tensor(fill.alpha, fill), _as_tensor(fill.beta, fill))
+    else:
+        overload, parameters = ".steps" if isinstance(fill.beta, tuple) else "", (fill.alpha, fill.beta)
+    return _OPERATORS[name + overload](first, *parameters, **source, **place)
+
+
+def create(fill: Fill) -> Tensor:
+    if _is_direct(fill) and not is_watched():
+        return write(fill, fill.empty())
+    return _dispatch(fill.name, fill.shape, fill, dtype=fill.dtype, device=fill.device)
+
+
+def _checked_overwrite(
+    operation: str, tensor: Tensor, alpha: Any = 0, beta: Any = 1, seed: Any = None, generator: Any = None
+) -> Fill:
+    check_tensor(operation, "tensor", tensor)
+    if tensor.dtype not in FLOATS:
+        raise TypeError(f"{operation}: tensor must be a floating-point tensor, not a {tensor.dtype} one")
+    name = UNIFORM if operation == "uniform_" else NORMAL
+    return checked(operation, name, tensor.shape, alpha, beta, seed, generator, tensor.dtype, tensor.device)
+
+
+def _overwrite(tensor: Tensor, fill: Fill) -> Tensor:
+    if load_sharding_rules((tensor,)):
+        from .._sharded.fill import fill_sharded
+
+        fill_sharded(fill.name, tensor, fill.alpha, fill.beta, fill.seed, fill.generator)
+        return tensor
+    is_plain = _is_direct(fill) and is_writable(tensor) and not needs_of((tensor,))
+    if not is_plain or any(overlap(tensor, each) for each in fill.tensors()):
+        return tensor.copy_(create(fill))
+    write(fill, tensor.detach() if tensor.requires_grad else tensor)
+    torch.autograd.graph.increment_version(tensor)
+    return tensor
+
+
+def overwrite(operation: str, tensor: Tensor, *arguments: Any) -> Tensor:
+    """The body of `nv.uniform_` and `nv.normal_`."""
+    fill = _checked_overwrite(operation, tensor, *arguments)
+    if is_compiling() or is_watched():
+        return _dispatch(operation, tensor, fill)
+    return _overwrite(tensor, fill)
+
+
+def _lowered(fill: Fill) -> Tensor:
+    """The fill in operations that can be differentiated, batched and compiled, with no number baked in."""
+    alpha, beta = (_as_tensor(each, fill).to(fill.device, exact_type(fill.dtype)) for each in (fill.alpha, fill.beta))
+    if fill.name == LINSPACE:
+        sizes = fill.shape if beta.numel() > 1 else (math.prod(fill.shape),)
+        return linspace(alpha.reshape(()), beta.reshape(-1), [(0, n) for n in sizes]).view(fill.shape).to(fill.dtype)
+    seed = (
+        draw_seed(fill.device, fill.generator) if fill.seed is None else as_tensor(fill.seed, torch.int64, fill.device)
+    )
+    return SEEDED(seed, alpha.reshape(()), beta.reshape(()), fill.name, fill.shape, fill.dtype, fill.dtype)
+
+
+def _given(operation: str, name: str, shape: Any, alpha: Any = 0, beta: Any = 1, **named: Any) -> Fill:
+    """The dispatcher leaves out the arguments that equal their defaults."""
+    return checked(operation, name, shape, alpha, beta, *map(named.get, ("seed", "generator", "dtype", "device")))
+
+
+def _define_factory(name: str, overload: str) -> None:
+    keywords, tags = (_PLACE, ()) if name == LINSPACE else (f"{_SOURCE}, {_PLACE}", (_RANDOM,))
+    op = define(f"{name}{overload}(SymInt[] shape, {_PARAMETERS[overload]}, *, {keywords}) -> Tensor", *tags)
+    _OPERATORS[name + overload] = op
+
+    def taking_arguments(body: Callable[[Fill], Tensor]) -> Callable[..., Tensor]:
+        return lambda *args, **kwargs: body(_given(name, name, *args, **kwargs))
+
+    def with_autograd(*args: Any, **kwargs: Any) -> Tensor:
+        if is_exporting():  # the graph keeps the public operator, which is differentiated when the graph runs
+            return below_autograd(op, *args, **kwargs)()
+        fill = _given(name, name, *args, **kwargs)
+        return write(fill, fill.empty()) if _is_direct(fill) else _lowered(fill)
+
+    LIBRARY.impl(op.name(), taking_arguments(lambda fill: write(fill, fill.empty())), "CompositeExplicitAutograd")
+    LIBRARY.impl(op.name(), with_autograd, "Autograd")
+    LIBRARY.impl(op.name(), taking_arguments(_lowered), "FuncTorchVmapMode")  # a factory has no batched argument
+    torch.library.register_fake(op.name(), taking_arguments(Fill.empty), lib=LIBRARY)
+    step_aside(op, taking_arguments(_lowered))
+
+
+def _by_enum(shape: Any, op: int, *parameters: Any, **named: Any) -> Tensor:
+    return create(_given("fill", operator_name("fill", op, FillOperation), shape, *parameters, **named))
+
+
+def _in_place(operation: str, tensor: Tensor, *parameters: Any, **named: Any) -> Tensor:
+    return _overwrite(tensor, _checked_overwrite(operation, tensor, *parameters, **named))
+
+
+for _overload, _parameters in _PARAMETERS.items():
+    _define_factory(LINSPACE, _overload)
+    define_composite(
+        f"fill{_overload}(SymInt[] shape, int op, {_parameters}, *, {_SOURCE}, {_PLACE}) -> Tensor", _by_enum, _RANDOM
+    )
+for _overload in ("", ".Tensor"):
+    for _name, _operation in ((UNIFORM, "uniform_"), (NORMAL, "normal_")):
+        _define_factory(_name, _overload)
+        _OPERATORS[_operation + _overload] = define_composite(
+            f"{_operation}{_overload}(Tensor(a!) tensor, {_PARAMETERS[_overload]}, *, {_SOURCE}) -> Tensor(a!)",
+            partial(_in_place, _operation),
+            _RANDOM,
+        )
