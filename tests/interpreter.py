@@ -59,6 +59,11 @@ def with_scalars_as_indices(patch):
     return mended
 
 
+def with_bools_as_integers(convert):
+    """The interpreter fails on a bool argument."""
+    return lambda argument: convert(int(argument) if isinstance(argument, bool) else argument)
+
+
 def quietly(launch):
     def mended(*args, **kwargs):
         with np.errstate(all="ignore"):
@@ -74,6 +79,7 @@ def mend():
     InterpreterBuilder.create_fp_to_fp = with_rounding_to_bfloat16(InterpreterBuilder.create_fp_to_fp)
     InterpreterBuilder.create_fma = fused_multiply_add
     interpreter._patch_lang_tensor = with_scalars_as_indices(interpreter._patch_lang_tensor)
+    interpreter._implicit_cvt = with_bools_as_integers(interpreter._implicit_cvt)
     interpreter.GridExecutor.__call__ = quietly(interpreter.GridExecutor.__call__)
     # Every inner call patches those of `tl` and `core` that its module imports, which takes most of the time.
     # So let the launch patch both, as they are imported here, and the inner calls nothing.

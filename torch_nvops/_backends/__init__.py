@@ -4,10 +4,13 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 
 import torch
 
 _NAMES = ("triton", "eager")
+# Read at every call, where os.environ.get would take a tenth of the time.
+_ENVIRONMENT, _VARIABLE = os.environ._data, os.environ.encodekey("NVOPS_BACKEND")  # type: ignore[attr-defined]
 
 
 class _Forced(threading.local):
@@ -15,6 +18,7 @@ class _Forced(threading.local):
 
 
 _forced = _Forced()
+_decoded = lru_cache(maxsize=8)(os.fsdecode)
 
 
 @contextmanager
@@ -34,8 +38,9 @@ def backend(name: str) -> Iterator[None]:
         _forced.name = before
 
 
-def forced_backend() -> str | None:
-    return _forced.name or os.environ.get("NVOPS_BACKEND")
+def forced_backend() -> str:
+    """Its name, or "" if none is."""
+    return _forced.name or _decoded(_ENVIRONMENT.get(_VARIABLE, ""))
 
 
 def uses_triton(device: torch.device, forced: str | None) -> bool:

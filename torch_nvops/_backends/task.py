@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -21,10 +22,13 @@ class Buffer(NamedTuple):
     aligned: bool = True  # to 16 bytes
     packed: bool = False
 
-    def allocate(self, device: torch.device) -> Tensor:
+    def allocator(self, device: torch.device) -> Callable[[], Tensor]:
         if self.packed:
-            return torch.empty((math.prod(self.shape) + 7) // 8, dtype=torch.uint8, device=device)
-        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
+            return Buffer(torch.uint8, ((math.prod(self.shape) + 7) // 8,), (1,)).allocator(device)
+        return partial(torch.empty_strided, self.shape, self.strides, dtype=self.dtype, device=device)
+
+    def allocate(self, device: torch.device) -> Tensor:
+        return self.allocator(device)()
 
 
 @dataclass(frozen=True)

@@ -36,10 +36,10 @@ def finisher(
         (_TILE // per_tile, per_tile, int(along_memory), TRITON_TYPES[index]),
         warps=8,
     )
-    launch, blocks = load(kernel, device), -(-kept[0] * per_tile // _TILE)
+    launch, blocks, allocate = load(kernel, device), -(-kept[0] * per_tile // _TILE), result.allocator(device)
 
     def finish(source: Tensor) -> Tensor:
-        total = result.allocate(device)
+        total = allocate()
         launch(blocks, source, total, kept, terms)
         return total
 

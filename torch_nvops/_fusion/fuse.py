@@ -59,12 +59,11 @@ def _positions(trace: Trace, returned: Any) -> list[int]:
 
 
 def call_fused(function: Callable[..., R], args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
-    if is_compiling() or is_jit_tracing():  # compilers and tracers see ordinary operators
-        return function(*args, **kwargs)
-    if _thread.is_tracing:  # an outer fused function records the steps as its own
+    # Compilers and tracers see ordinary operators, and an outer fused function records the steps as its own.
+    if is_compiling() or is_jit_tracing() or _thread.is_tracing:
         return function(*args, **kwargs)
     trace, returned = _traced(function, args, kwargs)
-    if type(returned) is Proxy and returned.trace is trace and returned.source is None:
+    if type(returned) is Proxy and returned.trace is trace and returned.position not in trace.sources:
         return run(*trace.call((returned.position,)))[0]  # type: ignore[return-value]
     values = trace.evaluate(_positions(trace, returned))
     return _mapped(lambda t: values[t.position] if isinstance(t, Proxy) and t.trace is trace else t, returned)

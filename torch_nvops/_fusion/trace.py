@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -13,13 +14,12 @@ from .._backends.strides import Shape, broadcast
 from .._dispatch.destination import check_cast
 from .._dispatch.run import run
 from .._internals import as_subclass
-from .._program.dtypes import HALVES, NUMBER_KINDS, TENSOR_KINDS, Kind, check_tensor
-from .._program.program import Program, extract
-from .._program.steps import WIDENED_BY_AUTOCAST, result_kind
+from .._program.dtypes import NUMBER_KINDS, TENSOR_KINDS, Kind, check_tensor
+from .._program.program import Program
+from .._program.steps import WIDENED_BY_AUTOCAST
+from .history import EMPTY, program_of, with_leaf, with_step
 
-MAX_STEPS = 256
 _NOTHING = torch.empty(0, device="meta")
-_NUMBER_STEPS = {number_type: ("number", (), kind, None) for number_type, kind in NUMBER_KINDS.items()}
 
 # What each torch function or Tensor method does to proxies. The module `spellings` fills it.
 SPELLINGS: dict[Callable[..., Any], Callable[..., Any]] = {}
@@ -43,7 +43,7 @@ class Proxy(Tensor):
 
     @property
     def kind(self) -> Kind:
-        return self.trace.steps[self.position][2]
+        return self.trace.history.steps[self.position].kind
 
     @property
     def source(self) -> Tensor | None:
@@ -85,6 +85,7 @@ class Proxy(Tensor):
         return self
 
 
+_new_proxy: Callable[[], Any] = partial(as_subclass, Proxy, _NOTHING)
 SPELLINGS |= {
     Tensor.layout.__get__: lambda proxy: torch.strided,  # type: ignore[attr-defined]
     Tensor.is_nested.__get__: lambda proxy: False,  # type: ignore[attr-defined]
@@ -110,32 +111,26 @@ def refuse(operation: str) -> NoReturn:
 
 
 class Trace:
-    """The steps of one call of a fused function, as plain tuples, with the tensors and numbers that they read."""
+    """The steps of one call of a fused function, with the tensors and numbers that they read."""
 
-    __slots__ = ("default", "grad_mode", "numbers", "operations", "positions", "sources", "steps")
+    __slots__ = ("grad_mode", "history", "numbers", "positions", "sources")
 
     def __init__(self) -> None:
-        self.steps: list[Any] = []
+        self.history = EMPTY[torch.get_default_dtype()]
         self.sources: dict[int, Tensor] = {}  # by position
         self.positions: dict[int, int] = {}  # by the tensor's id
         self.numbers: list[Any] = []
-        self.operations = 0
-        self.default = torch.get_default_dtype()
         self.grad_mode: bool | None = torch.is_grad_enabled()  # None once the call has returned
 
-    def proxy(self, position: int) -> Proxy:
-        proxy: Proxy = as_subclass(Proxy, _NOTHING)  # type: ignore[arg-type,assignment]
-        proxy.trace, proxy.position = self, position
-        return proxy
-
     def argument(self, tensor: Tensor) -> Proxy:
-        return self.proxy(self.lift(tensor, "fuse"))
+        proxy = _new_proxy()
+        proxy.trace, proxy.position = self, self.lift(tensor, "fuse")
+        return proxy
 
     def lift(self, value: Any, operation: str) -> int:
         """The position of an operand that is not one of this trace's proxies."""
-        position = len(self.steps)
-        if type(value) in _NUMBER_STEPS:
-            self.steps.append(_NUMBER_STEPS[type(value)])
+        if kind := NUMBER_KINDS.get(type(value)):
+            self.history = with_leaf(self.history, "number", kind)
             self.numbers.append(value)
         elif type(value) is Proxy:
             refuse(f"{operation} of a value from another call of a fused function")
@@ -143,27 +138,26 @@ class Trace:
             if id(value) in self.positions:
                 return self.positions[id(value)]
             check_tensor(operation, "an operand", value)
-            self.steps.append(("tensor", (), TENSOR_KINDS[value.dtype][value.dim() > 0], None))
-            self.sources[position], self.positions[id(value)] = value, position
+            self.history = history = with_leaf(self.history, "tensor", TENSOR_KINDS[value.dtype][value.ndim > 0])
+            self.sources[history.last], self.positions[id(value)] = value, history.last
         elif isinstance(value, numbers.Real | torch.SymInt | torch.SymFloat):
-            return self.lift(
-                int(value) if isinstance(value, numbers.Integral | torch.SymInt) else float(value), operation
-            )
+            is_whole = isinstance(value, numbers.Integral | torch.SymInt)
+            return self.lift(int(value) if is_whole else float(value), operation)
         else:
             raise TypeError(f"{operation}: an operand must be a tensor or a real number, not {type(value).__name__}")
-        return position
+        return self.history.last
 
     def sources_of(self, position: int) -> list[Tensor]:
-        _, slots, _ = extract(tuple(self.steps[: position + 1]), (position,))
-        tensors = list(self.sources.values())
-        return [tensors[slot] for slot in slots]
+        return [self.sources[position]] if position in self.sources else self.call((position,))[1]
 
     def shape_of(self, position: int) -> Shape:
         return broadcast(tensor.shape for tensor in self.sources_of(position))
 
     def call(self, results: tuple[int, ...]) -> tuple[Program, list[Tensor], list[Any]]:
-        program, tensor_slots, number_slots = extract(tuple(self.steps), results)
-        tensors, numbers = list(self.sources.values()), self.numbers
+        program, tensor_slots, number_slots = program_of(self.history, *results)
+        tensors, numbers = [*self.sources.values()], self.numbers[:]
+        if tensor_slots is None or number_slots is None:
+            return program, tensors, numbers
         return program, [tensors[slot] for slot in tensor_slots], [numbers[slot] for slot in number_slots]
 
     def evaluate(self, results: Sequence[int]) -> dict[int, Tensor]:
@@ -190,16 +184,15 @@ def record(name: str, *operands: Any, detail: Any = None) -> Proxy:
         if trace.grad_mode is None:
             refuse(f"{name} of an intermediate that was kept after its fused function returned")
         refuse(f"{name} inside torch.no_grad or a custom autograd.Function: use detach()")
-    trace.operations += 1
-    if trace.operations > MAX_STEPS:
-        raise ValueError(f"fuse: the function has more than {MAX_STEPS} steps, which is the limit; split it")
-    steps = trace.steps
-    positions = tuple([o.position if type(o) is Proxy and o.trace is trace else trace.lift(o, name) for o in operands])
-    kind = result_kind(name, tuple([steps[position][2] for position in positions]), detail, trace.default)
-    if name in WIDENED_BY_AUTOCAST and kind.dtype in HALVES and _is_autocast(trace):
-        kind = Kind(torch.float32, kind.weight)
-    steps.append((name, positions, kind, detail))
-    return trace.proxy(len(steps) - 1)
+    positions = []
+    for operand in operands:
+        is_own = type(operand) is Proxy and operand.trace is trace
+        positions.append(operand.position if is_own else trace.lift(operand, name))
+    widened = name in WIDENED_BY_AUTOCAST and _is_autocast(trace)
+    trace.history = with_step(trace.history, name, detail, widened, *positions)
+    proxy = _new_proxy()
+    proxy.trace, proxy.position = trace, trace.history.last
+    return proxy
 
 
 def _is_autocast(trace: Trace) -> bool:

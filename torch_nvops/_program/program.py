@@ -73,14 +73,13 @@ _interned = lru_cache(maxsize=1024)(Program)
 
 
 @lru_cache(maxsize=1024)
-def extract(steps: tuple[Any, ...], results: tuple[int, ...]) -> tuple[Program, list[int], list[int]]:
+def extract(steps: tuple[Step, ...], results: tuple[int, ...]) -> tuple[Program, list[int], list[int]]:
     """The program that computes `results`, and which of the recorded tensors and numbers it reads."""
-    recorded = [Step(*step) for step in steps]
-    moved = reachable([step.operands for step in recorded], results)
-    kept = tuple(recorded[old]._replace(operands=tuple(moved[o] for o in recorded[old].operands)) for old in moved)
+    moved = reachable([step.operands for step in steps], results)
+    kept = tuple(steps[old]._replace(operands=tuple(moved[o] for o in steps[old].operands)) for old in moved)
 
     def slots(leaf: str) -> list[int]:
-        positions = [position for position, step in enumerate(recorded) if step.name == leaf]
+        positions = [position for position, step in enumerate(steps) if step.name == leaf]
         return [slot for slot, position in enumerate(positions) if position in moved]
 
     return _interned(kept, tuple(moved[result] for result in results)), slots("tensor"), slots("number")
