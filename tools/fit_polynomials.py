@@ -36,7 +36,7 @@ def fit(name: str, f: Function, end: float, degree: int, unit: Function, *, pinn
 
 
 def split(name: str, value: mp.mpf, widths: list[int]) -> None:
-    """Print `value` as a sum of floats with so few significant bits that multiplying by them is exact."""
+    """Print `value` as a sum of positive floats with these numbers of significant bits."""
     pieces = []
     for width in widths:
         mantissa, exponent = mp.frexp(value)
@@ -70,19 +70,40 @@ def main() -> None:
     def arctangent_ratio(square: mp.mpf) -> mp.mpf:
         return mp.atan(mp.sqrt(square)) / mp.sqrt(square)
 
+    def arccosine_ratio(a: mp.mpf) -> mp.mpf:
+        return mp.acos(a) / mp.sqrt(1 - a)
+
+    def arccosine_unit(a: mp.mpf) -> mp.mpf:
+        """It also serves asin = π/2 - acos, from 1/16 on."""
+        return 2**-11 * min(mp.acos(a), mp.asin(max(a, 1 / 16))) / mp.sqrt(1 - a)
+
+    def mills(u: mp.mpf) -> mp.mpf:
+        """Φ(-a) / e^(-a²/2), in u = a / (a + 3)."""
+        a = 3 * u / (1 - u)
+        return mp.ncdf(-a) * mp.exp(a**2 / 2)
+
+    def mills_unit(u: mp.mpf) -> mp.mpf:
+        """The tail amplifies the rounding of a by a², so it needs that much less precision."""
+        return 2**-24 * mills(u) * max(1, 3 * u / (1 - u)) ** 2
+
     def relative(f: Function, bits: int) -> Function:
         return lambda x: f(x) * 2**-bits
 
     print("# activations.py")
     fit("LOG1P", log1p_ratio, 1, 8, relative(log1p_ratio, 24), pinned=True)
     fit("EXPM1", expm1_ratio, -1, 6, relative(expm1_ratio, 24), pinned=True)
+    fit("MILLS", mills, 13 / (13 + 3), 7, mills_unit, pinned=True)
+
+    print("# unary.py")
+    fit("ARCTANGENT", arctangent_ratio, 1, 8, relative(arctangent_ratio, 24), pinned=True)
 
     print("# short.py")
     fit("LOG1P", log1p_ratio, 1, 5, relative(log1p_ratio, 11), pinned=True)
     fit("SINE", sine_ratio, 0.63, 2, relative(sine_ratio, 11), pinned=True)  # 0.63 is a little over (π/4)²
     fit("COSINE", cosine, 0.63, 2, relative(cosine, 11), pinned=True)
     fit("ARCTANGENT", arctangent_ratio, 1, 4, relative(arctangent_ratio, 11), pinned=True)
-    split("HALF_PI", mp.pi / 2, [8, 8, 8, 8, 24])
+    fit("ARCCOSINE", arccosine_ratio, 1 - 1e-9, 4, arccosine_unit, pinned=True)
+    split("QUARTER_TURN", mp.pi / 2, [24] * 3)
     split("TURNS", 1 / (2 * mp.pi), [29] * 6)
 
     # The rest are exponents of 2, so an absolute error in them is a relative one in the result.

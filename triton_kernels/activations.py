@@ -17,11 +17,12 @@ FAR = tl.constexpr(1000.0)
 GELU_LINEAR = tl.constexpr(1.5957691216057308)  # √(8/π)
 GELU_CUBIC = tl.constexpr(0.044715 * 1.5957691216057308)
 
-# For float32, from tools/fit_polynomials.py: (eˣ - 1) / x on [-1, 0], and log(1 + e) / e on [0, 1].
+# For float32, from tools/fit_polynomials.py, which says what each approximates.
 EXPM1 = tl.constexpr((1.0, 0.49999985, 0.16666366, 0.041647468, 0.008276208, 0.0013011264, 0.00012913092))
 LOG1P = tl.constexpr(
     (1.0, -0.49999648, 0.33321324, -0.24857163, 0.19153655, -0.137538, 0.079204515, -0.030065777, 0.00536482)
 )
+MILLS = tl.constexpr((0.5, -1.196829, 1.0532589, -0.28849852, -0.14782031, 0.018935548, 0.10850234, -0.04765031))
 
 
 @triton.jit
@@ -175,8 +176,19 @@ def silu_slope(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _bell(x: tl.tensor) -> tl.tensor:
+    return fast_exp2(x * x * (-LOG2_E / 2))
+
+
+@triton.jit
 def _normal_cdf(x: tl.tensor) -> tl.tensor:
-    return 0.5 * libdevice.erfc(x * -0.7071067811865476)  # 1 + erf(x / √2) cancels in the lower tail
+    """Φ(x). As (1 + erf(x / √2)) / 2 it would cancel in the lower tail."""
+    if x.dtype.is_fp32():  # a third of the instructions of libdevice's erfc
+        a = at_most(tl.abs(x), 15.0)  # the bell is 0 from there on
+        tail = _bell(x) * polynomial(a * fast_recip(a + 3), MILLS)
+        return tl.where(x > 0, 1 - tail, tail)
+    else:
+        return 0.5 * libdevice.erfc(x * -0.7071067811865476)
 
 
 @triton.jit
@@ -186,8 +198,7 @@ def gelu_erf(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def gelu_erf_slope(x: tl.tensor) -> tl.tensor:
-    density = 0.3989422804014327 * fast_exp2(x * x * (-LOG2_E / 2))
-    return _normal_cdf(x) + within(x, FAR) * density
+    return _normal_cdf(x) + within(x, FAR) * 0.3989422804014327 * _bell(x)  # 1 / √2π
 
 
 @triton.jit

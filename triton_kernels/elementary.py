@@ -11,6 +11,7 @@ from triton.language.target_info import is_cuda
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
+HALF_PI = tl.constexpr(1.5707963267948966)
 
 
 @triton.jit
@@ -49,6 +50,13 @@ def negate(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def with_sign_of(x: tl.tensor, magnitude: tl.tensor) -> tl.tensor:
+    """For float32, and a magnitude that is not negative."""
+    sign = x.to(tl.uint32, bitcast=True) & 0x80000000
+    return (magnitude.to(tl.uint32, bitcast=True) | sign).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def at_least(x: tl.tensor, bound: "tl.tensor | float") -> tl.tensor:
     return tl.maximum(x, bound, propagate_nan=tl.PropagateNan.ALL)
 
@@ -77,3 +85,12 @@ def polynomial(x: tl.tensor, coefficients: tl.constexpr) -> tl.tensor:
     for i in tl.static_range(len(coefficients.value) - 2, 0, -1):
         y = (y + coefficients[i]) * x
     return y + coefficients[0]
+
+
+@triton.jit
+def arctangent(x: tl.tensor, coefficients: tl.constexpr) -> tl.tensor:
+    """For float32, from a polynomial in t² for atan(t) / t on [0, 1]."""
+    a = tl.abs(x)
+    t = tl.where(a > 1, fast_recip(a), a)
+    angle = t * polynomial(t * t, coefficients)
+    return with_sign_of(x, tl.where(a > 1, negate(angle) + HALF_PI, angle))

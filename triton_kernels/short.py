@@ -1,8 +1,8 @@
 """Cheaper float32 formulas, for results that are about to be rounded to float16 or bfloat16.
 
 A 16-bit kernel moves so few bytes for each element that libdevice would keep it from the memory limit. A function here
-stands in for its namesake in `activations` or `unary`, where that is too slow. It is good to about 2⁻¹⁴, a tenth of a
-float16 ulp, for every float32 input, since in a fused chain the input has not been rounded.
+stands in for its namesake in `activations` or `unary`, where that is too slow. It is good to about a tenth of a 16-bit
+ulp for every float32 input, since in a fused chain the input has not been rounded.
 
 The polynomials and the split constants come from tools/fit_polynomials.py.
 """
@@ -11,8 +11,10 @@ import triton
 import triton.language as tl
 
 from .elementary import (
+    HALF_PI,
     LN_2,
     LOG2_E,
+    arctangent,
     at_least,
     at_most,
     fast_exp2,
@@ -22,12 +24,14 @@ from .elementary import (
     negate,
     polynomial,
     times,
+    with_sign_of,
 )
 
 LOG1P = tl.constexpr((1.0, -0.49953946, 0.32622606, -0.21240416, 0.103592575, -0.024734512))  # log(1 + e) / e
 SINE = tl.constexpr((1.0, -0.16663249, 0.0081596635))  # sin(r) / r, in r²
 COSINE = tl.constexpr((1.0, -0.49974993, 0.040432286))  # cos(r), in r²
 ARCTANGENT = tl.constexpr((1.0, -0.33213073, 0.18681416, -0.0940979, 0.024840256))  # atan(t) / t, in t²
+ARCCOSINE = tl.constexpr((1.5707964, -0.21449481, 0.086965576, -0.039968126, 0.010950768))  # acos(a) / √(1 - a)
 ERFC = tl.constexpr((-1.6279082, -0.91837656, -0.14893676, 0.029797077, -0.002996039))  # log₂(erfc a) / a
 
 # log₂ Φ(-a)
@@ -62,10 +66,8 @@ GELU_SLOPE_TAIL = tl.constexpr(
 )
 GELU_END = tl.constexpr(15.0)  # where both tails are 0 in float32
 
-# Sums of pieces so short that their products are exact: π/2 with a 16-bit integer, 1/2π with a float32 in float64.
-HALF_PI = tl.constexpr(
-    (1.5703125, 0.0004825592041015625, 1.2665987014770508e-06, 9.89530235528946e-10, 2.5633440682570896e-12)
-)
+# Constants as sums of pieces: π/2 in float32, and 1/2π in pieces whose products with a float32 are exact in float64.
+QUARTER_TURN = tl.constexpr((1.570796251296997, 7.549789415861596e-08, 5.390302529957765e-15))
 TURNS = tl.constexpr(
     (
         0.15915494272485375,
@@ -76,13 +78,8 @@ TURNS = tl.constexpr(
         9.458140956031951e-46,
     )
 )
+HUGE = tl.constexpr(65536.0)  # from here on, QUARTER_TURN is too short
 ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it rounds to an integer, and leaves that integer in the low bits
-
-
-@triton.jit
-def _with_sign_of(x: tl.tensor, magnitude: tl.tensor) -> tl.tensor:
-    sign = x.to(tl.uint32, bitcast=True) & 0x80000000
-    return (magnitude.to(tl.uint32, bitcast=True) | sign).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -107,11 +104,6 @@ def exp(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def exp_slope(x: tl.tensor) -> tl.tensor:
-    return exp(x)
-
-
-@triton.jit
 def expm1(x: tl.tensor) -> tl.tensor:
     return tl.where(tl.abs(x) < 1 / 128, x * (1 + 0.5 * x), exp(x) - 1)
 
@@ -125,13 +117,13 @@ def _mend_near_one(logarithm: tl.tensor, excess: tl.tensor) -> tl.tensor:
 @triton.jit
 def log(x: tl.tensor) -> tl.tensor:
     subnormal = x < 2.0**-126
-    logarithm = LN_2 * fast_log2(tl.where(subnormal, x * 2.0**32, x)) - tl.where(subnormal, 32 * LN_2, 0.0)
+    logarithm = fast_log2(tl.where(subnormal, x * 2.0**32, x)) * LN_2 - tl.where(subnormal, 32 * LN_2, 0.0)
     return _mend_near_one(logarithm, x - 1)
 
 
 @triton.jit
 def log1p(x: tl.tensor) -> tl.tensor:
-    return _mend_near_one(LN_2 * fast_log2(1 + x), x)
+    return _mend_near_one(fast_log2(1 + x) * LN_2, x)
 
 
 @triton.jit
@@ -145,26 +137,29 @@ def cosh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def sinh_slope(x: tl.tensor) -> tl.tensor:
-    return cosh(x)
-
-
-@triton.jit
-def cosh_slope(x: tl.tensor) -> tl.tensor:
-    return sinh(x)
-
-
-@triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
     return _mend_near_zero(1 - 2 * fast_recip(1 + fast_exp2(x * (2 * LOG2_E))), x, 1.0, -1 / 3)
 
 
 @triton.jit
+def _arccosine_of_magnitude(x: tl.tensor) -> tl.tensor:
+    return fast_sqrt(1 - tl.abs(x)) * polynomial(tl.abs(x), ARCCOSINE)
+
+
+@triton.jit
+def asin(x: tl.tensor) -> tl.tensor:
+    return _mend_near_zero(with_sign_of(x, negate(_arccosine_of_magnitude(x)) + HALF_PI), x, 1.0, 1 / 6)
+
+
+@triton.jit
+def acos(x: tl.tensor) -> tl.tensor:
+    angle = _arccosine_of_magnitude(x)
+    return tl.where(x < 0, negate(angle) + 2 * HALF_PI, angle)
+
+
+@triton.jit
 def atan(x: tl.tensor) -> tl.tensor:
-    a = tl.abs(x)
-    t = tl.where(a > 1, fast_recip(a), a)
-    angle = t * polynomial(t * t, ARCTANGENT)
-    return _with_sign_of(x, tl.where(a > 1, 1.5707963267948966 - angle, angle))
+    return arctangent(x, ARCTANGENT)
 
 
 @triton.jit
@@ -176,7 +171,7 @@ def _log_of_sum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 def asinh(x: tl.tensor) -> tl.tensor:
     a = tl.abs(x)
     root = at_most(fast_sqrt(1 + x * x), 1 + a)  # the bound takes over where x² overflows
-    return _mend_near_zero(_with_sign_of(x, _log_of_sum(a, root)), x, 1.0, -1 / 6)
+    return _mend_near_zero(with_sign_of(x, _log_of_sum(a, root)), x, 1.0, -1 / 6)
 
 
 @triton.jit
@@ -187,50 +182,44 @@ def acosh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def atanh(x: tl.tensor) -> tl.tensor:
-    return _mend_near_zero(LN_2 / 2 * (fast_log2(1 + x) - fast_log2(1 - x)), x, 1.0, 1 / 3)
+    return _mend_near_zero((fast_log2(1 + x) - fast_log2(1 - x)) * (LN_2 / 2), x, 1.0, 1 / 3)
 
 
 @triton.jit
 def erf(x: tl.tensor) -> tl.tensor:
     a = tl.abs(x)
-    y = _with_sign_of(x, 1 - fast_exp2(a * polynomial(a, ERFC)))
+    y = with_sign_of(x, 1 - fast_exp2(a * polynomial(a, ERFC)))
     return _mend_near_zero(y, x, 1.1283791670955126, -1.1283791670955126 / 3)  # 2 / √π
 
 
 @triton.jit
-def _reduce_moderate(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    rounded = x * 0.6366197723675814 + ROUNDER
-    for i in tl.static_range(len(HALF_PI.value)):
-        x -= (rounded - ROUNDER) * HALF_PI[i]
-    return rounded, x
-
-
-@triton.jit
 def _reduce_huge(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """`_reduce` for any float32: whole turns drop out of each exact product, before they can cost any precision."""
+    """`_reduce` for any size: whole turns drop out of each exact product, before they can cost any precision."""
     turns = tl.zeros(x.shape, tl.float64)
     for i in tl.static_range(len(TURNS.value)):
         product = x.to(tl.float64) * TURNS[i]
         turns += product - tl.floor(product)
     k = tl.floor(4 * turns + 0.5)
-    rounded, r = _reduce_moderate(x)
-    huge = tl.abs(x) > 65536
-    return tl.where(huge, k.to(tl.float32) + ROUNDER, rounded), tl.where(
-        huge, (4 * turns - k).to(tl.float32) * 1.5707963267948966, r
-    )
+    return k.to(tl.float32), (4 * turns - k).to(tl.float32) * HALF_PI
 
 
 @triton.jit
 def _reduce(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """k and r in x = k · π/2 + r, with |r| ≤ π/4. Only the two lowest bits of k are meaningful.
 
-    libdevice does this for huge x with an array on the stack, which every launch would pay for.
+    Every launch pays for the room that the rare huge x needs: in libdevice, an array on the stack. Here each pass of
+    the loop reduces only the largest of each row, since all at once would double the kernel's registers.
     """
-    if tl.max((tl.abs(x) > 65536).to(tl.int32)) == 0:
-        rounded, r = _reduce_moderate(x)
-    else:
-        rounded, r = _reduce_huge(x)
-    return rounded.to(tl.int32, bitcast=True), r
+    start = tl.full(x.shape, ROUNDER, tl.float32)
+    while tl.max(tl.abs(x)) >= HUGE:
+        largest = at_least(tl.max(tl.abs(x), -1, keep_dims=True), HUGE)
+        k, r = _reduce_huge(largest)
+        chosen, sign = tl.abs(x) == largest, tl.where(x < 0, -1.0, 1.0)
+        start, x = tl.where(chosen, start + sign * k, start), tl.where(chosen, sign * r, x)
+    rounded = x * (1 / HALF_PI) + start
+    for i in tl.static_range(len(QUARTER_TURN.value)):
+        x = tl.fma(rounded - start, tl.full(x.shape, -QUARTER_TURN[i], tl.float32), x)
+    return rounded.to(tl.int32, bitcast=True), x
 
 
 @triton.jit
@@ -257,11 +246,6 @@ def tan(x: tl.tensor) -> tl.tensor:
     k, r = _reduce(x)
     s, c = r * polynomial(r * r, SINE), polynomial(r * r, COSINE)
     return tl.where(k & 1 == 0, s, negate(c)) * fast_recip(tl.where(k & 1 == 0, c, s))
-
-
-@triton.jit
-def sin_slope(x: tl.tensor) -> tl.tensor:
-    return cos(x)
 
 
 @triton.jit
@@ -308,3 +292,6 @@ def gelu_erf_slope(x: tl.tensor) -> tl.tensor:
     a = at_most(tl.abs(x), GELU_END)
     tail = (GELU_DIP - a) * fast_exp2(polynomial(a, GELU_SLOPE_TAIL))
     return tl.where(x > 0, 1 - tail, tail)
+
+
+exp_slope, expm1_slope, sin_slope, sinh_slope, cosh_slope = exp, exp, cos, cosh, sinh

@@ -1,13 +1,18 @@
 """The unary operations in float32 and float64. NAME is the value, and NAME_slope its derivative.
 
-Values come from libdevice, which is within 4 ulp on every input.
+Most values come from libdevice, which is within 4 ulp on every input.
 """
 
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from .elementary import LOG2_E, fast_exp2, fast_recip, negate
+from .elementary import LOG2_E, arctangent, fast_exp2, fast_recip, negate
+
+# For float32, from tools/fit_polynomials.py.
+ARCTANGENT = tl.constexpr(
+    (1.0, -0.33333153, 0.19993773, -0.14211056, 0.10666004, -0.07552213, 0.043211848, -0.016367918, 0.0029206895)
+)
 
 
 @triton.jit
@@ -78,18 +83,8 @@ def exp(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def exp_slope(x: tl.tensor) -> tl.tensor:
-    return exp(x)
-
-
-@triton.jit
 def expm1(x: tl.tensor) -> tl.tensor:
     return libdevice.expm1(x)
-
-
-@triton.jit
-def expm1_slope(x: tl.tensor) -> tl.tensor:
-    return exp(x)
 
 
 @triton.jit
@@ -115,11 +110,6 @@ def log1p_slope(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def sin(x: tl.tensor) -> tl.tensor:
     return libdevice.sin(x)
-
-
-@triton.jit
-def sin_slope(x: tl.tensor) -> tl.tensor:
-    return cos(x)
 
 
 @triton.jit
@@ -149,18 +139,8 @@ def sinh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def sinh_slope(x: tl.tensor) -> tl.tensor:
-    return cosh(x)
-
-
-@triton.jit
 def cosh(x: tl.tensor) -> tl.tensor:
     return libdevice.cosh(x)
-
-
-@triton.jit
-def cosh_slope(x: tl.tensor) -> tl.tensor:
-    return sinh(x)
 
 
 @triton.jit
@@ -185,7 +165,7 @@ def acos_slope(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def atan(x: tl.tensor) -> tl.tensor:
-    return libdevice.atan(x)
+    return arctangent(x, ARCTANGENT) if x.dtype.is_fp32() else libdevice.atan(x)
 
 
 @triton.jit
@@ -231,3 +211,6 @@ def erf(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def erf_slope(x: tl.tensor) -> tl.tensor:
     return 1.1283791670955126 * fast_exp2(x * x * -LOG2_E)  # 2 / √π
+
+
+exp_slope, expm1_slope, sin_slope, sinh_slope, cosh_slope = exp, exp, cos, cosh, sinh
