@@ -4,6 +4,7 @@ import copy
 import inspect
 import operator
 import pickle
+import weakref
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 
@@ -265,9 +266,25 @@ def test_what_cannot_be_fused_is_named(function, named):
 
 def test_an_escaped_intermediate_is_refused():
     escaped = []
-    nv.fuse(lambda x: escaped.append(x + 1))(torch.ones(2))
+
+    @nv.fuse
+    def remembering(x):
+        escaped.append(x + 1)
+        return x * escaped[0]
+
+    remembering(torch.ones(2))
     with pytest.raises(RuntimeError, match="after its fused function returned"):
         escaped[0] * 2
+    with pytest.raises(TypeError, match="from another call"):
+        remembering(torch.ones(2))
+
+
+def test_a_finished_call_holds_no_tensor():
+    x = torch.ones(2)
+    watched = weakref.ref(x)
+    bias_gelu_dropout(x, x)
+    del x
+    assert watched() is None
 
 
 @pytest.mark.parametrize(

@@ -44,12 +44,12 @@ def _mapped(function: Callable[[Tensor], Any], value: Any) -> Any:
 def _traced(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Trace, Any]:
     trace, before, _thread.is_tracing = Trace(), _thread.is_tracing, True
     try:
-        proxies = [trace.argument(arg) if isinstance(arg, Tensor) else _mapped(trace.argument, arg) for arg in args]
+        proxies = [trace.argument(arg) if type(arg) is Tensor else _mapped(trace.argument, arg) for arg in args]
         return trace, function(*proxies, **(kwargs and _mapped(trace.argument, kwargs)))
     except Refusal as refusal:
         raise TypeError(*refusal.args).with_traceback(refusal.__traceback__) from None
     finally:
-        trace.grad_mode, _thread.is_tracing = None, before
+        _thread.is_tracing = before
 
 
 def _positions(trace: Trace, returned: Any) -> list[int]:
@@ -63,7 +63,7 @@ def call_fused(function: Callable[..., R], args: tuple[Any, ...], kwargs: dict[s
     if is_compiling() or is_jit_tracing() or _thread.is_tracing:
         return function(*args, **kwargs)
     trace, returned = _traced(function, args, kwargs)
-    if type(returned) is Proxy and returned.trace is trace and returned.position not in trace.sources:
+    if type(returned) is Proxy and returned.owner is trace.owner and returned.position not in trace.sources:
         return run(*trace.call((returned.position,)))[0]  # type: ignore[return-value]
     values = trace.evaluate(_positions(trace, returned))
     return _mapped(lambda t: values[t.position] if isinstance(t, Proxy) and t.trace is trace else t, returned)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import numbers
+import threading
+import weakref
 from collections.abc import Callable, Sequence
-from functools import partial
+from sys import getrefcount
 from typing import Any, NoReturn
 
 import torch
@@ -28,8 +30,8 @@ SPELLINGS: dict[Callable[..., Any], Callable[..., Any]] = {}
 class Proxy(Tensor):
     """Stands for a tensor inside a fused function. It is a Tensor, so `isinstance` and torch's dispatch treat it so."""
 
-    __slots__ = ("position", "trace")
-    trace: Trace
+    __slots__ = ("owner", "position")
+    owner: weakref.ref[Trace]  # weak, or a spare proxy would keep a finished call's tensors alive
     position: int
 
     @classmethod
@@ -40,6 +42,10 @@ class Proxy(Tensor):
             name = func.__self__.__name__ if name in ("__get__", "__set__") else name
             refuse(f"{name} with out=" if spelling else _EXPLAINED.get(name, name))
         return spelling(*args, **kwargs) if kwargs else spelling(*args)
+
+    @property
+    def trace(self) -> Trace:
+        return self.owner() or refuse("an intermediate that was kept after its fused function returned")
 
     @property
     def kind(self) -> Kind:
@@ -60,7 +66,8 @@ class Proxy(Tensor):
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]
-        return max(self.trace.sources_of(self.position), key=lambda tensor: not tensor.is_cpu).device
+        sources = self.trace.sources_of(self.position)
+        return next((tensor for tensor in sources if not tensor.is_cpu), sources[0]).device
 
     @property
     def requires_grad(self) -> bool:  # type: ignore[override]
@@ -71,6 +78,8 @@ class Proxy(Tensor):
         return self.kind.dtype.is_floating_point
 
     def __repr__(self) -> str:  # type: ignore[override]
+        if not self.owner():
+            return "<an intermediate of a fused function that has returned>"
         return f"<a {self.dtype} tensor of shape {tuple(self.shape)} inside a fused function>"
 
     def overwrite(self: Tensor, value: Tensor, name: str) -> Tensor:
@@ -85,7 +94,6 @@ class Proxy(Tensor):
         return self
 
 
-_new_proxy: Callable[[], Any] = partial(as_subclass, Proxy, _NOTHING)
 SPELLINGS |= {
     Tensor.layout.__get__: lambda proxy: torch.strided,  # type: ignore[attr-defined]
     Tensor.is_nested.__get__: lambda proxy: False,  # type: ignore[attr-defined]
@@ -110,41 +118,60 @@ def refuse(operation: str) -> NoReturn:
     raise Refusal(f"fuse: cannot fuse {operation}")
 
 
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.spares: dict[int, Any] = {}  # by position
+
+
+_thread = _Thread()
+
+
 class Trace:
     """The steps of one call of a fused function, with the tensors and numbers that they read."""
 
-    __slots__ = ("grad_mode", "history", "numbers", "positions", "sources")
+    __slots__ = ("__weakref__", "grad_mode", "history", "numbers", "owner", "positions", "sources", "spares")
 
     def __init__(self) -> None:
         self.history = EMPTY[torch.get_default_dtype()]
         self.sources: dict[int, Tensor] = {}  # by position
         self.positions: dict[int, int] = {}  # by the tensor's id
         self.numbers: list[Any] = []
-        self.grad_mode: bool | None = torch.is_grad_enabled()  # None once the call has returned
+        self.grad_mode = torch.is_grad_enabled()
+        self.owner, self.spares = weakref.ref(self), _thread.spares
+
+    def proxy(self, position: int) -> Proxy:
+        """Making a tensor takes as long as the rest of a step, so one that nobody holds any more is used again."""
+        if getrefcount(self.spares.get(position)) > 2:
+            self.spares[position] = as_subclass(Proxy, _NOTHING)  # type: ignore[arg-type]
+        proxy = self.spares[position]
+        proxy.owner, proxy.position = self.owner, position
+        return proxy
 
     def argument(self, tensor: Tensor) -> Proxy:
-        proxy = _new_proxy()
-        proxy.trace, proxy.position = self, self.lift(tensor, "fuse")
-        return proxy
+        return self.proxy(self._lift_tensor(tensor, "fuse"))
+
+    def _lift_tensor(self, tensor: Tensor, operation: str) -> int:
+        if id(tensor) in self.positions:
+            return self.positions[id(tensor)]
+        if type(tensor) is Proxy:
+            refuse(f"{operation} of a value from another call of a fused function")
+        check_tensor(operation, "an operand", tensor)
+        self.history = history = with_leaf(self.history, "tensor", TENSOR_KINDS[tensor.dtype][tensor.ndim > 0])
+        self.sources[history.last], self.positions[id(tensor)] = tensor, history.last
+        return history.last
 
     def lift(self, value: Any, operation: str) -> int:
         """The position of an operand that is not one of this trace's proxies."""
-        if kind := NUMBER_KINDS.get(type(value)):
-            self.history = with_leaf(self.history, "number", kind)
-            self.numbers.append(value)
-        elif type(value) is Proxy:
-            refuse(f"{operation} of a value from another call of a fused function")
-        elif isinstance(value, Tensor):
-            if id(value) in self.positions:
-                return self.positions[id(value)]
-            check_tensor(operation, "an operand", value)
-            self.history = history = with_leaf(self.history, "tensor", TENSOR_KINDS[value.dtype][value.ndim > 0])
-            self.sources[history.last], self.positions[id(value)] = value, history.last
-        elif isinstance(value, numbers.Real | torch.SymInt | torch.SymFloat):
-            is_whole = isinstance(value, numbers.Integral | torch.SymInt)
-            return self.lift(int(value) if is_whole else float(value), operation)
-        else:
-            raise TypeError(f"{operation}: an operand must be a tensor or a real number, not {type(value).__name__}")
+        if type(value) not in NUMBER_KINDS:
+            if isinstance(value, Tensor):
+                return self._lift_tensor(value, operation)
+            if not isinstance(value, numbers.Real | torch.SymInt | torch.SymFloat):
+                raise TypeError(
+                    f"{operation}: an operand must be a tensor or a real number, not {type(value).__name__}"
+                )
+            value = int(value) if isinstance(value, numbers.Integral | torch.SymInt) else float(value)
+        self.history = with_leaf(self.history, "number", NUMBER_KINDS[type(value)])
+        self.numbers.append(value)
         return self.history.last
 
     def sources_of(self, position: int) -> list[Tensor]:
@@ -176,23 +203,19 @@ def record(name: str, *operands: Any, detail: Any = None) -> Proxy:
     """Add a step. At least one operand is a proxy."""
     for operand in operands:
         if type(operand) is Proxy:
-            trace = operand.trace
+            owner = operand.owner
+            trace = owner() or operand.trace
             break
     else:
         refuse(f"{name} with a tensor in this place")
     if trace.grad_mode is not torch.is_grad_enabled():
-        if trace.grad_mode is None:
-            refuse(f"{name} of an intermediate that was kept after its fused function returned")
         refuse(f"{name} inside torch.no_grad or a custom autograd.Function: use detach()")
     positions = []
-    for operand in operands:
-        is_own = type(operand) is Proxy and operand.trace is trace
-        positions.append(operand.position if is_own else trace.lift(operand, name))
+    for each in operands:
+        positions.append(each.position if type(each) is Proxy and each.owner is owner else trace.lift(each, name))
     widened = name in WIDENED_BY_AUTOCAST and _is_autocast(trace)
-    trace.history = with_step(trace.history, name, detail, widened, *positions)
-    proxy = _new_proxy()
-    proxy.trace, proxy.position = trace, trace.history.last
-    return proxy
+    trace.history = history = with_step(trace.history, name, detail, widened, *positions)
+    return trace.proxy(history.last)
 
 
 def _is_autocast(trace: Trace) -> bool:
