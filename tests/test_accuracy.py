@@ -5,6 +5,7 @@ from functools import cache
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import torch_nvops as nv
 from torch_nvops._backends.triton_pointwise import TUNING
@@ -15,6 +16,7 @@ from .operators import BY_NAME, DIFFERENTIABLE, INF, NAN, PREDICATES, mp, rounde
 SHORT = [torch.float16, torch.bfloat16]
 FLOATS = [*SHORT, torch.float32, torch.float64]
 SMOOTH = [op for op in DIFFERENTIABLE if not op.piecewise_linear]
+KEEP_ZERO = ["sin", "tan", "sinh", "tanh", "asin", "atan", "asinh", "atanh", "erf", "softsign", "sqrt", "ceil"]
 CASES = [
     pytest.param(op, parameters, id="-".join([op.name, *(f"{p:g}" for p in parameters.values())]))
     for op in DIFFERENTIABLE
@@ -22,27 +24,9 @@ CASES = [
 ]
 
 # Kinks, zero crossings, thresholds of overflow and underflow, and the places where a formula changes its method.
-LANDMARKS = [
-    0.5,
-    0.7517915,
-    0.7524614,
-    1,
-    1.1924312,
-    1.2784645,
-    1.5,
-    2.5,
-    3,
-    20,
-    40,
-    87.4,
-    88.7,
-    89.4,
-    104,
-    709.7,
-    710.4,
-]
-LANDMARKS += [1 / 128, 1 / 32, 1 / 16, 65536, 2**23, 2**30, 2**52, 2**64, math.pi / 2, math.pi, 355, 52174]
-LANDMARKS += [16367173 * 2.0**72]  # the float32 that is nearest to a multiple of π/2
+LANDMARKS = [0.5, 0.7517915, 0.7524614, 1, 1.1924312, 1.2784645, 1.5, 2.5, 3, 15, 20, 40, 87.4, 88.7, 89.4, 104]
+LANDMARKS += [709.7, 710.4, 1 / 128, 1 / 32, 1 / 16, 65536, 2**23, 2**30, 2**52, 2**64]
+LANDMARKS += [math.pi / 2, math.pi, 252.89821, 355, 52174, 16367173 * 2.0**72]  # very near multiples of π/2
 
 
 @pytest.fixture
@@ -63,7 +47,7 @@ def may_amplify(op, slope):
 
 def errors_against_float64(op, parameters, x, result, *, slope):
     """Each error as a share of what is allowed, for types up to float32."""
-    info = torch.finfo(x.dtype)
+    info = torch.finfo(result.dtype)
     formula, parameters = op.reference_slope if slope else op.reference, rounded(parameters, x.dtype)
     overflow = 2.0 ** math.ceil(math.log2(info.max))  # infinity counts as the number after the largest
     wide, result = x.cpu().double(), result.cpu().double().clamp(-overflow, overflow)
@@ -73,7 +57,7 @@ def errors_against_float64(op, parameters, x, result, *, slope):
 
     expected = exact(wide)
     ulp = info.eps * expected.abs().clamp(info.tiny, info.max).log2().floor().exp2()
-    allowed = (allowed_ulps(op, x.dtype, slope) * ulp).clamp(min=1e-35)
+    allowed = (allowed_ulps(op, result.dtype, slope) * ulp).clamp(min=1e-35)
     if may_amplify(op, slope):
         for nudge in (1 - 2**-21, 1 + 2**-21):
             allowed = allowed.maximum((exact(wide * nudge) - expected).abs())
@@ -111,7 +95,6 @@ def errors_against_mpmath(op, parameters, x, result, *, slope):
 
 
 def assert_accurate(measure, op, parameters, x, result, *, slope):
-    assert result.dtype == x.dtype
     errors = measure(op, parameters, x, result, slope=slope)
     i = errors.argmax()
     what = f"{op.name}{'′' * slope}({x[i].item()!r}) = {result[i].item()!r}"
@@ -119,13 +102,15 @@ def assert_accurate(measure, op, parameters, x, result, *, slope):
 
 
 def value_and_slope(op, parameters, x):
-    x = x.detach().requires_grad_()
-    y = getattr(nv, op.name)(x, **parameters)
-    return y.detach(), torch.autograd.grad(y, x, torch.ones_like(y))[0]
+    """Whole groups of 8, so that on a GPU every test here runs the same two kernels of an operator and a type."""
+    padded = F.pad(x, (0, -len(x) % 8)).requires_grad_()
+    y = getattr(nv, op.name)(padded, **parameters)
+    return y.detach()[: len(x)], torch.autograd.grad(y, padded, torch.ones_like(y))[0][: len(x)]
 
 
 def check(measure, op, parameters, x):
     value, slope = value_and_slope(op, parameters, x)
+    assert value.dtype == slope.dtype == x.dtype
     assert_accurate(measure, op, parameters, x, value, slope=False)
     assert_accurate(measure, op, parameters, x, slope, slope=True)
 
@@ -164,6 +149,15 @@ def test_float32(device, few_blocks, op, parameters):
     check(errors_against_float64, op, parameters, wide_sample(op, torch.float32, 2048).to(device))
 
 
+@pytest.mark.parametrize("dtype", SHORT, ids=str)
+@pytest.mark.parametrize("op", SMOOTH, ids=repr)
+def test_16_bit_result_of_an_unrounded_input(triton_device, few_blocks, op, dtype):
+    """As in a fused chain, where the cheaper formulas meet every float32."""
+    x = wide_sample(op, torch.float32, 2048).to(triton_device)
+    result = nv.fuse(lambda x: getattr(nv, op.name)(x).to(dtype))(x)
+    assert_accurate(errors_against_float64, op, op.parameters, x, result, slope=False)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize(("op", "parameters"), CASES)
 def test_against_mpmath(device, op, parameters, dtype):
@@ -194,6 +188,24 @@ def test_slope_at_kinks(device, op, parameters, dtype):
     kinks = op.kinks(**rounded(parameters, dtype))
     x, expected = (torch.tensor(list(v), dtype=dtype, device=device) for v in (kinks, kinks.values()))
     torch.testing.assert_close(value_and_slope(op, parameters, x)[1], expected, rtol=torch.finfo(dtype).eps, atol=0)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("name", KEEP_ZERO)
+def test_zero_keeps_its_sign(device, name, dtype):
+    value, _ = value_and_slope(BY_NAME[name], {}, torch.tensor([0.0, -0.0], dtype=dtype, device=device))
+    assert value.tolist() == [0, 0]
+    assert value.signbit().tolist() == [False, True]
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("name", ["sin", "cos", "tan"])
+def test_a_result_does_not_depend_on_its_neighbours(device, name, dtype):
+    """Huge angles take a path of their own, which a whole block enters together."""
+    x = torch.randn(512, 2, device=device).to(dtype)
+    alone = getattr(nv, name)(x)
+    x[:, 1] = torch.tensor([1e5, -3e38, INF, NAN], device=device).repeat(128)
+    assert torch.equal(getattr(nv, name)(x)[:, 0], alone[:, 0])
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
@@ -248,7 +260,8 @@ def test_higher_derivatives(device, op):
     x = torch.tensor(points + far, dtype=torch.float64, device=device, requires_grad=True)
     (derivative,) = torch.autograd.grad(getattr(nv, op.name)(x, **parameters).sum(), x, create_graph=True)
     for order in (1, 2):
-        (derivative,) = torch.autograd.grad(derivative.sum(), x, create_graph=True, materialize_grads=True)
+        total = derivative.sum() + 0 * x.sum()  # a constant derivative has no graph
+        (derivative,) = torch.autograd.grad(total, x, create_graph=True)
         expected = [float(mp.diff(lambda x: op.exact_slope(x, **parameters), p, order)) for p in points]
         assert derivative[: len(points)].tolist() == pytest.approx(expected, rel=1e-10, abs=1e-12)
         assert derivative.isfinite().all()

@@ -9,6 +9,8 @@ from torch import Tensor
 ONE_PASS = frozenset({"relu", "sigmoid", "tanh", "leaky_relu", "thresholded_relu", "clip", "elu"})
 """The values that are one torch call when their parameters are floats."""
 
+LOG2_E = math.log2(math.e)  # on the CPU, `exp2` is the faster exponential
+
 # e^-FAR is 0 even in float64. Clamping x to it changes no finite result, and keeps inf · 0 out of the tails.
 FAR = 1000.0
 # Past STRAIGHT, 1 + eˣ is eˣ even in float64, and yet e²ˣ fits in float32.
@@ -26,9 +28,9 @@ def _times(factor: Tensor | float, x: Tensor) -> Tensor:
     return factor * (x.clamp(-1, 1) if factor == 0 else x)
 
 
-def _minus_abs(x: Tensor) -> Tensor:
-    """-|x|, with the derivatives of -x at 0. Those of `abs` are 0 there."""
-    return torch.where(x < 0, x, -x)
+def _logistic(z: Tensor) -> tuple[Tensor, Tensor]:
+    """p = sigmoid(z) and 1 − p, each accurate in its own tail."""
+    return torch.sigmoid(z), torch.sigmoid(-z)
 
 
 def _expm1_of_negative(x: Tensor) -> Tensor:
@@ -73,7 +75,8 @@ def hard_swish(x: Tensor) -> Tensor:
 
 
 def hard_swish_slope(x: Tensor) -> Tensor:
-    return torch.where(x <= -3, 0, torch.where(x >= 3, 1, (x + 1.5) / 3))
+    x = F.hardtanh(x, -3, 3)
+    return torch.sub((x + 1.5) / 3, (x / 3).trunc(), alpha=0.5)  # the slope jumps by ½ at each end
 
 
 def sigmoid(x: Tensor) -> Tensor:
@@ -81,7 +84,8 @@ def sigmoid(x: Tensor) -> Tensor:
 
 
 def sigmoid_slope(x: Tensor) -> Tensor:
-    return torch.sigmoid(x) * torch.sigmoid(-x)  # 1 - sigmoid(x) cancels in the upper tail
+    p, q = _logistic(x)
+    return p * q
 
 
 def tanh(x: Tensor) -> Tensor:
@@ -97,8 +101,9 @@ def scaled_tanh(x: Tensor, alpha: Tensor | float, beta: Tensor | float) -> Tenso
 
 
 def scaled_tanh_slope(x: Tensor, alpha: Tensor | float, beta: Tensor | float) -> Tensor:
-    e = torch.exp(_minus_abs(_times(beta, x).clamp(-FAR, FAR)))
-    sech = 2 * e / (1 + e * e)
+    p, q = _logistic(_times(beta, x))
+    half = p * q
+    sech = half / (0.5 - half)
     return (alpha * sech) * (beta * sech)  # sech² alone could underflow, and alpha · beta overflow
 
 
@@ -117,9 +122,9 @@ def selu(x: Tensor, alpha: Tensor | float, beta: Tensor | float) -> Tensor:
 
 
 def selu_slope(x: Tensor, alpha: Tensor | float, beta: Tensor | float) -> Tensor:
-    positive = x > 0
-    root = torch.exp(torch.where(positive, 0, x) * 0.5)  # eˣ itself underflows before alpha · beta · eˣ does
-    return torch.where(positive, 1, alpha * root) * (beta * root)
+    root = torch.exp2(x.clamp_max(0) * (LOG2_E / 2))  # eˣ itself underflows before alpha · beta · eˣ does
+    positive = torch.relu(x).sign()
+    return torch.addcmul(positive, 1 - positive, alpha * root) * (beta * root)
 
 
 def softsign(x: Tensor) -> Tensor:
@@ -141,10 +146,8 @@ def softplus(x: Tensor, alpha: Tensor | float, beta: Tensor | float) -> Tensor:
 
 
 def softplus_slope(x: Tensor, alpha: Tensor | float, beta: Tensor | float) -> Tensor:
-    z = _times(beta, x).clamp(-FAR, FAR)
-    root = torch.exp(_minus_abs(z) * 0.5)
-    numerator = torch.where(z < 0, root, 1)  # sigmoid(z) underflows before alpha · beta · sigmoid(z) does
-    return (alpha * numerator) * (beta * numerator / (1 + root * root))
+    p, q = _logistic(_times(beta, x) * 0.5)  # sigmoid(βx) itself underflows before alpha · beta · sigmoid(βx) does
+    return (alpha * p) * (beta * p / torch.addcmul(p * p, q, q))
 
 
 def silu(x: Tensor) -> Tensor:
@@ -153,7 +156,8 @@ def silu(x: Tensor) -> Tensor:
 
 def silu_slope(x: Tensor) -> Tensor:
     x = x.clamp(-FAR, FAR)
-    return torch.sigmoid(x) * (1 + x * torch.sigmoid(-x))
+    p, q = _logistic(x)
+    return torch.addcmul(p, p, x * q)
 
 
 def gelu_erf(x: Tensor) -> Tensor:
@@ -163,29 +167,33 @@ def gelu_erf(x: Tensor) -> Tensor:
 
 def gelu_erf_slope(x: Tensor) -> Tensor:
     x = x.clamp(-FAR, FAR)
-    return 0.5 * torch.erfc(x * -math.sqrt(0.5)) + x * torch.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
+    bell = torch.exp2(x * x * (-LOG2_E / 2))
+    return torch.addcmul(0.5 * torch.erfc(x * -math.sqrt(0.5)), x, bell, value=1 / math.sqrt(2 * math.pi))
+
+
+def _odd_cubic(x: Tensor, linear: float, cubic: float) -> Tensor:
+    return torch.addcmul(x.new_full((), linear), x, x, value=cubic) * x
 
 
 def gelu_tanh(x: Tensor) -> Tensor:
     x = x.clamp_min(-FAR)
-    return torch.addcmul(x.new_full((), GELU_LINEAR), x, x, value=GELU_CUBIC).mul_(x).sigmoid_().mul_(x)
+    return _odd_cubic(x, GELU_LINEAR, GELU_CUBIC).sigmoid_().mul_(x)
 
 
 def gelu_tanh_slope(x: Tensor) -> Tensor:
     x = x.clamp(-FAR, FAR)
-    square = x * x
-    z = x * (GELU_LINEAR + GELU_CUBIC * square)
-    return torch.sigmoid(z) * (1 + x * (GELU_LINEAR + 3 * GELU_CUBIC * square) * torch.sigmoid(-z))
+    p, q = _logistic(_odd_cubic(x, GELU_LINEAR, GELU_CUBIC))
+    return torch.addcmul(p, p, _odd_cubic(x, GELU_LINEAR, 3 * GELU_CUBIC) * q)
 
 
 def mish(x: Tensor) -> Tensor:
-    e = x.clamp_max(STRAIGHT).exp_()
+    e = x.clamp_max(STRAIGHT).mul_(LOG2_E).exp2_()
     n = (e + 2).mul_(e)
     return (n / (n + 2)).mul_(x.clamp_min(-FAR))  # tanh(softplus(x)) = n / (n + 2)
 
 
 def mish_slope(x: Tensor) -> Tensor:
     x = x.clamp(-FAR, FAR)
-    p, q = torch.sigmoid(x), torch.sigmoid(-x)  # tanh(softplus(x)) = (1 - q²) / (1 + q²)
+    p, q = _logistic(x)  # tanh(softplus(x)) = (1 - q²) / (1 + q²)
     denominator = 1 + q * q
     return p / denominator * (1 + q + 4 * x * q * q / denominator)
