@@ -48,7 +48,7 @@ def _noise(results: dict) -> Iterator[str]:
 
 
 def _throughput(rows: list[Row], image: str) -> Iterator[str]:
-    yield f"![Speed over the peers]({image})"
+    yield f"![The table as a plot]({image})"
     for (dtype,), own in grouped(rows, "dtype").items():
         peers = [peer for peer in list(NAMES)[1:] if any(row["contender"] == peer for row in own)]
         header = ["case", "µs", "of copy", *(f"× {NAMES[peer]}" for peer in peers)]
@@ -72,16 +72,16 @@ def _host(rows: list[Row]) -> Iterator[str]:
 
 
 def _sweep(rows: list[Row]) -> Iterator[str]:
-    yield "Share of the copy bandwidth, forward / backward, under other values of `TUNING`. Ours is in bold."
-    for (dtype,), own in grouped(rows, "dtype").items():
+    yield "Share of the copy bandwidth, forward / backward, under other values of each kernel's `TUNING`. Ours is bold."
+    for (kernel, dtype), own in grouped(rows, "kernel", "dtype").items():
         names, lines = list(dict.fromkeys(row["case"] for row in own)), {}
         for row in own:
-            *values, is_default = row["tuning"].values()
-            label = tuple(f"**{value}**" if is_default else str(value) for value in values)
-            lines.setdefault(label, {})[row["case"]] = f"{row['forward_share']:.1%} / {row['backward_share']:.1%}"
-        knobs = [knob.replace("_", " ") for knob in own[0]["tuning"]][:-1]
+            label = tuple(f"**{value}**" if row["is_default"] else str(value) for value in row["tuning"].values())
+            shares = [f"{row[f'{way}_share']:.1%}" for way in WAYS if way in row]
+            lines.setdefault(label, {})[row["case"]] = " / ".join(shares)
+        knobs = [knob.replace("_", " ") for knob in own[0]["tuning"]]
         cells = [[*label, *(shares.get(name, "") for name in names)] for label, shares in lines.items()]
-        yield f"### {dtype}\n\n{table([*knobs, *names], cells, labels=0)}"
+        yield f"### {kernel}, {dtype}\n\n{table([*knobs, *names], cells, labels=0)}"
 
 
 def _sizes(rows: list[Row]) -> Iterator[str]:

@@ -1,58 +1,77 @@
-"""The pointwise kernel under other block sizes and warps: the evidence for its fixed tuning."""
+"""Each kernel under other block sizes and warps: the evidence for its fixed tuning."""
 
 import dataclasses
+import pkgutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
-from torch_nvops._dispatch.plan import _cached_plan
-
 from . import throughput
 from .jobs import Job, Row
+from .plans import forget_plans
 from .settings import Settings, name_of
 
-_BLOCKS = [{"warps": warps, "bytes_per_thread": size} for warps in (2, 4, 8) for size in (16, 32, 64)]
+Changes = dict[str, int]
+
+
+def _with_warps(knob: str, values: tuple[int, ...]) -> list[Changes]:
+    return [{"warps": warps, knob: value} for warps in (2, 4, 8) for value in values]
+
+
+_BLOCKS = _with_warps("bytes_per_thread", (16, 32, 64))
 _SUMS = [{"summing_blocks": blocks} for blocks in (512, 1024, 2048)]
-_CHANGES = {
-    **dict.fromkeys(("relu", "gelu_erf", "swiglu", "chain"), _BLOCKS),
-    **dict.fromkeys(("bias_gelu_dropout", "channel_bias_silu"), _BLOCKS + _SUMS),
-}
+# The kernel, the cases that run on it, and what to try.
+_SWEEPS = (
+    ("pointwise", ("relu", "gelu_erf", "swiglu", "chain"), _BLOCKS),
+    ("pointwise", ("bias_gelu_dropout", "channel_bias_silu"), _BLOCKS + _SUMS),
+    ("maxout", ("maxout",), _with_warps("groups_per_thread", (1, 2))),
+    ("fill", ("fill_uniform", "fill_normal"), _with_warps("bytes_per_thread", (32, 64, 128))),
+)
+
+
+class _Trial(NamedTuple):
+    kernel: str
+    changes: Changes
+    case: str
+    dtype: torch.dtype
+    settings: Settings
 
 
 @contextmanager
-def tuned(changes: dict[str, int]) -> Iterator[Row]:
+def tuned(kernel: str, changes: Changes) -> Iterator[Row]:
     """Gives the whole tuning that is then in force."""
-    from torch_nvops._backends.triton_pointwise import TUNING
-
-    before = dataclasses.asdict(TUNING)
-    vars(TUNING).update(changes)
-    _cached_plan.cache_clear()
+    tuning = pkgutil.resolve_name(f"torch_nvops._backends.triton_{kernel}:TUNING")
+    before = dataclasses.asdict(tuning)
+    vars(tuning).update(vars(dataclasses.replace(tuning, **changes)))  # which refuses a knob that is not there
+    forget_plans()
     try:
-        yield {**before, **changes, "is_default": before | changes == before}
+        yield {"kernel": kernel, "tuning": before | changes, "is_default": before | changes == before}
     finally:
-        vars(TUNING).update(before)
-        _cached_plan.cache_clear()
+        vars(tuning).update(before)
+        forget_plans()
 
 
-def _warm(name: str, dtype: torch.dtype, changes: dict[str, int], settings: Settings) -> None:
-    with tuned(changes):
-        throughput.warm(name, dtype, ["ours"], settings)
+def _warm(trial: _Trial) -> None:
+    with tuned(trial.kernel, trial.changes):
+        throughput.warm(trial.case, trial.dtype, ["ours"], trial.settings)
 
 
-def _measure(name: str, dtype: torch.dtype, changes: dict[str, int], settings: Settings) -> list[Row]:
-    with tuned(changes) as tuning:
-        return [row | {"tuning": tuning} for row in throughput.measure(name, dtype, ["ours"], settings)]
+def _measure(trial: _Trial) -> list[Row]:
+    with tuned(trial.kernel, trial.changes) as tuning:
+        return [row | tuning for row in throughput.measure(trial.case, trial.dtype, ["ours"], trial.settings)]
 
 
 def jobs(settings: Settings) -> list[Job]:
     settings = dataclasses.replace(settings, rounds=settings.rounds // 2 + 2)
-    every = [
-        (name, dtype, changes, settings)
+    trials = [
+        _Trial(kernel, changes, case, dtype, settings)
+        for kernel, cases, choices in _SWEEPS
         for dtype in settings.dtypes
-        for name in _CHANGES
-        for changes in _CHANGES[name]
-        if name in settings.cases and settings.on_triton
+        for case in cases
+        for changes in choices
+        if case in settings.cases and settings.on_triton
     ]
-    return [Job(f"{each[0]} {name_of(each[1])}", partial(_measure, *each), partial(_warm, *each)) for each in every]
+    return [Job(f"{t.case} {name_of(t.dtype)}", partial(_measure, t), partial(_warm, t)) for t in trials]

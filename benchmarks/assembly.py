@@ -1,0 +1,105 @@
+"""Collects the kernels that a call would launch, and reads what Triton compiles them to. No GPU is needed."""
+
+import os
+import pkgutil
+import re
+import subprocess
+import tempfile
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+import torch_nvops as nv
+from torch_nvops._backends.triton_launch import Kernel
+
+from .plans import forget_plans
+
+TARGETS = {
+    "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "sm_100": GPUTarget("cuda", 100, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
+_SASS_LINE = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)([^;]*);", re.MULTILINE)
+_SASS_WIDTHS = {"128": 16, "64": 8, "U16": 2, "S16": 2, "U8": 1, "S8": 1}
+_AMD_WIDTHS = {"dwordx4": 16, "dwordx3": 12, "dwordx2": 8, "dword": 4, "short": 2, "byte": 1}
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    blocks: int
+
+
+@dataclass(frozen=True)
+class Assembly:
+    """Counted over a thread's whole code, rarely taken branches included."""
+
+    instructions: int
+    registers: int
+    spilled: int  # bytes of local memory
+    widths: Counter[int]  # the loads and stores of global memory, by their bytes
+    loops: bool
+
+    @property
+    def wide_share(self) -> float:
+        return 16 * self.widths[16] / sum(width * count for width, count in self.widths.items())
+
+
+def launches_of(call: Callable[[], object]) -> list[Launch]:
+    """Nothing is compiled or run, so the call's tensors may be on the CPU and hold anything."""
+    launches: list[Launch] = []
+
+    def load(kernel: Kernel, device: object) -> Callable[..., None]:
+        return lambda blocks, *arguments: launches.append(Launch(kernel, blocks))
+
+    names = [each.name for each in pkgutil.iter_modules(nv._backends.__path__) if each.name.startswith("triton_")]
+    back_ends = [pkgutil.resolve_name(f"torch_nvops._backends.{name}") for name in names]
+    with ExitStack() as stack, nv.backend("triton"):
+        for back_end in back_ends:
+            if hasattr(back_end, "load"):
+                stack.enter_context(mock.patch.object(back_end, "load", load))
+        forget_plans()
+        stack.callback(forget_plans)
+        call()
+    return launches
+
+
+def _cuobjdump(cubin: bytes) -> str:
+    tool = Path(triton.knobs.nvidia.cuobjdump.path)
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(cubin)
+        file.flush()
+        environment = os.environ | {"NVDISASM_PATH": str(tool.parent)}
+        return subprocess.check_output([tool, "-res-usage", "-sass", file.name], text=True, env=environment)
+
+
+def _number_after(label: str, text: str) -> int:
+    return int(re.findall(rf"{label}:\s*(\d+)", text)[0])
+
+
+def _nvidia(listing: str) -> Assembly:
+    code = [(int(at, 16), op.split("."), rest) for at, op, rest in _SASS_LINE.findall(listing) if op != "NOP"]
+    accesses = [op for _, op, _ in code if op[0] in ("LDG", "STG") and "CONSTANT" not in op]  # not libdevice's tables
+    widths = Counter(next((_SASS_WIDTHS[part] for part in op if part in _SASS_WIDTHS), 4) for op in accesses)
+    loops = any(op[0] == "BRA" and int(rest.split()[-1], 16) < at for at, op, rest in code)
+    return Assembly(len(code), _number_after("REG", listing), _number_after("STACK", listing), widths, loops)
+
+
+def _amd(listing: str) -> Assembly:
+    code = re.findall(r"^\t((?:[sv]|ds|global|buffer|scratch)_\w+)", listing, re.MULTILINE)
+    accesses = [op for op in code if re.match("(global|buffer)_(load|store)", op)]
+    widths = Counter(next(width for name, width in _AMD_WIDTHS.items() if name in op) for op in accesses)
+    registers, spilled = (_number_after(label, listing) for label in ("vgpr_count", "private_segment_fixed_size"))
+    return Assembly(len(code), registers, spilled, widths, "Loop Header" in listing)
+
+
+def assemble(kernel: Kernel, target: str = "sm_90") -> Assembly:
+    forms = kernel.compile(TARGETS[target]).asm
+    return _nvidia(_cuobjdump(forms["cubin"])) if "cubin" in forms else _amd(forms["amdgcn"])

@@ -1,0 +1,10 @@
+"""Plans hold loaded kernels, so they must go when the tuning or the loader is changed."""
+
+from torch_nvops._dispatch import plan as pointwise
+from torch_nvops._fill import plan as fill
+from torch_nvops._maxout import plan as maxout
+
+
+def forget_plans() -> None:
+    for cache in (pointwise._cached_plan, maxout._cached_plan, fill._random_plan, fill._linspace_plan):
+        cache.cache_clear()

@@ -1,0 +1,78 @@
+"""Reports each kernel's instructions, registers, spills and access widths. It needs Triton, but no GPU."""
+
+import argparse
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+import triton
+from tqdm import tqdm
+
+from .assembly import TARGETS, assemble, launches_of
+from .cases import CASES, Case, matrix
+from .figures import shown, table
+from .settings import MIB, name_of
+
+_SIZE = 256 * MIB  # never written, so it takes no memory
+_DTYPES = {name_of(dtype): dtype for dtype in (torch.bfloat16, torch.float16, torch.float32, torch.float64)}
+_HEADER = ("case", "way", "kernel", "instructions", "a byte", "registers", "spilled", "accesses", "in 16 bytes")
+_METHOD = """\
+Compiled ahead of time for {target} by Triton {version}, for tensors of {mib} MiB. Nothing here ran on a GPU.
+
+- **Instructions** counts one thread's whole machine code, rarely taken branches included.
+- **A byte** is that count for all threads, over the bytes that the operation must move. It is an upper bound, and is
+  left out where the code has a loop. An H100 can issue about 10 for each byte that it moves.
+- **Spilled** is a thread's bytes of local memory.
+- **Accesses** lists the loads and stores of global memory in the code, as number × bytes. **In 16 bytes** is the share
+  of their bytes in the widest kind. It counts the narrow code for a tensor's last elements as if every block ran it."""
+
+
+def _lines(case: Case, dtype: torch.dtype, target: str) -> Iterator[list[str]]:
+    shape = matrix(_SIZE, dtype)
+    inputs = [torch.empty(each, dtype=dtype, requires_grad="backward" in case.ways) for each in case.shapes(shape)]
+    calls = {"forward": lambda: case.ours(*inputs)}
+    calls["backward"] = lambda: torch.autograd.grad(result := case.ours(*inputs), inputs, torch.empty_like(result))
+    earlier = 0
+    for way in case.ways:
+        launches = launches_of(calls[way])[earlier:]
+        earlier = len(launches)
+        for kernel, blocks in launches:
+            code = assemble(kernel, target)
+            threads = blocks * kernel.warps * TARGETS[target].warp_size
+            per_byte = code.instructions * threads / (case.bytes_per_element(way, dtype) * shape[0] * shape[1])
+            yield [
+                *(case.name, way, kernel.function.__name__),
+                *(str(code.instructions), shown(None if code.loops else per_byte, ".1f")),
+                *(str(code.registers), str(code.spilled)),
+                ", ".join(f"{count} × {width}" for width, count in sorted(code.widths.items(), reverse=True)),
+                f"{code.wide_share:.0%}",
+            ]
+
+
+def report(names: list[str], dtypes: list[str], target: str) -> str:
+    paragraphs = ["# Compiled kernels", _METHOD.format(target=target, version=triton.__version__, mib=_SIZE // MIB)]
+    for dtype in dtypes:
+        lines = [
+            line for name in tqdm(names, dtype, disable=None) for line in _lines(CASES[name], _DTYPES[dtype], target)
+        ]
+        paragraphs += [f"## {dtype}", table(_HEADER, lines, labels=3)]
+    return "\n\n".join(paragraphs) + "\n"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.static", description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), metavar="CASE", help="(all)")
+    parser.add_argument("--dtypes", nargs="+", choices=_DTYPES, default=["bfloat16"], help="(bfloat16)")
+    parser.add_argument("--target", choices=TARGETS, default="sm_90", help="(%(default)s)")
+    parser.add_argument("--out", type=Path, default=Path("benchmark-results"), metavar="DIR", help="(%(default)s)")
+    options = parser.parse_args()
+    if triton.knobs.runtime.interpret:
+        parser.error("unset TRITON_INTERPRET: interpreted kernels cannot be compiled")
+    options.out.mkdir(parents=True, exist_ok=True)
+    text = report(options.cases, options.dtypes, options.target)
+    (options.out / "static.md").write_text(text, encoding="utf-8")
+    print(text, end="")
+
+
+if __name__ == "__main__":
+    main()
