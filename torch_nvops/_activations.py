@@ -63,7 +63,14 @@ def elu(x: Tensor, alpha: Parameter = 1.0, *, inplace: bool = False, out: Tensor
 
 
 @register
-def selu(x: Tensor, alpha: Parameter = 1.6732632423543772, beta: Parameter = 1.0507009873554805, *, inplace: bool = False, out: Tensor | None = None) -> Tensor:
+def selu(
+    x: Tensor,
+    alpha: Parameter = 1.6732632423543772,
+    beta: Parameter = 1.0507009873554805,
+    *,
+    inplace: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
     """beta·x where x > 0, else beta·alpha·(eˣ − 1).
 
     >>> nv.selu(torch.tensor([-1.0, 2.0]))
@@ -83,7 +90,9 @@ def softsign(x: Tensor, *, inplace: bool = False, out: Tensor | None = None) -> 
 
 
 @register
-def softplus(x: Tensor, *, alpha: Parameter = 1.0, beta: Parameter = 1.0, inplace: bool = False, out: Tensor | None = None) -> Tensor:
+def softplus(
+    x: Tensor, *, alpha: Parameter = 1.0, beta: Parameter = 1.0, inplace: bool = False, out: Tensor | None = None
+) -> Tensor:
     """alpha·log(1 + e^(beta·x)), with no threshold. Pass them by name: in `F.softplus(x, 2)`, 2 is beta.
 
     >>> nv.softplus(torch.tensor([-1.0, 2.0]))
@@ -103,7 +112,9 @@ def clip(x: Tensor, alpha: Parameter, beta: Parameter, *, inplace: bool = False,
 
 
 @register
-def hard_sigmoid(x: Tensor, alpha: Parameter = 0.2, beta: Parameter = 0.5, *, inplace: bool = False, out: Tensor | None = None) -> Tensor:
+def hard_sigmoid(
+    x: Tensor, alpha: Parameter = 0.2, beta: Parameter = 0.5, *, inplace: bool = False, out: Tensor | None = None
+) -> Tensor:
     """max(0, min(1, alpha·x + beta)). The default slope is ONNX's; torch's is 1/6.
 
     >>> nv.hard_sigmoid(torch.tensor([-1.0, 2.0]))
@@ -113,7 +124,9 @@ def hard_sigmoid(x: Tensor, alpha: Parameter = 0.2, beta: Parameter = 0.5, *, in
 
 
 @register
-def scaled_tanh(x: Tensor, alpha: Parameter = 1.0, beta: Parameter = 1.0, *, inplace: bool = False, out: Tensor | None = None) -> Tensor:
+def scaled_tanh(
+    x: Tensor, alpha: Parameter = 1.0, beta: Parameter = 1.0, *, inplace: bool = False, out: Tensor | None = None
+) -> Tensor:
     """alpha·tanh(beta·x).
 
     >>> nv.scaled_tanh(torch.tensor([-1.0, 2.0]))
@@ -222,4 +235,5 @@ def activation(
     return OPERATORS[name].call(x, parameters, inplace, out)
 
 
+activation.__module__ = "torch_nvops"  # pickles name the public place
 define_composite("activation(Tensor x, int op, Scalar? alpha=None, Scalar? beta=None) -> Tensor", activation)

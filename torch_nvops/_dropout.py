@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import handle_torch_function
 
 from ._backends import forced_backend, uses_triton
 from ._backends.philox import draw_seed, philox
@@ -15,7 +16,7 @@ from ._dispatch.library import LIBRARY, define, define_composite
 from ._dispatch.plan import plan_for
 from ._dispatch.sharding import load_sharding_rules
 from ._fusion.trace import Proxy, Trace, record
-from ._internals import is_direct, is_transforming, is_watched
+from ._internals import is_direct, is_stand_in, is_transforming, is_watched
 from ._program.dtypes import check_tensor
 
 _STREAM = 1  # the third word of Philox's counter; the fills use 0
@@ -28,11 +29,13 @@ def dropout(x: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
     >>> nv.dropout(torch.ones(1000), 0.5).unique()
     tensor([0., 2.])
     """
+    if is_stand_in(x):
+        return handle_torch_function(dropout, (x,), x, p, training)
     if not _drops(x, p, training):
         return x
     if not torch.compiler.is_compiling():
         if type(x) is Proxy:
-            return _record(x, float(p))
+            return record_dropout(x, float(p), draw_seed(x.device))
         if is_direct((x,)) and not is_watched():
             return _alone(x, float(p))
     load_sharding_rules((x,))
@@ -42,7 +45,7 @@ def dropout(x: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
 def _drops(x: Tensor, p: Any, training: bool) -> bool:
     """Checks the arguments, and says whether there is anything to do."""
     check_tensor("dropout", "x", x)
-    if not isinstance(p, numbers.Real):
+    if not isinstance(p, numbers.Real | torch.SymFloat | torch.SymInt):
         raise TypeError(f"dropout: p must be a real number, not {type(p).__name__}")
     if not 0 <= float(p) <= 1:
         raise ValueError(f"dropout: p must be between 0 and 1, not {p}")
@@ -51,24 +54,21 @@ def _drops(x: Tensor, p: Any, training: bool) -> bool:
     return bool(training and p)
 
 
-def _record(x: Proxy, p: float) -> Proxy:
+def record_dropout(x: Proxy, p: float, seed: Tensor) -> Proxy:
     threshold = min(round(p * 2**32), 2**32 - 1)
-    seed = draw_seed(x.device)
-    if is_transforming():  # under vmap the mask has a shape that no level sees whole, so it is made here, once
-        keep = _KEEP_MASK(seed, x.shape, threshold)
-    else:
-        keep = record("keep", x, seed, threshold)
+    # Under vmap the mask has a shape that no level sees whole, so it is made here, once.
+    keep = _KEEP_MASK(seed, x.shape, threshold) if is_transforming() else record("keep", x, seed, threshold)
     return record("dropout", x, keep, 1 / (1 - p) if p < 1 else 0.0)
 
 
 def _alone(x: Tensor, p: float) -> Tensor:
     trace = Trace()
-    position = _record(trace.argument(x), p).position
+    position = record_dropout(trace.argument(x), p, draw_seed(x.device)).position
     return trace.evaluate([position])[position]
 
 
 def _operator(x: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
-    if not _drops(x, float(p), training):
+    if not _drops(x, p, training):
         return x.clone()
     # An exported program that is taken apart must be left with public operators.
     return F.dropout(x, p) if torch.compiler.is_exporting() else _alone(x, float(p))
@@ -90,12 +90,14 @@ def _keep_mask(seed: Tensor, shape: list[int], threshold: int) -> Tensor:
 
 
 def _batched_keep_mask(info: Any, dims: Any, seeds: Tensor, shape: list[int], threshold: int) -> tuple[Tensor, int]:
-    return _KEEP_MASK(seeds[0], [info.batch_size, *shape], threshold), 0
+    return _KEEP_MASK(seeds.sum(dims[0]), [info.batch_size, *shape], threshold), 0
 
 
+dropout.__module__ = "torch_nvops"  # pickles name the public place
 _DROPOUT = define_composite(
     "dropout(Tensor x, Scalar p=0.5, bool training=True) -> Tensor", _operator, torch.Tag.nondeterministic_seeded
 )
+LIBRARY.impl("dropout", _operator, "FuncTorchVmapMode")  # `randomness` holds for an x that is not batched, too
 _KEEP_MASK = define("_keep_mask(Tensor seed, SymInt[] shape, int threshold) -> Tensor")
 LIBRARY.impl("_keep_mask", _keep_mask, "CompositeExplicitAutograd")
 LIBRARY.impl("_keep_mask", lambda seed, shape, _: seed.new_empty(shape, dtype=torch.bool), "Meta")

@@ -1,4 +1,4 @@
-"""Code evaluated with torch operations: for the eager back end, for compilers, and wherever torch must differentiate."""
+"""Code evaluated with torch operations: for the eager back end, for compilers, and where torch must differentiate."""
 
 import ctypes
 from collections.abc import Callable, Mapping, Sequence

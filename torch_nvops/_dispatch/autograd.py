@@ -26,16 +26,25 @@ from .._internals import (
 from .._program.derivatives import Gradient, tangent_code
 from .._program.program import Program
 from .plan import Plan, geometry, plan_for
+from .sharding import load_sharding_rules, run_sharded
 
 
-def _save(ctx: Any, gradient: Gradient, tensors: Sequence[Tensor], produced: list[Tensor], varies: Sequence[bool]) -> tuple[Tensor, ...]:
+def _anchor(beside: Tensor) -> Tensor:
+    """An empty extra output, since bits have no history.
+
+    It ties a gradient to the graph, so that differentiating it again gives zeros, as torch's relu does, not an error.
+    """
+    return beside.new_empty(0, dtype=torch.float32)
+
+
+def _save(
+    ctx: Any, gradient: Gradient, tensors: Sequence[Tensor], produced: list[Tensor], varies: Sequence[bool]
+) -> tuple[Tensor, ...]:
     """Keep what backward reads. `produced` holds the results, then the bit masks; returns the Function's outputs."""
     count = len(gradient.dtypes)
     outputs, saved = produced[:count], [tensors[slot] for slot in gradient.kept]
     if gradient.bit_count:
-        # Bits have no history. This empty output ties a gradient to the graph, so that differentiating it again
-        # gives zeros, as torch's relu does, and not an error.
-        outputs.append(produced[0].new_empty(0, dtype=torch.float32))
+        outputs.append(_anchor(produced[0]))
         saved += [*produced[count:], outputs[-1]]
     ctx.save_for_backward(*saved)
     if len(outputs) > 1:
@@ -50,7 +59,7 @@ def _by_slot(gradient: Gradient, saved: Sequence[Tensor], grads: Sequence[Tensor
     for slot, tensor in zip(gradient.kept, saved, strict=False):
         tensors[slot] = tensor
     if gradient.bit_count:
-        return [*tensors, *grads[:-1], *saved[len(gradient.kept) : -1]]
+        return [*tensors, *grads[:-1], *[bits.contiguous() for bits in saved[len(gradient.kept) : -1]]]
     return [*tensors, *grads]
 
 
@@ -133,7 +142,7 @@ class DispatchedPointwise(torch.autograd.Function):
                 value.to(dtype).expand(shape).clone() if varies else None
                 for value, (shape, dtype), varies in zip(values, ctx.results, ctx.varies, strict=True)
             ]
-        return *results, *[None] * bool(gradient.bit_count)
+        return (*results, _anchor(values[0])) if gradient.bit_count else tuple(results)
 
 
 _apply_direct, _apply_dispatched = applier(Pointwise), applier(DispatchedPointwise)
@@ -141,7 +150,7 @@ _apply_direct, _apply_dispatched = applier(Pointwise), applier(DispatchedPointwi
 
 def needs_of(tensors: Sequence[Tensor]) -> tuple[bool, ...] | None:
     needs = tuple([tensor.requires_grad for tensor in tensors])
-    return needs if True in needs and torch.is_grad_enabled() else None
+    return needs if True in needs and torch.is_grad_enabled() and not torch.is_inference_mode_enabled() else None
 
 
 def run_directly(program: Program, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> Sequence[Tensor]:
@@ -168,6 +177,8 @@ def run_dispatched(
     """The same from the Autograd key of `op`, which was called with `args`."""
     if is_direct(tensors):
         return run_directly(program, tensors, numbers)
+    if load_sharding_rules(tensors):
+        return run_sharded(program, tensors, numbers)
     needs = needs_of(tensors) or (False,) * len(tensors)
     with one_transform_level():
         return _apply_dispatched((program, numbers, needs, below_autograd(op, *args)), *tensors)

@@ -11,13 +11,17 @@ from torch import Tensor
 
 from .._backends.evaluation import Evaluation
 from .._backends.strides import broadcast
-from .._internals import FunctionalTensorMode, OpOverload
+from .._internals import FakeTensorMode, FunctionalTensorMode, OpOverload
+from .._program.dtypes import computed_in
 from .._program.program import Program, parse
 from .autograd import run_dispatched
 from .plan import plan_for
 
 LIBRARY = torch.library.Library("nvops", "DEF")
 Call = tuple[Program, Sequence[Tensor], Sequence[Any]]
+
+_SOURCES = sorted(Path(__file__).parents[1].rglob("*.py"))
+_CACHE_TAG = "nvops-" + hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:16]
 
 
 def define(schema: str, *tags: torch.Tag) -> OpOverload:
@@ -31,6 +35,8 @@ def define_composite(schema: str, body: Callable[..., Any], *tags: torch.Tag) ->
     op = define(schema, *tags)
     LIBRARY.impl(op.name(), body, "CompositeImplicitAutograd")
     LIBRARY.impl(op.name(), body, "FuncTorchBatched")
+    if "!" in schema:
+        LIBRARY.impl(op.name(), body, "Functionalize")
     return op
 
 
@@ -43,7 +49,15 @@ def step_aside(op: OpOverload, formula: Callable[..., Any]) -> None:
         with mode:
             return formula(*args, **kwargs)
 
+    def tag_caches(mode: Any, *call: Any) -> Any:
+        # The compiler's caches know our operators by name, not by the formulas. It calls them on fake tensors before
+        # it looks there. At import would be too early: the setting may be replaced, or be local to a thread.
+        if _CACHE_TAG not in torch.compiler.config.cache_key_tag:
+            torch.compiler.config.cache_key_tag += _CACHE_TAG
+        return mode.__torch_dispatch__(*call)
+
     torch.library.register_torch_dispatch(op.name(), FunctionalTensorMode, rule, lib=LIBRARY)
+    torch.library.register_torch_dispatch(op.name(), FakeTensorMode, tag_caches, lib=LIBRARY)
 
 
 def on_one_device(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -64,12 +78,16 @@ def _by_formulas(program: Program, tensors: Sequence[Tensor], numbers: Sequence[
     return [v.expand(shape).to(dtype, copy=True) for v, dtype in zip(evaluation.whole(), program.dtypes, strict=True)]
 
 
-def _with_batch_first(tensors: Sequence[Tensor], dims: Sequence[int | None]) -> list[Tensor]:
-    rank = max(tensor.dim() - (dim is not None) for tensor, dim in zip(tensors, dims, strict=True))
-    return [
-        tensor if dim is None else tensor.movedim(dim, 0)[(slice(None), *[None] * (rank + 1 - tensor.dim()))]
-        for tensor, dim in zip(tensors, dims, strict=True)
-    ]
+def _one_example(tensor: Tensor, dim: int | None) -> Tensor:
+    """Its shape and type, without its values."""
+    return tensor.new_empty(()).expand([size for d, size in enumerate(tensor.shape) if d != dim])
+
+
+def _with_batch_first(tensors: Sequence[Tensor], dims: Sequence[int | None], size: int) -> list[Tensor]:
+    """Every tensor gets the batch, so that every result has it, whichever tensors it reads."""
+    batches = [t.expand(size, *t.shape) if d is None else t.movedim(d, 0) for t, d in zip(tensors, dims, strict=True)]
+    rank = max(batch.dim() for batch in batches)
+    return [batch[(slice(None), *[None] * (rank - batch.dim()))] for batch in batches]
 
 
 def define_pointwise(schema: str, call_of: Callable[..., Call], *tags: torch.Tag) -> OpOverload:
@@ -83,7 +101,9 @@ def define_pointwise(schema: str, call_of: Callable[..., Call], *tags: torch.Tag
         return list(results[: len(program.results)]) if returns_list else results[0]
 
     def kernel(*args: Any) -> Any:
-        return shaped(lambda program, tensors, numbers: plan_for(program, tensors).forward(tensors, numbers, None), *args)
+        return shaped(
+            lambda program, tensors, numbers: plan_for(program, tensors).forward(tensors, numbers, None), *args
+        )
 
     def with_autograd(*args: Any) -> Any:
         return shaped(lambda *call: run_dispatched(*call, op, args), *args)
@@ -92,10 +112,18 @@ def define_pointwise(schema: str, call_of: Callable[..., Call], *tags: torch.Tag
         return shaped(_by_formulas, *args)
 
     def batched(info: Any, dims: Any, *args: Any) -> Any:
-        program, tensors, numbers = call_of(*args)
         if returns_list:
-            return op(args[0], _with_batch_first(tensors, dims[1]), numbers), [0] * len(program.results)
-        return op(*_with_batch_first(tensors, dims[: len(tensors)]), *args[len(tensors) :]), 0
+            text, tensors, numbers = args
+            results = op(text, _with_batch_first(on_one_device(tensors), dims[1], info.batch_size), numbers)
+            return results, [0] * len(results)
+        if len(args) == 1 or not isinstance(args[1], Tensor):
+            return op(*args), dims[0]
+        # Errors and promotion go by one example, whose operands may have no dimensions.
+        (dtype,) = call_of(*map(_one_example, args, dims))[0].dtypes
+        tensors = _with_batch_first(on_one_device(args), dims, info.batch_size)
+        if call_of(*tensors)[0].dtypes != (dtype,):
+            return op(*[tensor.to(computed_in(dtype)) for tensor in tensors]).to(dtype), 0
+        return op(*tensors), 0
 
     LIBRARY.impl(op.name(), kernel, "CompositeExplicitAutograd")
     LIBRARY.impl(op.name(), with_autograd, "Autograd")
@@ -109,13 +137,3 @@ FUSED = define_pointwise(
     "_fused(str program, Tensor[] tensors, Scalar[] numbers) -> Tensor[]",
     lambda text, tensors, numbers: (parse(text), tensors, numbers),
 )
-
-
-def _tag_compiler_caches() -> None:
-    """torch.compile keys its caches by our operators' names, not by the formulas that it traced through them."""
-    sources = sorted(Path(__file__).parents[1].glob("_*/*.py"))
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
-    torch.compiler.config.cache_key_tag += f"nvops-{digest}"
-
-
-_tag_compiler_caches()

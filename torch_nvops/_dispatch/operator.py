@@ -9,16 +9,18 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
+from torch.overrides import handle_torch_function
 
 from .._backends.evaluation import as_tensor
 from .._fusion.trace import Proxy, record
-from .._internals import is_direct, is_view, is_watched
-from .._program.dtypes import NUMBER_KINDS, TENSOR_KINDS, check_dtype, check_tensor, computed_in
+from .._internals import OpOverload, is_direct, is_stand_in, is_transforming, is_view, is_watched
+from .._program.dtypes import NUMBER_KINDS, TENSOR_KINDS, Kind, check_dtype, check_tensor, computed_in, promote
 from .._program.program import Program, one_step
 from .._program.steps import WIDENED_BY_AUTOCAST
 from .autograd import needs_of, run_directly, run_into
-from .destination import check_cast, check_out, is_writable, overlap
+from .destination import check_in_place, check_out, is_writable, overlap
 from .library import LIBRARY, Call, define_composite, define_pointwise
+from .plan import plan_for
 from .sharding import load_sharding_rules
 
 Parameter = float | Tensor
@@ -38,32 +40,57 @@ def checked_number(operation: str, argument: str, value: Any) -> Any:
     """A real number as one of Python's own; a tensor as it is."""
     if isinstance(value, Tensor):
         check_tensor(operation, argument, value)
-    elif not isinstance(value, int | float | torch.SymInt | torch.SymFloat) or type(value).__module__ == "numpy":
+    elif type(value) not in NUMBER_KINDS and type(value) not in _SYMBOLIC:
         if not isinstance(value, numbers.Real):
             raise TypeError(f"{operation}: {argument} must be a real number or a tensor, not {type(value).__name__}")
         return int(value) if isinstance(value, numbers.Integral) else float(value)
     return value
 
 
+def _kind(value: Any) -> Kind:
+    if isinstance(value, Tensor):
+        return TENSOR_KINDS[value.dtype][value.dim() > 0]
+    return NUMBER_KINDS[_SYMBOLIC.get(type(value), type(value))]
+
+
+def _check_joins(operation: str, argument: str, tensor: Tensor, others: Sequence[Tensor]) -> None:
+    for other in others:
+        if tensor.device != other.device and all(each.dim() or not each.is_cpu for each in (tensor, other)):
+            raise RuntimeError(f"{operation}: {argument} must be on {other.device}, not on {tensor.device}")
+        for size, other_size in zip(reversed(tensor.shape), reversed(other.shape), strict=False):
+            if size != 1 and other_size != 1 and size != other_size:
+                raise RuntimeError(
+                    f"{operation}: {argument} must broadcast with shape {tuple(other.shape)}, "
+                    f"but has shape {tuple(tensor.shape)}"
+                )
+
+
 class Operator:
     """Registers `NAME` and `NAME_`, each with a `Tensor` overload if there are parameters, and `NAME.out`."""
 
-    def __init__(self, name: str, defaults: dict[str, float | None]) -> None:
-        self.name, self.defaults = name, defaults
-        self.widens = name in WIDENED_BY_AUTOCAST
-        self.gives_bool = name in ("logical_not", "isinf", "isnan")
-        scalars = "".join(f", Scalar {p}" + ("" if d is None else f"={d!r}") for p, d in defaults.items())
-        self.on_numbers = self._register("", scalars, self._call_on_numbers)
-        tensors = "".join(f", Tensor {parameter}" for parameter in defaults)
-        self.on_tensors = self._register(".Tensor", tensors, self._call_on_tensors) if defaults else self.on_numbers
-        define_composite(f"{name}.out(Tensor x{scalars}, *, Tensor(a!) out) -> Tensor(a!)", self._out_overload)
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        """The public `function` gives the name, and the parameters with their defaults."""
+        self.function, self.name = function, function.__name__
+        parameters = [p for p in inspect.signature(function).parameters.values() if p.name in ("alpha", "beta")]
+        self.defaults = {p.name: None if p.default is p.empty else p.default for p in parameters}
+        self.widens = self.name in WIDENED_BY_AUTOCAST
+        self.gives_bool = self.name in ("logical_not", "isinf", "isnan")
 
-    def _register(self, overload: str, parameters: str, call_of: Any) -> Any:
+        scalars = "".join(f", Scalar {p}" + ("" if d is None else f"={d!r}") for p, d in self.defaults.items())
+        tensors = "".join(f", Tensor {parameter}" for parameter in self.defaults)
+        self._in_place: list[OpOverload] = []
+        self.on_numbers = self._register("", scalars, self._call_on_numbers)
+        self.on_tensors = self._register(".Tensor", tensors, self._call_on_tensors) if tensors else self.on_numbers
+        schema = f"{self.name}.out(Tensor x{scalars}, *, Tensor(a!) out) -> Tensor(a!)"
+        self._into_out = define_composite(schema, self._out_overload)
+
+    def _register(self, overload: str, parameters: str, call_of: Any) -> OpOverload:
         op = define_pointwise(f"{self.name}{overload}(Tensor x{parameters}) -> Tensor", call_of, torch.Tag.pointwise)
         if self.widens:
             torch.library.register_autocast(op, "cuda", torch.float32, lib=LIBRARY)
         if not self.gives_bool:
-            define_composite(f"{self.name}_{overload}(Tensor(a!) x{parameters}) -> Tensor(a!)", self._inplace_overload)
+            schema = f"{self.name}_{overload}(Tensor(a!) x{parameters}) -> Tensor(a!)"
+            self._in_place.append(define_composite(schema, self._inplace_overload))
         return op
 
     def _completed(self, parameters: Sequence[Any]) -> tuple[Any, ...]:
@@ -81,8 +108,9 @@ class Operator:
 
     def _call_on_tensors(self, *tensors: Tensor) -> Call:
         self._checked(tensors[0], tensors[1:])
-        kinds = [TENSOR_KINDS[tensor.dtype][tensor.dim() > 0] for tensor in tensors]
-        return one_step(self.name, kinds, torch.get_default_dtype()), tensors, ()
+        for position, name in enumerate(self.defaults, 1):
+            _check_joins(self.name, name, tensors[position], tensors[:position])
+        return one_step(self.name, [_kind(tensor) for tensor in tensors], torch.get_default_dtype()), tensors, ()
 
     def _inplace_overload(self, x: Tensor, *parameters: Any) -> Tensor:
         return self._write(x, self._completed(parameters), x, inplace=True)
@@ -96,7 +124,9 @@ class Operator:
 
     def spelling(self, x: Tensor, *parameters: Any, **named: Any) -> Tensor:
         """`torch.ops.nvops.NAME` inside a fused function."""
-        return record(self.name, x, *(self.defaults | dict(zip(self.defaults, parameters, strict=False)) | named).values())
+        return record(
+            self.name, x, *(self.defaults | dict(zip(self.defaults, parameters, strict=False)) | named).values()
+        )
 
     def call(self, x: Tensor, parameters: tuple[Any, ...], inplace: bool, out: Tensor | None) -> Tensor:
         """The body of `nv.NAME`."""
@@ -110,44 +140,73 @@ class Operator:
                     raise TypeError(f"fuse: cannot fuse {self.name} with out=")
                 result = record(self.name, x, *parameters)
                 return Proxy.overwrite(x, result, self.name) if inplace else result
+            if is_stand_in(x):
+                named = dict(zip(self.defaults, parameters, strict=True))
+                return handle_torch_function(self.function, (x,), x, **named, inplace=inplace, out=out)
         checked = self._checked(x, parameters)
+        if not inplace and out is None:
+            return _dispatch(self.on_numbers, self.on_tensors, x, checked)
         if inplace and (out is not None or self.gives_bool):
             reason = "the result is bool" if self.gives_bool else "out= is given"
             raise ValueError(f"{self.name}: inplace must be False, since {reason}")
-        if inplace or out is not None:
-            return self._write(x, checked, x if out is None else out, inplace)
-        return self._dispatch(x, checked)
-
-    def _dispatch(self, x: Tensor, parameters: Sequence[Any]) -> Tensor:
-        load_sharding_rules([x, *parameters])
-        if not any(isinstance(parameter, Tensor) for parameter in parameters):
-            return self.on_numbers(x, *parameters)
-        return self.on_tensors(x, *[p if isinstance(p, Tensor) else _beside(x, p) for p in parameters])
+        if out is None:
+            if is_compiling() or is_watched() or not is_direct((x,)):
+                return _dispatch(self._in_place[0], self._in_place[-1], x, checked)
+            return self._write(x, checked, x, inplace=True)
+        check_tensor(self.name, "out", out)
+        if not is_compiling() and is_watched() and not _tensors_among(checked):
+            return self._into_out(x, *checked, out=out)
+        return self._write(x, checked, out, inplace=False)
 
     def _write(self, x: Tensor, parameters: Sequence[Any], out: Tensor, inplace: bool) -> Tensor:
-        tensors = [x, *[parameter for parameter in parameters if isinstance(parameter, Tensor)]]
+        tensors = [x, *_tensors_among(parameters)]
+        is_read_again = inplace  # x, by backward, after it has been overwritten
         if len(tensors) == 1 and not is_compiling() and is_direct(tensors):
             program, _, numbers = self._call_on_numbers(x, *parameters)
             if not inplace:
                 check_out(self.name, out, tensors, x.shape, program.dtypes[0])
+            needs = needs_of(tensors)
             # A leaf or a view that needs a gradient goes through copy_, which knows which of those may be written.
-            guarded = needs_of(tensors) and (x.is_leaf or is_view(x))
-            if program.dtypes[0] == out.dtype and not guarded and is_writable(out) and (out is x or not overlap(x, out)):
+            guarded = needs and (x.is_leaf or is_view(x))
+            if (
+                program.dtypes[0] == out.dtype
+                and not guarded
+                and is_writable(out)
+                and (out is x or not overlap(x, out))
+            ):
                 run_into(program, tensors, numbers, out)
                 return out
-        needs_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-        result = self._dispatch(x.clone() if inplace and needs_grad else x, parameters)
-        if not inplace:
+            gradient = plan_for(program, tensors, needs).gradient
+            is_read_again = bool(gradient and gradient.kept)
+        elif not is_transforming():  # under vmap, a tensor does not tell that it needs a gradient
+            is_read_again = inplace and needs_of(tensors) is not None
+        result = _dispatch(self.on_numbers, self.on_tensors, x.clone() if is_read_again else x, parameters)
+        if inplace:
+            check_in_place(self.name, x, result)
+        else:
             check_out(self.name, out, tensors, result.shape, result.dtype)
-        check_cast(self.name, "x", result.dtype, out)
         return out.copy_(result)
 
 
-def _beside(x: Tensor, number: Any) -> Tensor:
-    """A number as a tensor that promotes with x as the number would."""
-    if x.is_floating_point():
-        return as_tensor(number, computed_in(x.dtype) if x.dim() else x.dtype, x.device)
-    return as_tensor(number, torch.get_default_dtype() if isinstance(number, float) else torch.int64, x.device)
+def _tensors_among(parameters: Sequence[Any]) -> list[Tensor]:
+    return [parameter for parameter in parameters if isinstance(parameter, Tensor)]
+
+
+def _dispatch(on_numbers: OpOverload, on_tensors: OpOverload, x: Tensor, parameters: Sequence[Any]) -> Tensor:
+    load_sharding_rules([x, *parameters])
+    count = len(_tensors_among(parameters))
+    if count in (0, len(parameters)):
+        return (on_tensors if count else on_numbers)(x, *parameters)
+    # A number beside a tensor becomes one, in the type of the computation. That must not widen the result.
+    dtype = _promoted([x, *parameters])
+    tensors = [p if isinstance(p, Tensor) else as_tensor(p, computed_in(dtype), x.device) for p in parameters]
+    y = on_tensors(x, *tensors)
+    is_widened = y is not x and y.dtype == _promoted([x, *tensors]) != dtype
+    return y.to(dtype) if is_widened else y
+
+
+def _promoted(operands: Sequence[Any]) -> torch.dtype:
+    return promote([_kind(operand) for operand in operands], torch.get_default_dtype())
 
 
 OPERATORS: dict[str, Operator] = {}
@@ -156,9 +215,6 @@ Function = TypeVar("Function", bound=Callable[..., Tensor])
 
 def register(function: Function) -> Function:
     """Make the operator that has this public function's name and parameters."""
-    signature = inspect.signature(function).parameters
-    parameters = [signature[name] for name in ("alpha", "beta") if name in signature]
-    defaults = {each.name: None if each.default is each.empty else each.default for each in parameters}
-    OPERATORS[function.__name__] = Operator(function.__name__, defaults)
+    OPERATORS[function.__name__] = Operator(function)
     function.__module__ = "torch_nvops"  # pickles name the public place
     return function

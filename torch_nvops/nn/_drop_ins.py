@@ -13,7 +13,9 @@ _glu = fuse(lambda value, gate: value * nv.sigmoid(gate))
 
 
 def _hardtanh(module: nn.Hardtanh, input: Tensor) -> Tensor:
-    number = float if input.is_floating_point() else int  # torch keeps an integer's type
+    number = (
+        int if isinstance(input, Tensor) and not input.is_floating_point() else float
+    )  # torch keeps an integer's type
     return nv.clip(input, number(module.min_val), number(module.max_val), inplace=module.inplace)
 
 

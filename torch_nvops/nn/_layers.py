@@ -1,5 +1,6 @@
 """The elementwise modules that torch does not have. Their arguments are attributes, and may be set later."""
 
+from enum import IntEnum
 from typing import Any
 
 from torch import Tensor, nn
@@ -8,6 +9,8 @@ from .. import _activations as nv
 from .._dispatch.operator import Parameter
 from .._enums import ActivationType, UnaryOperation, member
 from .._gated import geglu, gelu_form, swiglu
+from .._internals import is_stand_in
+from .._program.dtypes import check_tensor
 from .._unary import unary
 
 
@@ -25,7 +28,17 @@ def _shown(value: Any) -> Any:
     return f"tensor{tuple(value.shape)}" if isinstance(value, Tensor) else getattr(value, "name", value)
 
 
-class Activation(Layer):
+class ChosenByEnum(Layer):
+    """Its `op` may be set in any spelling, and reads as a member of `_enum`."""
+
+    _enum: type[IntEnum]
+    op: Any
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, member(type(self).__name__, value, self._enum) if name == "op" else value)
+
+
+class Activation(ChosenByEnum):
     """TensorRT's activation layer. A parameter left as None takes the activation's default.
 
     >>> layer = nv.nn.Activation("LeakyRelu", 0.5)
@@ -34,24 +47,24 @@ class Activation(Layer):
     tensor([-1.,  4.])
     """
 
-    _shown = ("op", "alpha", "beta")
+    _enum, _shown = ActivationType, ("op", "alpha", "beta")
 
     def __init__(self, op: ActivationType | int | str, alpha: Parameter | None = None, beta: Parameter | None = None):
         super().__init__()
-        self.op, self.alpha, self.beta = member("Activation", op, ActivationType), alpha, beta
+        self.op, self.alpha, self.beta = op, alpha, beta
 
     def forward(self, input: Tensor) -> Tensor:
         return nv.activation(input, self.op, self.alpha, self.beta)
 
 
-class Unary(Layer):
+class Unary(ChosenByEnum):
     """TensorRT's unary layer."""
 
-    _shown = ("op",)
+    _enum, _shown = UnaryOperation, ("op",)
 
     def __init__(self, op: UnaryOperation | int | str) -> None:
         super().__init__()
-        self.op = member("Unary", op, UnaryOperation)
+        self.op = op
 
     def forward(self, input: Tensor) -> Tensor:
         return unary(input, self.op)
@@ -109,11 +122,20 @@ class LeakyReLUMax(Layer):
         return nv.leaky_relu_max(input, self.alpha)
 
 
-def halves(operation: str, input: Tensor, dim: int) -> tuple[Tensor, ...]:
+def halves(operation: str, input: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    if not is_stand_in(input):
+        _check_halves(operation, input, dim)
+    first, second = input.chunk(2, dim)
+    return first, second
+
+
+def _check_halves(operation: str, input: Tensor, dim: int) -> None:
+    check_tensor(operation, "input", input)
+    if not -input.dim() <= dim < input.dim():
+        raise IndexError(f"{operation}: dim must be in [{-input.dim()}, {input.dim() - 1}], not {dim}")
     if input.size(dim) % 2:
         error = RuntimeError if operation == "GLU" else ValueError  # as torch's GLU does
         raise error(f"{operation}: the input's size along dim {dim} must be even, not {input.size(dim)}")
-    return input.chunk(2, dim)
 
 
 class SwiGLU(Layer):
