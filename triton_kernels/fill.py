@@ -7,7 +7,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 from triton.language.target_info import is_cuda
 
-from .elementary import LN_2, at_least, at_most, fast_log2, fast_sqrt, polynomial
+from .elementary import LOG2_E, at_least, at_most, fast_log2, fast_sqrt, negate, polynomial
 from .indexing import offset_of, unravel
 from .lanes import joined
 from .philox import philox
@@ -15,9 +15,8 @@ from .philox import philox
 FILL_STREAM = tl.constexpr(0)
 GOLDEN = tl.constexpr(0x9E3779B9)
 TURN = tl.constexpr(6.283185307179586)
-# −2 ln(1 − v) / v: for float32, and for 16-bit results.
-LOG_SERIES = tl.constexpr((2.0, 1.0, 2 / 3, 1 / 2, 2 / 5))
-SHORT_LOG_SERIES = tl.constexpr((2.0, 1.0))
+SQRT_2_LN_2 = tl.constexpr(1.1774100225154747)
+LOG2_SERIES = tl.constexpr(tuple(LOG2_E.value / n for n in range(1, 6)))  # of −log₂(1 − v) / v
 
 
 @dataclass(frozen=True)
@@ -95,23 +94,17 @@ def words_of(seed: tl.tensor, counter: tl.tensor, LANES: tl.constexpr) -> tl.tup
 
 
 @triton.jit
-def fraction(word: tl.tensor) -> tl.tensor:
-    """The word's leading bits as a number in [0, 1)."""
-    return (word >> 11).to(tl.float64) * 2.0**-53 if word.dtype == tl.uint64 else (word >> 8).to(tl.float32) * 2.0**-24
-
-
-@triton.jit
 def polar(first: tl.tensor, second: tl.tensor, SHORT: tl.constexpr) -> tl.tuple:
-    """Box and Muller's radius, cosine and sine, from two words."""
+    """Box and Muller's radius over √(2 ln 2), their cosine and their sine, from two words."""
     if first.dtype == tl.uint64:
-        radius = tl.sqrt(-2 * libdevice.log(first.to(tl.float64) * 2.0**-64 + 2.0**-65))
+        radius = tl.sqrt(negate(libdevice.log2(first.to(tl.float64) * 2.0**-64 + 2.0**-65)))
         angle = second.to(tl.int64, bitcast=True).to(tl.float64) * (TURN * 2.0**-64)
         cosine, sine = libdevice.cos(angle), libdevice.sin(angle)
     else:
         u = first.to(tl.float32) * 2.0**-32 + 2.0**-33
-        v = 1 - u  # near 1 the logarithm's instruction has no relative accuracy, so a series takes over
-        series = v * polynomial(v, SHORT_LOG_SERIES if SHORT else LOG_SERIES)
-        radius = fast_sqrt(tl.where(v < (2.0**-7 if SHORT else 2.0**-4), series, fast_log2(u) * (-2 * LN_2)))
+        # Near 1 the logarithm's instruction has no relative accuracy. For a 16-bit result, one term of a series will do.
+        series = tl.fma(u, -LOG2_E, LOG2_E) if SHORT else (1 - u) * polynomial(1 - u, LOG2_SERIES)
+        radius = fast_sqrt(tl.where(u > 1 - (2.0**-11 if SHORT else 2.0**-4), series, negate(fast_log2(u))))
         angle = second.to(tl.int32, bitcast=True).to(tl.float32) * (TURN * 2.0**-32)
         if is_cuda():  # one instruction each, within 2⁻²¹ between −π and π
             cosine, sine = libdevice.fast_cosf(angle), libdevice.fast_sinf(angle)
@@ -125,7 +118,7 @@ def normal(words: tl.tuple, alpha: tl.tensor, beta: tl.tensor, DTYPE: tl.constex
     values = ()
     for i in tl.static_range(0, len(words), 2):
         radius, cosine, sine = polar(words[i], words[i + 1], DTYPE.primitive_bitwidth == 16)
-        mean, scale = alpha.to(radius.dtype), beta.to(radius.dtype) * radius
+        mean, scale = alpha.to(radius.dtype), (beta * SQRT_2_LN_2).to(radius.dtype) * radius
         values = values + ((mean + scale * cosine).to(DTYPE), (mean + scale * sine).to(DTYPE))
     return values
 
@@ -133,10 +126,12 @@ def normal(words: tl.tuple, alpha: tl.tensor, beta: tl.tensor, DTYPE: tl.constex
 @triton.jit
 def uniform(words: tl.tuple, alpha: tl.tensor, beta: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
     low, high = bounds(alpha, beta, DTYPE)
-    start, width = alpha.to(low.dtype), (beta - alpha).to(low.dtype)
+    DIGITS: tl.constexpr = low.dtype.fp_mantissa_width + 1
+    start, step = alpha.to(low.dtype), ((beta - alpha) * 2.0**-DIGITS).to(low.dtype)
     values = ()
     for i in tl.static_range(len(words)):
-        values = values + (at_most(at_least(start + width * fraction(words[i]), low), high).to(DTYPE),)
+        leading = (words[i] >> (low.dtype.primitive_bitwidth - DIGITS)).to(low.dtype)
+        values = values + (at_most(at_least(start + step * leading, low), high).to(DTYPE),)
     return values
 
 
@@ -171,7 +166,7 @@ def random(
     lane = tl.arange(0, K.lanes)[None, :]
     if K.access == "wide":
         pointers, tile = out + (place[:, None] * K.lanes + lane), joined(values)
-        if first + K.groups < count:  # a mask that can change within a group would split the access
+        if (first + K.groups) * K.lanes <= length:  # a mask that can change within a group would split the access
             tl.store(pointers, tile)
         else:
             tl.store(pointers, tile, group[:, None] * K.lanes + lane < length)
@@ -187,18 +182,26 @@ def random(
 
 
 @triton.jit
+def linspace_at(index: tl.tensor, alpha: tl.tensor, beta: tl.tensor, dividers: tl.tuple, K: tl.constexpr) -> tl.tensor:
+    coordinates = unravel(index, dividers)
+    value = fetch(alpha, K.in_memory[0], K.computed_in)
+    for d in tl.static_range(len(coordinates)):
+        step = fetch(beta + d if K.in_memory[1] else beta[d], K.in_memory[1], K.computed_in)
+        value = value + step * coordinates[len(coordinates) - 1 - d].to(K.computed_in)
+    return value
+
+
+@triton.jit
 def linspace(
     out: tl.tensor, alpha: tl.tensor, beta: tl.tensor, dividers: tl.tuple, count: tl.tensor, K: tl.constexpr
 ) -> None:
     """`beta` is a tuple of steps, or points to them."""
     first = tl.program_id(0).to(K.index_type) * K.block
     index = first + tl.arange(0, K.block)
-    coordinates = unravel(index, dividers)
-    value = tl.broadcast_to(fetch(alpha, K.in_memory[0], K.computed_in), (K.block,))
-    for d in tl.static_range(len(coordinates)):
-        step = fetch(beta + d if K.in_memory[1] else beta[d], K.in_memory[1], K.computed_in)
-        value += step * coordinates[len(coordinates) - 1 - d].to(K.computed_in)
+    # Values computed before the branch would reach it by way of shared memory.
     if first + K.block <= count:
-        tl.store(out + index, rounded(value, out.dtype.element_ty))
+        tl.store(out + index, rounded(linspace_at(index, alpha, beta, dividers, K), out.dtype.element_ty))
     else:
-        tl.store(out + index, rounded(value, out.dtype.element_ty), index < count)
+        tl.store(
+            out + index, rounded(linspace_at(index, alpha, beta, dividers, K), out.dtype.element_ty), index < count
+        )

@@ -21,22 +21,25 @@ class Maxout:
     pieces: int  # 0 if there are too many to unroll
     lanes: int  # elements in a group
     groups: int  # in a block
-    # For each operand, how a group lies: "wide", contiguous and aligned; "gather", anywhere; or, for operand 0,
-    # "interleaved": the pieces of each element side by side, and those of the whole group contiguous and aligned.
-    access: tuple[str, ...]
+    wide: tuple[bool, ...]  # for each operand: whether a group is contiguous and aligned
+    interleaved: bool  # in operand 0, a group has the pieces of each of its elements side by side
     has_tail: bool  # elements may be left after the last whole group
     index_type: tl.dtype
 
 
 @triton.jit
-def spread(pointer: tl.tensor, offset: tl.tensor, stride: tl.tensor, ACCESS: tl.constexpr, LANES: tl.constexpr):
+def aligned(offset: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
+    """Changes nothing, but shows the compiler that the offset is a multiple of LANES."""
+    return (offset >> (LANES.value.bit_length() - 1)) * LANES
+
+
+@triton.jit
+def spread(
+    pointer: tl.tensor, offset: tl.tensor, stride: tl.tensor, WIDE: tl.constexpr, LANES: tl.constexpr
+) -> tl.tensor:
     """The pointers to the groups that start at these offsets."""
     lane = tl.arange(0, LANES)[None, :]
-    if ACCESS == "gather":
-        pointers = pointer + (offset[:, None] + lane * stride)
-    else:
-        pointers = pointer + ((offset & -LANES)[:, None] + lane)  # changes nothing, but proves the alignment
-    return pointers
+    return pointer + (aligned(offset, LANES)[:, None] + lane if WIDE else offset[:, None] + lane * stride)
 
 
 @triton.jit
@@ -64,7 +67,7 @@ def best_interleaved(x: tl.tensor, offset: tl.tensor, exists: tl.tensor, K: tl.c
     PIECES: tl.constexpr = K.pieces
     values = ()
     for i in tl.static_range(PIECES):
-        values = values + columns_of(tl.load(spread(x, offset + i * K.lanes, 1, "wide", K.lanes), exists))
+        values = values + columns_of(tl.load(spread(x, offset + i * K.lanes, 1, True, K.lanes), exists))
     bests, winners = (), ()
     for lane in tl.static_range(len(values) // PIECES):
         best, winner = values[lane * PIECES], tl.zeros(offset.shape, tl.int32)
@@ -84,11 +87,11 @@ def forward_tile(
     K: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    if LANES > 1 and K.access[0] == "interleaved":
+    if LANES > 1 and K.interleaved:
         best, winner = best_interleaved(pointers[0], offsets[0], exists, K)
     else:
-        x = spread(pointers[0], offsets[0], strides[0][0], K.access[0], LANES)
-        hop = pieces[1] if K.access[0] == "gather" else pieces[1] & -LANES
+        x = spread(pointers[0], offsets[0], strides[0][0], K.wide[0], LANES)
+        hop = aligned(pieces[1], LANES)
         best, winner = tl.load(x, exists), tl.zeros(x.shape, K.index_type)
         PIECES: tl.constexpr = K.pieces
         if PIECES:
@@ -97,9 +100,9 @@ def forward_tile(
         else:
             for piece in tl.range(1, pieces[0], loop_unroll_factor=4):
                 best, winner = challenge(best, winner, tl.load(x + piece * hop, exists), piece)
-    tl.store(spread(pointers[1], offsets[1], strides[1][0], K.access[1], LANES), best, exists)
+    tl.store(spread(pointers[1], offsets[1], strides[1][0], K.wide[1], LANES), best, exists)
     if len(pointers) > 2:
-        tl.store(spread(pointers[2], offsets[2], strides[2][0], K.access[2], LANES), winner, exists)
+        tl.store(spread(pointers[2], offsets[2], strides[2][0], K.wide[2], LANES), winner, exists)
 
 
 @triton.jit
@@ -116,7 +119,7 @@ def route_interleaved(
             values = values + (tl.zeros_like(grads[0]),)
     row = tl.arange(0, K.groups * PADDED)
     group, part = first + row // PADDED, row % PADDED
-    pointers = spread(x, (group * K.pieces + part) * K.lanes, 1, "wide", K.lanes)  # the gradient is dense
+    pointers = spread(x, (group * K.pieces + part) * K.lanes, 1, True, K.lanes)  # the gradient is dense
     tl.store(pointers, tl.reshape(joined(values), pointers.shape), ((group < count) & (part < K.pieces))[:, None])
 
 
@@ -132,13 +135,13 @@ def backward_tile(
     K: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    grad = tl.load(spread(pointers[1], offsets[1], strides[1][0], K.access[1], LANES), exists)
-    winner = tl.load(spread(pointers[2], offsets[2], strides[2][0], K.access[2], LANES), exists)
-    if LANES > 1 and K.access[0] == "interleaved":
+    grad = tl.load(spread(pointers[1], offsets[1], strides[1][0], K.wide[1], LANES), exists)
+    winner = tl.load(spread(pointers[2], offsets[2], strides[2][0], K.wide[2], LANES), exists)
+    if LANES > 1 and K.interleaved:
         route_interleaved(pointers[0], grad, winner, first, count, K)
     else:
-        x = spread(pointers[0], offsets[0], strides[0][0], K.access[0], LANES)
-        hop = pieces[1] if K.access[0] == "gather" else pieces[1] & -LANES
+        x = spread(pointers[0], offsets[0], strides[0][0], K.wide[0], LANES)
+        hop = aligned(pieces[1], LANES)
         for piece in range(K.pieces if K.pieces else pieces[0]):
             tl.store(x + piece * hop, tl.where(winner == piece, grad, 0), exists)
 

@@ -21,6 +21,10 @@ class Groups(NamedTuple):
     adjacent: bool
 
     @property
+    def grouping(self) -> str:
+        return "adjacent" if self.adjacent else "strided"
+
+    @property
     def axis(self) -> int:
         """Where `split` puts the pieces."""
         return self.dim + self.adjacent

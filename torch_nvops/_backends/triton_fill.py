@@ -50,7 +50,7 @@ def prepare_random(task: RandomTask) -> RandomRunner:
     order = sorted(range(len(sizes)), key=lambda d: strides[d] if d else stride)  # neighbouring threads write together
     sizes, strides, indices = ([each[d] for d in order] for each in (sizes, strides, indices))
     count = math.prod(sizes)
-    index = torch.promote_types(index, index_type(count))
+    index = torch.promote_types(index, index_type(count * lanes))
 
     geometry = dividers(sizes), tuple(strides), tuple(indices), start, count, (length, stride)
     specialisation = Random(

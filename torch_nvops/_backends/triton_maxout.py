@@ -25,13 +25,8 @@ class Tuning:
 TUNING = Tuning()
 
 
-def _access(buffer: Buffer, strides: Sequence[int], lanes: int, pieces: int = 1, hop: int = 0) -> str:
-    if buffer.aligned and not any(stride % lanes for stride in strides[1:]):
-        if strides[0] == 1 and hop % lanes == 0:
-            return "wide"
-        if strides[0] == pieces <= UNROLLED and hop == 1:
-            return "interleaved"
-    return "gather"
+def _starts_aligned(buffer: Buffer, strides: Sequence[int], lanes: int) -> bool:
+    return buffer.aligned and not any(stride % lanes for stride in strides[1:])
 
 
 def prepare(groups: Groups, operands: Sequence[Buffer], device: torch.device, backward: bool) -> Runner:
@@ -47,20 +42,23 @@ def prepare(groups: Groups, operands: Sequence[Buffer], device: torch.device, ba
     index = index_type(max(size * pieces, (pieces - 1) * hop + max(reach(sizes, own) for own in strides)))
 
     lanes = 16 // whole.dtype.itemsize
-    access = [_access(whole, strides[0], lanes, pieces, hop)]
-    access += [_access(*each, lanes) for each in zip(operands[1:], strides[1:], strict=True)]
-    if access[0] == "gather" or (len(sizes) > 1 and sizes[0] % lanes):
-        lanes, access = 1, ["gather"] * len(operands)
+    aligned = [_starts_aligned(*each, lanes) for each in zip(operands, strides, strict=True)]
+    interleaved = hop == 1 and strides[0][0] == pieces <= UNROLLED
+    planar = strides[0][0] == 1 and hop % lanes == 0
+    wide = (True, *(is_aligned and own[0] == 1 for is_aligned, own in zip(aligned[1:], strides[1:], strict=True)))
+    if not (aligned[0] and (interleaved or planar) and (len(sizes) == 1 or sizes[0] % lanes == 0)):
+        lanes, wide, interleaved = 1, (False,) * len(operands), False
     specialisation = Maxout(
         pieces=pieces if pieces <= UNROLLED else 0,
         lanes=lanes,
         groups=32 * TUNING.warps * (TUNING.groups_per_thread if lanes > 1 else TUNING.elements_per_thread),
-        access=tuple(access),
+        wide=wide,
+        interleaved=interleaved,
         has_tail=lanes > 1 and len(sizes) == 1,
         index_type=TRITON_TYPES[index],
     )
     geometry = tuple(map(tuple, strides)), dividers([sizes[0] // lanes, *sizes[1:]]), (pieces, hop), size
-    pointers = tuple(Pointer(each.dtype, how != "gather") for each, how in zip(operands, access, strict=True))
+    pointers = tuple(Pointer(each.dtype, is_wide) for each, is_wide in zip(operands, wide, strict=True))
     launch = load(Kernel(maxout, (pointers, *typed(geometry, index)), (specialisation, backward), TUNING.warps), device)
     blocks = -(-size // (lanes * specialisation.groups))
     return lambda tensors: launch(blocks, tensors, *geometry)

@@ -62,7 +62,7 @@ def _groups(x: Tensor, pieces: int, dim: int = -1, grouping: str = "adjacent") -
 
 def _dispatch(groups: Groups, x: Tensor) -> Tensor:
     load_sharding_rules((x,))
-    return _MAXOUT(x, groups.pieces, groups.dim, "adjacent" if groups.adjacent else "strided")
+    return _MAXOUT(x, groups.pieces, groups.dim, groups.grouping)
 
 
 def _write(groups: Groups, x: Tensor, out: Tensor) -> Tensor:
@@ -82,6 +82,10 @@ def _with_autograd(x: Tensor, *arguments: Any) -> Tensor:
     groups = _groups(x, *arguments)
     if is_direct((x,)):
         return run_directly(groups, x)
+    if load_sharding_rules((x,)):  # turn to the shards above autograd, which then keeps one byte there too
+        from .._sharded.maxout import maxout_sharded
+
+        return maxout_sharded(x, groups.pieces, groups.dim, groups.grouping)
     return run_dispatched(groups, x, below_autograd(_MAXOUT, x, *arguments))
 
 
