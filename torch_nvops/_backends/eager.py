@@ -12,6 +12,7 @@ from .._internals import is_view
 from .._program.dtypes import computed_in
 from .bits import pack, unpack
 from .evaluation import ONE_PASS, Evaluation
+from .pages import on_huge_pages
 from .strides import coalesce, expanded
 from .task import Buffer, Runner, Task
 
@@ -49,7 +50,7 @@ def _working(task: Task, output: Buffer) -> Tensor:
     """Where the blocks of an output go."""
     if task.is_summed(output):
         return output._replace(dtype=computed_in(output.dtype)).allocate(task.device).zero_()
-    return output._replace(packed=False).allocate(task.device)
+    return on_huge_pages(output._replace(packed=False).allocate(task.device))
 
 
 def _whole(task: Task, evaluation: Evaluation, out: Tensor | None) -> list[Tensor]:
