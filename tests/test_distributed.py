@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import torch_nvops as nv
+from torch_nvops._backends import eager_fill
 
 from . import conftest
 from .operators import OPERATORS
@@ -206,7 +208,7 @@ def test_two_dimensional_meshes():
 def test_a_rank_outside_the_mesh_does_nothing():
     whole = torch.ones(5, 3)
     x = distribute_tensor(whole, DeviceMesh("cpu", [0]), [Shard(0)])
-    y = nv.dropout(nv.swiglu(x, nv.relu(x)))
+    y = nv.maxout(nv.dropout(nv.swiglu(nv.normal_(x), nv.relu(x))), 1, 1)
     assert y.shape == whole.shape
     assert y.to_local().numel() == (15, 0)[dist.get_rank()]
 
@@ -275,6 +277,103 @@ def test_a_broadcast_mask_is_one_mask():
         assert_close(product, dropped.expand(4, 64))
         product.sum().backward()
         assert_close(bias.grad.full_tensor(), 4 * dropped)
+
+
+def plain_maxout(x, pieces, dim, grouping):
+    adjacent = grouping == "adjacent"
+    return x.unflatten(dim, (-1, pieces) if adjacent else (pieces, -1)).amax(dim + adjacent)
+
+
+@on_ranks
+def test_maxout():
+    for dim, grouping, placement in itertools.product((0, 1), ("adjacent", "strided"), PLACEMENTS):
+        arguments = {"pieces": 3, "dim": dim, "grouping": grouping}
+        y = check(nv.nn.Maxout(**arguments), functools.partial(plain_maxout, **arguments), leaves((9, 12)), [placement])
+        stays = placement == Shard(1 - dim) or (placement, grouping) == (Shard(1), "adjacent")  # no group is parted
+        assert y.placements == (placement if stays else Replicate(),)
+    with torch.inference_mode():
+        whole = torch.randn(1, 4)
+        x, out = placed(whole, Shard(0)), placed(torch.empty(1, 2), Shard(1))
+        for y in (nv.maxout(x, 2), torch.ops.nvops.maxout(x, 2, out=out)):
+            assert_close(y.full_tensor(), plain_maxout(whole, 2, 1, "adjacent"))
+
+
+FILLS = ((nv.uniform_, nv.fill_uniform), (nv.normal_, nv.fill_normal))
+assert_equal = functools.partial(assert_close, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("backend", ["eager", "triton"])
+@on_ranks
+def test_seeded_fills_give_the_values_of_one_device(backend):
+    dtypes = (torch.bfloat16, torch.float32, torch.float64)
+    for (fill_, fill), dtype, shape, placement in itertools.product(FILLS, dtypes, [(5, 7), (1, 3, 2)], PLACEMENTS):
+        with nv.backend(backend):
+            x = placed(torch.zeros(shape, dtype=dtype), placement)
+            assert fill_(x, -1, 2, seed=7) is x
+            assert_equal(x.full_tensor(), fill(shape, -1, 2, seed=7, dtype=dtype))
+
+
+@on_ranks
+def test_a_rank_fills_only_its_own_part():
+    x = placed(torch.zeros(64, 64), Shard(1))
+    with nv.backend("eager"), mock.patch.object(eager_fill, "philox", wraps=eager_fill.philox) as philox:
+        nv.normal_(x, seed=1)
+    assert 4 * sum(call.args[1].size for call in philox.call_args_list) == x.numel() // SIZE
+    with CommDebugMode() as communication:
+        nv.normal_(x, seed=1)
+    assert communication.get_total_counts() == 0
+
+
+@pytest.mark.parametrize("seeded_alike", [True, False])
+@on_ranks
+def test_unseeded_shards_differ_and_replicas_agree(seeded_alike):
+    seed = 0 if seeded_alike else dist.get_rank()
+    for (fill_, _), placement in itertools.product(FILLS, PLACEMENTS[:3]):
+        torch.manual_seed(seed)
+        x = fill_(placed(torch.zeros(8, 8), placement))
+        ours, theirs = gathered(x.to_local())
+        assert (ours != theirs).all() if placement.is_shard() else torch.equal(ours, theirs)
+        assert (fill_(x.clone()).to_local() != x.to_local()).all()
+        assert_equal(fill_(x.clone(), generator=torch.Generator().manual_seed(seed)).to_local(), x.to_local())
+
+
+@on_ranks
+def test_fills_take_dtensors_as_parameters():
+    for (fill_, fill), placement in itertools.product(FILLS, [Replicate(), Partial(), Shard(0)]):
+        wholes = [torch.tensor([value], dtype=torch.float64, requires_grad=True) for value in (-1, 2)]
+        create = functools.partial(fill, (5, 3), seed=1, dtype=torch.float64)
+        x = placed(torch.zeros(5, 3, dtype=torch.float64), Shard(1))
+        check(create, create, wholes, [placement] * 2)
+        check(functools.partial(fill_, x, seed=1), create, wholes, [placement] * 2)
+        with torch.inference_mode():
+            parameters, x = [placed(whole.detach(), placement) for whole in wholes], torch.zeros_like(x)
+            assert_equal(create(*parameters).full_tensor(), create(*wholes))
+            assert_equal(
+                getattr(torch.ops.nvops, fill_.__name__)(x, *parameters, seed=1).full_tensor(), create(*wholes)
+            )
+    linspace = functools.partial(nv.fill_linspace, (5, 3), dtype=torch.float64)
+    check(linspace, linspace, leaves((), (2,)), [Replicate(), Shard(0)])
+
+
+@on_ranks
+def test_a_fill_is_a_write():
+    weight = nn.Parameter(placed(torch.zeros(4, 3), Shard(0)))
+    with pytest.raises(RuntimeError, match="leaf Variable that requires grad"):
+        nv.normal_(weight)
+    y = weight.sin()
+    with torch.no_grad():
+        nv.normal_(weight)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+    assert nv.normal_(weight.detach().to("meta")).is_meta
+
+
+@on_ranks
+def test_compiled_fills_and_maxout():
+    compiled = torch.compile(lambda x: nv.maxout(nv.normal_(x, seed=3), 2), backend="aot_eager", fullgraph=True)
+    x, expected = placed(torch.zeros(5, 4), Shard(0)), nv.fill_normal((5, 4), seed=3)
+    assert_equal(compiled(x).full_tensor(), plain_maxout(expected, 2, 1, "adjacent"))
+    assert_equal(x.full_tensor(), expected)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

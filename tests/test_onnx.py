@@ -6,6 +6,7 @@ import onnx
 import onnx.reference
 import onnxruntime
 import pytest
+import scipy.stats
 import torch
 import torch.nn.functional as F
 from onnxscript import opset18
@@ -253,6 +254,96 @@ def test_dropout_in_training_draws_each_time():
     for draw in draws:
         assert_close(draw.unique(), torch.tensor([0, 4 / 3]))
         assert 0.2 < (draw == 0).float().mean() < 0.3
+
+
+def test_maxout():
+    def function(x):
+        along = [nv.maxout(x, 3, dim, grouping) for dim in (0, -2, 2) for grouping in ("adjacent", "strided")]
+        halves = [nv.maxout(x.half(), 2), nv.maxout(x.bfloat16(), 2).float(), nv.nn.Maxout(2)(x)]
+        return [*along, *halves, nv.maxout(x, 1), torch.ops.nvops.maxout((x > 0).short(), 2), nv.maxout(x > 0, 2)]
+
+    x = torch.randn(9, 3, 6)
+    x[0, 0, 1], x[4, 1, 3], x[8, 2, 5] = math.nan, math.inf, math.nan
+    model = exported(function, torch.ones(6, 3, 6), dynamic=True)
+    assert_close(run(model, x), function(x), rtol=0, atol=0, equal_nan=True)
+    assert_close(run(model, x)[0], x.view(3, 3, 3, 6).amax(1), equal_nan=True)
+
+
+def test_linspace():
+    def function(x):
+        n = x.shape[0]
+        return [
+            nv.fill_linspace((n, 4), 1, (100, 10)),
+            nv.fill_linspace((n, 4), 0.5, 0.1, dtype=torch.float16),
+            nv.fill_linspace((n,), 2**53 + 1, dtype=torch.int64),
+            nv.fill_linspace((2, n), x[0].view(1), torch.stack([x[1], x[2]]), dtype=torch.float64),
+            nv.fill((2, n), "LINSPACE", n, x[1]),
+            nv.fill_linspace((2, 3), 0, (n, 1), dtype=torch.int32),
+            nv.fill_linspace((), 3),
+            nv.fill_linspace((n, 0)),
+            torch.ops.nvops.fill_linspace([n]),
+            nv.nn.Fill((2, 3), "LINSPACE", 1, (100, 10))(),
+        ]
+
+    x = torch.randn(7)
+    results = run(exported(function, torch.ones(4), dynamic=True), x)
+    assert_close(results, function(x))
+    assert results[0][1].tolist() == [101, 111, 121, 131]
+    assert results[2][-1].item() == 2**53 + 7
+
+
+def test_unseeded_fills_become_random_nodes():
+    count = 20_000
+
+    def function(x):
+        return [
+            each
+            for fill, fill_ in ((nv.fill_uniform, nv.uniform_), (nv.fill_normal, nv.normal_))
+            for each in (
+                fill((count,), 1, 3),
+                fill((count,), 1, 3),
+                fill(x.shape, 1, 3, dtype=torch.float64),
+                fill(x.shape, 1, 3, dtype=torch.float16),
+                fill(x.shape, 1, 3, dtype=torch.bfloat16).float(),
+                fill(x.shape, x[0], 3 * x[0].view(1)),
+                fill_(x * 2, 1, 3),
+            )
+        ]
+
+    model = exported(function, torch.ones(4), dynamic=True)
+    assert [[node.op_type for node in nodes] for nodes in nodes_behind(model)[::7]] == [
+        ["RandomUniform"],
+        ["RandomNormal"],
+    ]
+    running = session(model)
+    first, second = (running.run(None, feeds(model, [torch.ones(count)])) for _ in range(2))
+    assert len({draw.tobytes() for draw in first + second}) == 28
+    for draw in first[:7]:
+        assert draw.min() >= 1 and draw.max() < 3
+        assert scipy.stats.kstest(draw, "uniform", (1, 2)).statistic < 0.03  # unseeded: chance fails once in 10¹²
+    for draw in first[7:]:
+        assert scipy.stats.kstest(draw, "norm", (1, 3)).statistic < 0.03
+
+
+def test_seeded_fills_keep_their_values():
+    def function(x):
+        return [
+            nv.fill(shape, op, alpha, 3, seed=seed, dtype=dtype)
+            for op in ("RANDOM_UNIFORM", "RANDOM_NORMAL")
+            for shape, seed, dtype in (
+                ((3, 5), 7, torch.float32),
+                ((9,), 2**64 - 1, torch.float16),
+                ((), 1, torch.float64),
+            )
+            for alpha in (-1, x)
+        ]
+
+    x = torch.tensor(0.5)
+    results = run(exported(function, torch.tensor(2.0)), x)
+    assert_close(results[::2], function(x)[::2], rtol=0, atol=0)
+    assert_close(results, function(x))
+    with pytest.raises(torch.onnx.OnnxExporterError, match="fill_normal with a seed is stored as a constant"):
+        exported(lambda x: nv.fill_normal(x.shape, seed=1), torch.ones(4), dynamic=True)
 
 
 def test_own_translations_win_and_an_exported_program_is_taken():

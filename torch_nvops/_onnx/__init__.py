@@ -3,7 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from .._dispatch.operator import OPERATORS
+from .._fill.arguments import NORMAL, UNIFORM
+from . import fills
+from .maxout import maxout
 from .pointwise import translation
 
 _DEFAULT_OPSET = 20  # torch's, or later
@@ -11,7 +16,15 @@ _DEFAULT_OPSET = 20  # torch's, or later
 
 def translations(opset: int | None) -> dict[Any, Callable[..., Any]]:
     """A table for `torch.onnx.export`. The other overloads are composites, which the exporter takes apart."""
-    table = {}
+    nvops = torch.ops.nvops
+    table: dict[Any, Callable[..., Any]] = {
+        nvops.maxout.default: maxout,
+        **dict.fromkeys(
+            (nvops.fill_linspace.default, nvops.fill_linspace.steps, nvops.fill_linspace.Tensor), fills.linspace
+        ),
+        **dict.fromkeys((nvops.fill_uniform.default, nvops.fill_uniform.Tensor), fills.random(UNIFORM)),
+        **dict.fromkeys((nvops.fill_normal.default, nvops.fill_normal.Tensor), fills.random(NORMAL)),
+    }
     for operator in OPERATORS.values():
         table[operator.on_numbers] = translation(operator, opset or _DEFAULT_OPSET, on_tensors=False)
         if operator.defaults:

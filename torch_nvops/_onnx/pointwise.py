@@ -8,10 +8,10 @@ import torch
 from onnxscript import opset18 as op
 
 from .._dispatch.operator import Operator
-from .._program.dtypes import NUMBER_KINDS, TENSOR_KINDS, Kind, Weight, computed_in
+from .._program.dtypes import NUMBER_KINDS, TENSOR_KINDS, Kind, Weight
 from .._program.steps import result_kind
 from . import compositions
-from .values import Value, cast, dtype_of, is_value, typed
+from .values import Value, cast, dtype_of, is_value, typed, usual, wide
 
 # The other nodes are the operators' names in CamelCase, and older than any opset that the exporter reaches.
 _NODES = {
@@ -82,12 +82,10 @@ def translation(operator: Operator, opset: int, on_tensors: bool) -> Callable[..
         parameters = operator.defaults | dict(zip(operator.defaults, given, strict=False))
         kinds = _kind(x, True), *(_kind(parameter, on_tensors) for parameter in parameters.values())
         dtype = result_kind(name, kinds, None, torch.get_default_dtype()).dtype
-        wide = torch.int64 if dtype == torch.bool else computed_in(dtype)
-        if not any(map(is_value, parameters.values())):  # a symbolic size is a value too
-            own = dtype if dtype == torch.float16 else wide  # few nodes take bfloat16 or every integer type
-            if (node := _one_node(name, opset, x, own, parameters)) is not None:
-                return cast(typed(node, own), dtype)
-        operands = [cast(each, wide) if is_value(each) else each for each in (x, *parameters.values())]
-        return cast(typed(getattr(compositions, name)(*operands), wide), dtype)
+        is_fixed = not any(map(is_value, parameters.values()))  # a symbolic size is a value too
+        if is_fixed and (node := _one_node(name, opset, x, usual(dtype), parameters)) is not None:
+            return cast(typed(node, usual(dtype)), dtype)
+        operands = [cast(each, wide(dtype)) if is_value(each) else each for each in (x, *parameters.values())]
+        return cast(typed(getattr(compositions, name)(*operands), wide(dtype)), dtype)
 
     return translate

@@ -7,6 +7,8 @@ import torch
 from onnx_ir.tensor_adapters import TorchTensor, from_torch_dtype, to_torch_dtype
 from onnxscript import opset18 as op
 
+from .._program.dtypes import computed_in
+
 Value = Any  # an `ir.Value`
 
 
@@ -16,6 +18,16 @@ def is_value(argument: Any) -> bool:
 
 def dtype_of(value: Value) -> torch.dtype:
     return to_torch_dtype(value.dtype)
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The type in which several nodes compute a result."""
+    return torch.int64 if dtype == torch.bool else computed_in(dtype)
+
+
+def usual(dtype: torch.dtype) -> torch.dtype:
+    """The type in which one node does. Few take bfloat16, or every integer type."""
+    return dtype if dtype == torch.float16 else wide(dtype)
 
 
 def typed(value: Value, dtype: torch.dtype) -> Value:

@@ -1,0 +1,59 @@
+"""Fills of DTensors. All ranks share one seed, and an element depends on its index in the whole."""
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate
+
+from .._backends.philox import draw_seed
+from .._dispatch.autograd import needs_of
+from .._dispatch.destination import is_writable
+from .._fill.arguments import LINSPACE, Fill
+from .._fill.operators import lowered
+from .._fill.plan import fill_shard
+from .boxes import boxes
+from .internals import awaited
+from .seeds import seed_of_shard
+from .shards import from_shard, on_one_mesh, to_shard
+
+
+def _agreed(fill: Fill, mesh: DeviceMesh) -> Fill:
+    """The fill with plain parameters and a seed, the same on every rank."""
+    everywhere = (Replicate(),) * mesh.ndim
+    alpha, beta = (
+        to_shard(each, everywhere, everywhere) if isinstance(each, DTensor) else each
+        for each in (fill.alpha, fill.beta)
+    )
+    seed: int | Tensor | None = fill.seed
+    if seed is None and fill.name != LINSPACE:
+        seed = seed_of_shard(draw_seed(fill.device, fill.generator), mesh, everywhere)
+    return fill._replace(alpha=alpha, beta=beta, seed=seed, generator=None)  # type: ignore[arg-type]
+
+
+def _replicated(fill: Fill, mesh: DeviceMesh) -> DTensor:
+    whole = fill.empty() if mesh.get_coordinate() is None else lowered(_agreed(fill, mesh))
+    return from_shard(whole, mesh, (Replicate(),) * mesh.ndim, fill.shape)
+
+
+def create_sharded(fill: Fill) -> DTensor:
+    """A fill whose alpha or beta is a DTensor."""
+    return _replicated(fill, on_one_mesh([each for each in fill.tensors() if isinstance(each, DTensor)])[0].device_mesh)
+
+
+def overwrite_sharded(tensor: Tensor, fill: Fill) -> Tensor:
+    tensor, *parameters = on_one_mesh([tensor, *fill.tensors()])
+    mesh, shard = tensor.device_mesh, awaited(tensor.to_local())
+    if tensor.is_meta or mesh.get_coordinate() is None:
+        return tensor
+    is_partial = any(placement.is_partial() for placement in tensor.placements)
+    if is_partial or needs_of([tensor, *parameters]) or not is_writable(shard):
+        return tensor.copy_(_replicated(fill, mesh))
+    name, shape, alpha, beta, seed, *_ = _agreed(fill, mesh)
+    assert seed is not None
+    alpha, beta = (
+        each.clone() if isinstance(each, Tensor) else each for each in (alpha, beta)
+    )  # either may be a view of it
+    for view, offsets in boxes(tensor, shard):
+        fill_shard(name, view, shape, offsets, alpha, beta, seed)
+    torch.autograd.graph.increment_version(tensor)
+    return tensor
