@@ -172,6 +172,15 @@ def test_slope_through_torch_func(device, op, parameters):
     assert_accurate(errors_against_float64, op, parameters, x, slope, slope=True)
 
 
+def test_compiled_for_the_cpu():
+    """The operators whose torch namesakes Inductor gets wrong there."""
+    ops = [BY_NAME[name] for name in ("elu", "asinh", "acosh", "atanh", "erf")]
+    inputs = [wide_sample(op, torch.float32, 2048) for op in ops]
+    compiled = torch.compile(lambda: [getattr(nv, op.name)(x) for op, x in zip(ops, inputs, strict=True)])
+    for op, x, result in zip(ops, inputs, compiled(), strict=True):
+        assert_accurate(errors_against_float64, op, op.parameters, x, result, slope=False)
+
+
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize(("op", "parameters"), CASES)
 def test_infinities_and_nan(device, op, parameters, dtype):

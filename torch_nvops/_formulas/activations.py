@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from . import inductor
+
 ONE_PASS = frozenset({"relu", "sigmoid", "tanh", "leaky_relu", "thresholded_relu", "clip", "elu"})
 """The values that are one torch call when their parameters are floats."""
 
@@ -31,12 +33,6 @@ def _times(factor: Tensor | float, x: Tensor) -> Tensor:
 def _logistic(z: Tensor) -> tuple[Tensor, Tensor]:
     """p = sigmoid(z) and 1 − p, each accurate in its own tail."""
     return torch.sigmoid(z), torch.sigmoid(-z)
-
-
-def _expm1_of_negative(x: Tensor) -> Tensor:
-    """eˣ - 1 for x ≤ 0. On the CPU, Inductor computes `expm1` as written here, which cancels near 0."""
-    t = torch.tanh(x * 0.5)
-    return 2 * t / (1 - t)
 
 
 def relu(x: Tensor) -> Tensor:
@@ -102,14 +98,13 @@ def scaled_tanh(x: Tensor, alpha: Tensor | float, beta: Tensor | float) -> Tenso
 
 def scaled_tanh_slope(x: Tensor, alpha: Tensor | float, beta: Tensor | float) -> Tensor:
     p, q = _logistic(_times(beta, x))
-    half = p * q
-    sech = half / (0.5 - half)
+    sech = 2 * p * q / torch.addcmul(p * p, q, q)
     return (alpha * sech) * (beta * sech)  # sech² alone could underflow, and alpha · beta overflow
 
 
 def elu(x: Tensor, alpha: Tensor | float) -> Tensor:
-    if isinstance(alpha, Tensor) or type(x) is not Tensor:  # a subclass may be tracing for Inductor
-        return torch.relu(x) + alpha * _expm1_of_negative(x.clamp_max(0))
+    if isinstance(alpha, Tensor) or inductor.may_compile(x):
+        return torch.relu(x) + alpha * inductor.expm1_of_negative(x.clamp_max(0))
     return F.elu(x, alpha)
 
 

@@ -6,6 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from . import inductor
+
 ONE_PASS = frozenset(
     {"abs", "neg", "ceil", "floor", "round", "recip", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "erf"}
     | {"sin", "cos", "tan", "asin", "acos", "atan", "asinh", "acosh", "atanh"}
@@ -165,7 +167,7 @@ def atan_slope(x: Tensor) -> Tensor:
 
 
 def asinh(x: Tensor) -> Tensor:
-    return torch.asinh(x)
+    return inductor.logarithmic(torch.asinh, x) if inductor.may_compile(x) else torch.asinh(x)
 
 
 def asinh_slope(x: Tensor) -> Tensor:
@@ -173,7 +175,7 @@ def asinh_slope(x: Tensor) -> Tensor:
 
 
 def acosh(x: Tensor) -> Tensor:
-    return torch.acosh(x)
+    return inductor.logarithmic(torch.acosh, x) if inductor.may_compile(x) else torch.acosh(x)
 
 
 def acosh_slope(x: Tensor) -> Tensor:
@@ -181,7 +183,7 @@ def acosh_slope(x: Tensor) -> Tensor:
 
 
 def atanh(x: Tensor) -> Tensor:
-    return torch.atanh(x)
+    return inductor.atanh(x) if inductor.may_compile(x) else torch.atanh(x)
 
 
 def atanh_slope(x: Tensor) -> Tensor:
@@ -189,7 +191,7 @@ def atanh_slope(x: Tensor) -> Tensor:
 
 
 def erf(x: Tensor) -> Tensor:
-    return torch.erf(x)
+    return inductor.erf(x) if inductor.may_compile(x) and x.dtype == torch.float32 else torch.erf(x)
 
 
 def erf_slope(x: Tensor) -> Tensor:
