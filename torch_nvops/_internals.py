@@ -124,3 +124,7 @@ def calls_only_forward(module: torch.nn.Module) -> bool:
         or module._compiled_call_impl
         or "forward" in module.__dict__
     )
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1

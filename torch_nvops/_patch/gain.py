@@ -46,9 +46,9 @@ def _observe(nodes: Sequence[Node], inputs: dict[int, Any], with_gradients: bool
     tiny = {register: _tiny(t, with_gradients and t.requires_grad) for register, t in _tensors(inputs).items()}
     others = {r: torch.device("cpu") if type(value) is torch.device else value for r, value in inputs.items()}
     values, saved, operations = others | tiny, list[Tensor](), 0
-    with backend("eager"), torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.detach()), lambda _: None):
+    with backend("eager"), torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.detach()), lambda t: t):
         for node in nodes:
-            operands = [values[operand] for operand in node.operands]
+            operands: list[Any] = [values[operand] for operand in node.operands]
             before = [(each, version_of(each)) for each in operands if isinstance(each, Tensor)]
             try:
                 result = values[node.result] = (_drop if node.drops else node.function)(*operands)

@@ -1,6 +1,6 @@
 """What a trace read from the module, its arguments and its globals. Every call reads it again, and compares."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
@@ -60,9 +60,13 @@ class Guards:
         varying = {MODULE, ARGS, KWARGS, *(read.register for read in self._reads.values())}
         return {register: value for register, value in enumerate(self.values) if register not in varying}
 
-    def checker(self, node_count: int) -> Callable[..., Registers | None]:
+    def where(self, fetch: Callable[[Any, Any], Any], value: Any) -> list[int]:
+        """The registers in which `fetch` found this value."""
+        return [read.register for read in self._reads.values() if read.fetch is fetch and read.expected is value]
+
+    def checker(self, node_count: int, unchecked: Collection[int] = ()) -> Callable[..., Registers | None]:
         """A function of a call that gives its registers, or None if the trace does not hold for it."""
-        reads = [tuple(read) for read in self._reads.values()]
+        reads: list[Any] = [tuple(read) for read in self._reads.values() if read.register not in unchecked]
         blank = list(map(self.constants().get, range(len(self.values) + node_count)))
 
         def check(*call: Any) -> Registers | None:

@@ -14,7 +14,8 @@ from torch import nn
 from torch.compiler import is_compiling
 from torch.nn.utils.parametrize import is_parametrized
 
-from .._internals import is_jit_tracing, is_transforming
+from .._internals import is_in_backward, is_jit_tracing, is_transforming
+from .nodes import Registers
 from .report import Notes
 from .rewrite import ORIGINAL, Variant, rewrite, survey
 from .subclass import ORIGINAL_CLASS, original_class
@@ -29,27 +30,35 @@ class State:
 
     def __init__(self, forward: Any, notes: Notes) -> None:
         self.forward, self.notes = forward, notes
-        self.variants: list[Variant] = []  # only ever added to: a checkpoint's second call must find the first's
+        self._variants: list[Variant] = []  # only ever added to: a checkpoint's second call must find the first's
+        self._last: Variant | None = None
 
     def __reduce__(self) -> Any:
         return bool, (True,)  # a copy or a pickle keeps only the fact of being patched
 
     def call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        for check, body in self.variants:
-            if registers := check(module, args, kwargs):
-                return body(registers) if body else ORIGINAL
-        if len(self.variants) >= MAX_VARIANTS:
-            self.notes.leave(
-                f"its settings or arguments took more than {MAX_VARIANTS} forms; the later ones run unfused"
-            )
-            return ORIGINAL
-        mode = Mode(numbers_vary=len(self.variants) >= FIXED_VARIANTS)
-        (check, body), inlined = rewrite(self.forward, (module, args, kwargs), mode, self.notes)
-        self.variants.append(Variant(check, body))
-        for each in (module, *inlined):
-            if notes := notes_of(each):
-                notes.expected.clear()
-        return body(registers) if body and (registers := check(module, args, kwargs)) else ORIGINAL
+        variant, registers = self._find(module, args, kwargs)
+        return variant.body(registers) if variant and variant.body and registers else ORIGINAL
+
+    def _find(self, *call: Any) -> tuple[Variant | None, Registers | None]:
+        last = self._last
+        # A checkpoint must repeat the steps of its forward, even if the hooks that shaped them have been removed.
+        if last and last.check_without_hooks and is_in_backward() and (registers := last.check_without_hooks(*call)):
+            return last, registers
+        for variant in self._variants:
+            if registers := variant.check(*call):
+                self._last = variant
+                return variant, registers
+        if len(self._variants) >= MAX_VARIANTS:
+            self.notes.leave(f"its settings or arguments took more than {MAX_VARIANTS} forms; later ones run unfused")
+            return None, None
+        mode = Mode(numbers_vary=len(self._variants) >= FIXED_VARIANTS)
+        variant, inlined = rewrite(self.forward, call, mode, self.notes)
+        self._variants.append(variant)
+        self._last = variant
+        for notes in filter(None, map(notes_of, (call[0], *inlined))):
+            notes.expected.clear()
+        return variant, variant.check(*call)
 
 
 def notes_of(module: nn.Module) -> Notes | None:
@@ -57,7 +66,7 @@ def notes_of(module: nn.Module) -> Notes | None:
     state = module.__dict__.get(STATE)
     if state is True:
         state = module.__dict__[STATE] = State(None, Notes())
-    return state and state.notes
+    return state.notes if state else None
 
 
 def _call(cls: type[nn.Module], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -81,17 +90,20 @@ _subclasses: dict[type, type[nn.Module]] = {}
 
 
 def _subclass(cls: type[nn.Module]) -> type[nn.Module]:
+    compiling, call, original = is_compiling, _call, ORIGINAL
+
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        result = ORIGINAL if is_compiling() else _call(cls, self, args, kwargs)
-        return cls.forward(self, *args, **kwargs) if result is ORIGINAL else result
+        result = original if compiling() else call(cls, self, args, kwargs)
+        return cls.forward(self, *args, **kwargs) if result is original else result
 
     def reduce(self: nn.Module, protocol: int) -> Any:
         parts = cls.__reduce_ex__(self, max(protocol, 2))
         return (restore, (cls,), *parts[2:]) if original_class(self) is cls else parts
 
-    forward.__code__ = forward.__code__.replace()  # torch.compile limits the recompiles of each code object
+    # Its own code, as torch.compile limits the recompiles of each; and the original's globals, for TorchScript.
+    copy = FunctionType(forward.__code__.replace(), cls.forward.__globals__, closure=forward.__closure__)
     namespace = {
-        "forward": functools.wraps(cls.forward)(forward),
+        "forward": functools.wraps(cls.forward)(copy),
         "__reduce_ex__": reduce,
         ORIGINAL_CLASS: cls,
         **{name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")},

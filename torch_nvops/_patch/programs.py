@@ -78,11 +78,11 @@ def record_run(nodes: Sequence[Node], inputs: dict[int, Any], written: Collectio
     trace = Trace()
     # Detached, since two registers may hold one tensor in this call and two in the next.
     sources = {register: value.detach() for register, value in inputs.items() if isinstance(value, Tensor)}
-    values = inputs | {register: trace.argument(source) for register, source in sources.items()}
+    values: dict[int, Any] = inputs | {register: trace.argument(source) for register, source in sources.items()}
     values |= {register: values[register].clone() for register in written}
     registers = {id(source): register for register, source in (sources | {SEED: _SOME_SEED}).items()}
     for node in nodes:
-        operands = [values[operand] for operand in node.operands]
+        operands: list[Any] = [values[operand] for operand in node.operands]
         if not any(isinstance(operand, Proxy) for operand in operands):
             raise Declined(f"{node.name} has no tensor", node)
         try:
@@ -91,5 +91,6 @@ def record_run(nodes: Sequence[Node], inputs: dict[int, Any], written: Collectio
             raise Declined(str(error).removeprefix("fuse: "), node) from error
         if not isinstance(result, Proxy) or any(id(source) not in registers for source in trace.sources.values()):
             raise Declined(f"{node.name} is not simply elementwise", node)
-    program, read, numbers = trace.call((result.position,))
-    return Fused(program, tuple(registers[id(t)] for t in read), numbers, result.device, next(iter(written), None))
+    last = values[nodes[-1].result]
+    program, read, numbers = trace.call((last.position,))
+    return Fused(program, tuple(registers[id(t)] for t in read), numbers, last.device, next(iter(written), None))

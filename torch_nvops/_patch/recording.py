@@ -59,7 +59,9 @@ class Recording:
     @contextmanager
     def nested(self, is_child: bool) -> Iterator[None]:
         """For tracing through a call. An exception leaves everything as it was."""
-        before = {name: value.copy() if isinstance(value, list | set) else value for name, value in vars(self).items()}
+        before: dict[str, Any] = {
+            name: value.copy() if isinstance(value, list | set) else value for name, value in vars(self).items()
+        }
         registers = len(self.guards.values)
         self._is_nested, self._inlined = True, self._inlined or (object() if is_child else None)
         try:
@@ -125,7 +127,7 @@ class Recording:
         if is_foreign:
             self.foreign = max(self.foreign, Foreign.ANYTHING if effect is Effect.UNKNOWN else Foreign.CHILDREN)
         register = self._append(with_keywords(function, tuple(kwargs)) if kwargs else function, operands, effect, name)
-        return Symbol(self, register, sort=sort, method=None)
+        return Symbol(self, register, sort=sort, method=None)  # type: ignore[arg-type]
 
     def read_now(
         self, fetch: Any, owner: StandIn, key: Any, sort: Sort = Sort.ANYTHING, effect: Effect = Effect.READS

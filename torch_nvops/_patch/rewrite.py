@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from .recording import Undecided
 from .report import Notes
 from .runs import LONE, Builder
 from .schedule import Group, Step, execute, grouped
-from .tracer import Mode, Tracer
+from .tracer import Mode, Tracer, forward_of
 
 MAX_FORKS = 15
 # After only such questions about shapes and attributes, the original can still be run from its start.
@@ -94,6 +95,7 @@ class Variant(NamedTuple):
 
     check: Callable[..., Registers | None]
     body: Block | None
+    check_without_hooks: Callable[..., Registers | None] | None  # if children had hooks: it is right without them too
 
 
 def _own_runs(body: Block, builder: Builder) -> list[Group]:
@@ -129,11 +131,11 @@ def rewrite(forward: FunctionType, call: tuple[Any, ...], mode: Mode, notes: Not
     guards = Guards(*call)
     body, explorer = _explore(forward, guards, mode, notes)
     builder = Builder(guards.constants(), notes)
-    if body is None or not _own_runs(body, builder):
-        return Variant(guards.checker(0), None), []
-    for block in body.walk():
+    body = body if body and _own_runs(body, builder) else None
+    for block in body.walk() if body else ():
         block.steps = builder.steps(block.groups, block.needed() | block.attributes, range(-explorer.node_count, 0))
-    return Variant(guards.checker(explorer.node_count), body), explorer.inlined
+    hooks, checker = guards.where(forward_of, None), partial(guards.checker, explorer.node_count)
+    return Variant(checker(), body, checker(hooks) if hooks else None), explorer.inlined if body else []
 
 
 def survey(forward: FunctionType, module: nn.Module, notes: Notes) -> list[str]:

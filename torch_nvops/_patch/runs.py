@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._internals import are_plain, shares_storage
+from .._program.dtypes import SUPPORTED
 from .gain import Behaviour, bits_saved, observe
 from .guards import is_constant
 from .nodes import FUSIBLE, Declined, Effect, Registers, names_of
@@ -17,7 +18,7 @@ from .schedule import Group, Step, execute, grouped, inputs_of, spent_after
 
 MAX_DECISIONS = 64
 LONE = "alone, and backward would keep no less"
-Execute = Callable[[Registers], Any]
+Execute = Callable[..., Any]
 
 
 class Builder(NamedTuple):
@@ -95,7 +96,8 @@ class Run:
         """None if there is nothing to fuse, and so nothing to report."""
         nodes = self._nodes
         inputs = {register: registers[register] for register in inputs_of(nodes)}
-        if not any(isinstance(value, Tensor) for value in inputs.values()):
+        dtypes = {value.dtype for value in inputs.values() if isinstance(value, Tensor)}
+        if not dtypes or not dtypes <= SUPPORTED:
             return None
         writes = any(node.effect is Effect.IN_PLACE for node in nodes)
         if self._accepted and not writes and self._kind(fused := record_run(nodes, inputs), inputs) in self._accepted:
@@ -106,7 +108,7 @@ class Run:
         self._check_writes(unfused)
         fused = record_run(nodes, inputs, unfused.written)
         # Dropout alone is always fused: a checkpoint must see the same mask with gradients and without.
-        if (len(nodes) > 1 or SEED not in fused.sources) and not self._gains(unfused, fused, inputs, registers):
+        if (unfused.operations > 1 or SEED not in fused.sources) and not self._gains(unfused, fused, inputs, registers):
             return None
         self._accepted.add(self._kind(fused, inputs))
         self._builder.notes.fuse(str(fused))

@@ -94,12 +94,7 @@ class _Grouping:
     def _can_wait(self, register: int, layer: int, end: int) -> bool:
         """Whether the register can be read after the layer, given a copy should it share memory with an argument."""
         call, producer = self._nodes[layer], self._producers.get(register)
-        is_own = (
-            producer is not None
-            and producer.effect is Effect.LAYER
-            and producer.operands[0] == call.operands[0]
-            and call.name == "call"
-        )
+        is_own = producer is not None and (producer.name, producer.operands[:1]) == ("call", call.operands[:1])
         later = [user for user in self._users[register] if user >= layer]
         return not is_own and register not in self._state and all(self._ends.get(user) == end for user in later)
 

@@ -66,7 +66,7 @@ class Tracer(Recording):
 
     def _is_settled(self, value: Any, name: str) -> bool:
         """Whether a value that the guards read at the start of a call can be taken to be there still."""
-        if self.foreign is Foreign.NONE or isinstance(value, _KNOWN):
+        if self.foreign is Foreign.NONE or isinstance(value, _KNOWN) or (self._inlined and name == "inplace"):
             return True
         is_flag = isinstance(value, bool | str | torch.dtype) or (value is None and name in self.tested)
         return self.foreign is Foreign.CHILDREN and (is_flag or bool(self._inlined and is_constant(value)))
@@ -162,7 +162,7 @@ class Tracer(Recording):
         name = getattr(function, "__name__", "call")
         if function in _FALSE_WHEN_PATCHED:
             return False
-        if function is getattr(math, name, None):
+        if any(function is each for each in vars(math).values()):
             if is_constant((*args, *kwargs.values())):
                 return function(*args, **kwargs)
             return self.record(function, args, kwargs, Effect.READS, name, Sort.SCALAR)
@@ -183,7 +183,7 @@ class Tracer(Recording):
 
     def _call_child(self, child: StandIn, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A child that is elementwise throughout joins the trace. Any other is called as it stands, hooks and all."""
-        forward = self.guards.exact(_forward_of, child.__register__)
+        forward = self.guards.exact(forward_of, child.__register__)
         if isinstance(forward, FunctionType) and not self.is_touched(child):
             result = self._trace_through(forward, (child, *args), kwargs, is_child=True)
             if result is not _UNTRACED:
@@ -224,6 +224,6 @@ def _function_of(owner: Any, name: str) -> Any:
     return bound.__func__ if bound.__self__ is owner else None
 
 
-def _forward_of(module: nn.Module, _: None) -> Any:
+def forward_of(module: nn.Module, _: None) -> Any:
     """The function that a call of the module amounts to, if there is one."""
     return original_class(module).forward if calls_only_forward(module) else None
