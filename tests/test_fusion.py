@@ -16,6 +16,7 @@ from torch.testing import assert_close
 
 import torch_nvops as nv
 
+from .layouts import channels_last, contiguous, every_other
 from .memory import bytes_kept
 
 
@@ -117,6 +118,24 @@ def test_gated_halves_of_a_projection(device, ours, theirs):
     (projection,) = leaves(device, (5, 48))
     gate, up = projection.chunk(2, -1)
     assert_same_both_ways(ours(gate, up), theirs(gate) * up, projection)
+
+
+@pytest.mark.parametrize("layout", [contiguous, channels_last, every_other])
+@pytest.mark.parametrize(
+    ("shape", "dim"), [((4, 48), -1), ((2, 6, 5), 1), ((2, 3), 0), ((3, 2), 1), ((0, 4), 1)], ids=str
+)
+def test_both_halves_get_their_gradient_in_one_buffer(device, monkeypatch, shape, dim, layout):
+    whole = layout(torch.randn(shape, device=device)).requires_grad_()
+    first, second = whole.chunk(2, dim)
+    monkeypatch.delattr(torch, "cat")
+    assert_same_both_ways(nv.nn.SwiGLU(dim)(whole), F.silu(first) * second, whole)
+    assert_same_both_ways(nv.nn.GLU(dim)(whole), F.glu(whole, dim), whole)
+
+
+def test_halves_have_higher_derivatives(device):
+    inputs = leaves(device, (2, 4), dtype=torch.float64)
+    assert torch.autograd.gradcheck(nv.nn.GeGLU(), inputs, fast_mode=True, check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(nv.nn.GeGLU(), inputs, fast_mode=True)
 
 
 @pytest.mark.parametrize("dim", [0, 1, -1])

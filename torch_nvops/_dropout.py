@@ -79,7 +79,7 @@ def _keep_mask(seed: Tensor, shape: list[int], threshold: int) -> Tensor:
         trace = Trace()
         like = trace.argument(seed.expand(shape))
         program, tensors, scalars = trace.call((record("keep", like, seed, threshold).position,))
-        return plan_for(program, tensors).forward(tensors, scalars, None)[0]
+        return plan_for(program, tensors).forward(tensors, scalars)[0]
     count, key = math.prod(shape), int(seed)
     keep = np.empty((-(-count // 8), 4, 2), dtype=bool)
     for start in range(0, len(keep), _GROUPS_AT_ONCE):

@@ -53,7 +53,7 @@ def _working(task: Task, output: Buffer) -> Tensor:
     return on_huge_pages(output._replace(packed=False).allocate(task.device))
 
 
-def _whole(task: Task, evaluation: Evaluation, out: Tensor | None) -> list[Tensor]:
+def _whole(task: Task, evaluation: Evaluation, given: Sequence[Tensor]) -> list[Tensor]:
     results: list[Tensor] = []
     taken = {tensor.data_ptr() for tensor in evaluation.leaves.values()}
     for value, output in zip(evaluation.whole(), task.outputs, strict=True):
@@ -62,8 +62,8 @@ def _whole(task: Task, evaluation: Evaluation, out: Tensor | None) -> list[Tenso
             continue
         if output.shape != task.shape:
             value = value.expand(task.shape).sum_to_size(output.shape)
-        if out is not None and not results:
-            value = out.copy_(value)
+        if len(results) < len(given):
+            value = given[len(results)].copy_(value)
         elif (value.dtype, value.shape, value.stride()) != output[:3] or value.data_ptr() in taken or is_view(value):
             value = output.allocate(task.device).copy_(value)
         taken.add(value.data_ptr())
@@ -76,13 +76,13 @@ def prepare(task: Task) -> Runner:
     one_pass = len(computed) == 1 and computed[0] in ONE_PASS
     blocked = task.device.type == "cpu" and math.prod(task.shape) > BLOCK
 
-    def run(tensors: Sequence[Any], numbers: Sequence[Any], out: Tensor | None) -> list[Tensor]:
+    def run(tensors: Sequence[Any], numbers: Sequence[Any], *given: Tensor) -> list[Tensor]:
         inputs = {slot: unpack(tensors[slot], b) if b.packed else tensors[slot] for slot, b in task.inputs.items()}
         with torch.no_grad():
             evaluation = Evaluation(task.code, inputs, numbers, task.input_shapes, task.device)
-            if not blocked or (one_pass and out is None):
-                return _whole(task, evaluation, out)
-            targets = [out if out is not None and i == 0 else _working(task, b) for i, b in enumerate(task.outputs)]
+            if not blocked or (one_pass and not given):
+                return _whole(task, evaluation, given)
+            targets = [*given, *(_working(task, output) for output in task.outputs[len(given) :])]
             _in_blocks(task, evaluation, targets)
             return [pack(t, b) if b.packed else t.to(b.dtype) for t, b in zip(targets, task.outputs, strict=True)]
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -22,10 +22,13 @@ class Buffer(NamedTuple):
     aligned: bool = True  # to 16 bytes
     packed: bool = False
 
+    @property
+    def stored(self) -> "Buffer":
+        return Buffer(torch.uint8, ((math.prod(self.shape) + 7) // 8,), (1,)) if self.packed else self
+
     def allocator(self, device: torch.device) -> Callable[[], Tensor]:
-        if self.packed:
-            return Buffer(torch.uint8, ((math.prod(self.shape) + 7) // 8,), (1,)).allocator(device)
-        return partial(torch.empty_strided, self.shape, self.strides, dtype=self.dtype, device=device)
+        dtype, shape, strides, *_ = self.stored
+        return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
 
     def allocate(self, device: torch.device) -> Tensor:
         return self.allocator(device)()
@@ -49,5 +52,6 @@ def mask_shape(slots: Sequence[int], input_shapes: Sequence[Shape]) -> Shape:
     return broadcast(input_shapes[slot] for slot in slots)
 
 
-# Takes the tensors by slot, the numbers, and where to write the first result if not into a new tensor.
-Runner = Callable[[Sequence[Any], Sequence[Any], Tensor | None], list[Tensor]]
+class Runner(Protocol):
+    def __call__(self, tensors: Sequence[Any], numbers: Sequence[Any], *given: Tensor) -> list[Tensor]:
+        """`tensors` are by slot. The first results are written into `given`, and the others into new tensors."""

@@ -3,14 +3,13 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._program.dtypes import computed_in
-from .._program.graph import Instruction
+from .._program.graph import Instruction, picker
 from ..triton_kernels.pointwise import Operand, Pointwise, pointwise
 from .strides import coalesce, dense, expanded, reach
 from .task import Buffer, Runner, Task, mask_shape
@@ -102,11 +101,6 @@ def _pointer(buffer: Buffer) -> Pointer:
     return Pointer(torch.uint8, aligned=False) if buffer.packed else Pointer(buffer.dtype, buffer.aligned)
 
 
-def _picker(indices: Sequence[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
-    """`itemgetter`, but it gives a tuple of fewer than two items too."""
-    return itemgetter(*indices) if len(indices) > 1 else itemgetter(slice(sum(indices), sum(indices) + len(indices)))
-
-
 def prepare(task: Task) -> Runner:
     unrolled = unroll(task.code, tuple(output.dtype for output in task.outputs))
     sources, block = [_source(task, read) for read in unrolled.reads], _block(task)
@@ -139,17 +133,17 @@ def prepare(task: Task) -> Runner:
     launch = load(Kernel(pointwise, arguments, (specialisation,), TUNING.warps), task.device)
 
     blocks, targets = -(-walk.count // block), placed[len(sources) :]
-    allocate_first, *allocate_rest = [target.buffer.allocator(task.device) for target in targets]
+    allocators = [target.buffer.allocator(task.device) for target in targets]
     finishers = [(i, target.finish) for i, target in enumerate(targets) if target.finish]
-    pick_pointers = _picker([*(len(targets) + source.slot for source in sources), *range(len(targets))])
+    pick_pointers = picker([*(len(targets) + source.slot for source in sources), *range(len(targets))])
     constants = [_PYTHON_TYPES.get(n.dtype, float)(n.detail) for n in unrolled.numbers]
-    pick_numbers = _picker(
+    pick_numbers = picker(
         [len(constants) + n.detail if n.name == "number" else i for i, n in enumerate(unrolled.numbers)]
     )
 
-    def run(tensors: Sequence[Any], numbers: Sequence[Any], out: Tensor | None) -> list[Tensor]:
-        results = [allocate_first() if out is None else out]
-        for allocate in allocate_rest:
+    def run(tensors: Sequence[Any], numbers: Sequence[Any], *given: Tensor) -> list[Tensor]:
+        results = [*given]
+        for allocate in allocators[len(given) :] if given else allocators:
             results.append(allocate())
         launch(blocks, pick_pointers((*results, *tensors)), pick_numbers((*constants, *numbers)), *geometry)
         for i, finish in finishers:

@@ -5,6 +5,7 @@ compiler's trace) evaluates the same derived code with torch operations, which t
 """
 
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -42,7 +43,7 @@ def _save(
 ) -> tuple[Tensor, ...]:
     """Keep what backward reads. `produced` holds the results, then the bit masks; returns the Function's outputs."""
     count = len(gradient.dtypes)
-    outputs, saved = produced[:count], [tensors[slot] for slot in gradient.kept]
+    outputs, saved = produced[:count], [*gradient.pick_kept(tensors)]
     if gradient.bit_count:
         outputs.append(_anchor(produced[0]))
         saved += [*produced[count:], outputs[-1]]
@@ -75,7 +76,7 @@ def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
     if plan and not torch.is_grad_enabled() and not torch.compiler.is_compiling() and is_direct((*saved, *given)):
         run, places = plan.backward(*[tensor if tensor is None else geometry(tensor) for tensor in tensors])
         if run:
-            tensors += run(tensors, numbers, None)
+            tensors += run(tensors, numbers)
         return None, *[place if place is None else tensors[place] for place in places]
 
     tensors[gradient.first_bit :] = [unpack(bits, plan.bits) for bits in tensors[gradient.first_bit :]]
@@ -97,12 +98,17 @@ class Pointwise(torch.autograd.Function):
     def forward(ctx: Any, call: tuple[Plan, Sequence[Any], Sequence[Tensor] | None], *tensors: Tensor) -> Any:
         """In place, the call also brings `originals`: the inputs, with a copy of the first if backward reads it."""
         plan, numbers, originals = call
-        assert plan.gradient is not None
-        produced = plan.forward(tensors, numbers, tensors[0] if originals else None)
+        gradient = plan.gradient
+        assert gradient is not None
+        ctx.call = plan, gradient, plan.shapes, numbers
         if originals:
             ctx.mark_dirty(tensors[0])
-        ctx.call = plan, plan.gradient, plan.shapes, numbers
-        return _save(ctx, plan.gradient, originals or tensors, produced, plan.gradient.differentiable)
+            return _save(ctx, gradient, originals, plan.forward(tensors, numbers, tensors[0]), gradient.differentiable)
+        produced = plan.forward(tensors, numbers)
+        if len(produced) > 1 or not gradient.differentiable[0]:
+            return _save(ctx, gradient, tensors, produced, gradient.differentiable)
+        ctx.save_for_backward(*gradient.pick_kept(tensors))  # the usual case, spared a tenth of its time
+        return (produced[0],)
 
     backward = staticmethod(_backward)
 
@@ -145,11 +151,12 @@ class DispatchedPointwise(torch.autograd.Function):
         return (*results, _anchor(values[0])) if gradient.bit_count else tuple(results)
 
 
+_requires_grad = attrgetter("requires_grad")
 _apply_direct, _apply_dispatched = applier(Pointwise), applier(DispatchedPointwise)
 
 
 def needs_of(tensors: Sequence[Tensor]) -> tuple[bool, ...] | None:
-    needs = tuple([tensor.requires_grad for tensor in tensors])
+    needs = tuple(map(_requires_grad, tensors))
     return needs if True in needs and torch.is_grad_enabled() and not torch.is_inference_mode_enabled() else None
 
 
@@ -157,7 +164,7 @@ def run_directly(program: Program, tensors: Sequence[Tensor], numbers: Sequence[
     """The program's results, perhaps with more after them."""
     needs = needs_of(tensors)
     plan = plan_for(program, tensors, needs)
-    return _apply_direct((plan, numbers, None), *tensors) if needs else plan.forward(tensors, numbers, None)
+    return _apply_direct((plan, numbers, None), *tensors) if needs else plan.forward(tensors, numbers)
 
 
 def run_into(program: Program, tensors: Sequence[Tensor], numbers: Sequence[Any], out: Tensor) -> None:

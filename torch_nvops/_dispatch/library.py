@@ -20,8 +20,13 @@ from .plan import plan_for
 LIBRARY = torch.library.Library("nvops", "DEF")
 Call = tuple[Program, Sequence[Tensor], Sequence[Any]]
 
-_SOURCES = sorted(Path(__file__).parents[1].rglob("*.py"))
-_CACHE_TAG = "nvops-" + hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:16]
+
+def _tag_of(package: Path) -> str:
+    sources = b"".join(path.read_bytes() for path in sorted(package.rglob("*.py")))
+    return f"nvops-{hashlib.sha256(sources).hexdigest()[:16]}"
+
+
+_CACHE_TAG = _tag_of(Path(__file__).parents[1])
 
 
 def define(schema: str, *tags: torch.Tag) -> OpOverload:
@@ -101,9 +106,7 @@ def define_pointwise(schema: str, call_of: Callable[..., Call], *tags: torch.Tag
         return list(results[: len(program.results)]) if returns_list else results[0]
 
     def kernel(*args: Any) -> Any:
-        return shaped(
-            lambda program, tensors, numbers: plan_for(program, tensors).forward(tensors, numbers, None), *args
-        )
+        return shaped(lambda program, tensors, numbers: plan_for(program, tensors).forward(tensors, numbers), *args)
 
     def with_autograd(*args: Any) -> Any:
         return shaped(lambda *call: run_dispatched(*call, op, args), *args)

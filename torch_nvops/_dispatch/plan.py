@@ -15,15 +15,15 @@ from .._program.derivatives import Gradient
 from .._program.graph import Code, Graph
 from .._program.program import Program
 
-Geometry = tuple[Shape, Strides, bool, torch.device]  # with whether the data is aligned to 16 bytes
+Geometry = tuple[torch.dtype, Shape, Strides, bool, torch.device]  # a Buffer's fields, then the device
 
 
 def geometry(tensor: Tensor) -> Geometry:
-    return tensor.shape, tensor.stride(), not tensor.data_ptr() & 15, tensor.device
+    return tensor.dtype, tensor.shape, tensor.stride(), not tensor.data_ptr() & 15, tensor.device
 
 
-def _buffer(dtype: torch.dtype, at: Geometry) -> Buffer:
-    return Buffer(dtype, tuple(at[0]), at[1], at[2])
+def _buffer(at: Geometry) -> Buffer:
+    return Buffer(at[0], tuple(at[1]), at[2], at[3])
 
 
 def _results(program: Program, inputs: Sequence[Buffer]) -> list[Buffer]:
@@ -54,16 +54,16 @@ class Plan:
         out: Geometry | None,
         *tensors: Geometry,
     ) -> None:
-        self.device = tensors[0][3]
+        self.device = tensors[0][-1]
         self._triton = uses_triton(self.device, forced)
-        inputs = [_buffer(dtype, at) for dtype, at in zip(program.input_dtypes, tensors, strict=True)]
+        inputs = [*map(_buffer, tensors)]
         self.shapes = [buffer.shape for buffer in inputs]
         results = _results(program, inputs)
         self.shape, self._order = results[0].shape, memory_order(results[0].strides)
         self.bits = Buffer(torch.bool, self.shape, dense(self.shape, self._order), packed=True)
-        self._input_dtypes = program.input_dtypes
+        self._program = program
         if out is not None:
-            results[0] = _buffer(results[0].dtype, out)
+            results[0] = _buffer(out)
         self.gradient = self._smaller_gradient(program, needs, inputs) if needs else None
         code = self.gradient.forward_with_bits if self.gradient else program.code
         masks = [self.bits] * (self.gradient.bit_count if self.gradient else 0)
@@ -85,8 +85,9 @@ class Plan:
     def _prepare(self, code: Code, inputs: dict[int, Buffer], outputs: list[Buffer]) -> Runner:
         device = self.device
         if 0 in self.shape:
-            return lambda _, __, out: [
-                b.allocate(device).zero_() if i or out is None else out for i, b in enumerate(outputs)
+            return lambda _, __, *given: [
+                *given,
+                *(output.allocate(device).zero_() for output in outputs[len(given) :]),
             ]
         task = Task(
             code, device, self.shape, self._order, {slot: inputs[slot] for slot in code.slots()}, outputs, self.shapes
@@ -105,13 +106,12 @@ class Plan:
         """
         gradient = self.gradient
         assert gradient is not None
-        dtypes = (*self._input_dtypes, *gradient.dtypes)
-        inputs = {
-            slot: _buffer(dtypes[slot], at) if slot < len(dtypes) else self.bits
-            for slot, at in enumerate(tensors)
-            if at
-        }
+        dtypes = (*self._program.input_dtypes, *gradient.dtypes)
+        self._check(tensors, dtypes)
+        inputs = {slot: _buffer(at) if slot < len(dtypes) else self.bits for slot, at in enumerate(tensors) if at}
         code, slots = gradient.code(tuple(at is not None for at in tensors[len(self.shapes) : len(dtypes)]))
+        if self._program.halved_along is not None and len(slots) == 2:
+            return self._into_halves(code, inputs, self._program.halved_along), [len(tensors), len(tensors) + 1]
         places: list[int | None] = [None] * len(self.shapes)
         written: dict[tuple[int, Buffer], int] = {}
         for result, slot in zip(code.results, slots, strict=True):
@@ -127,6 +127,27 @@ class Plan:
             return None, places
         code = Graph(code.instructions).extract([result for result, _ in written])
         return self._prepare(code, inputs, [output for _, output in written]), places
+
+    def _check(self, tensors: Sequence[Geometry | None], dtypes: Sequence[torch.dtype]) -> None:
+        """An unpack hook or `module.half()` can change a saved tensor, which the kernel would then misread."""
+        shapes = [*self.shapes, *[self.shape] * (len(dtypes) - len(self.shapes))]
+        for slot, at in enumerate(tensors):
+            dtype, shape = (dtypes[slot], shapes[slot]) if slot < len(dtypes) else self.bits.stored[:2]
+            if at and (at[0], at[1], at[-1]) != (dtype, shape, self.device):
+                raise RuntimeError(
+                    f"nvops: a tensor saved for backward was {dtype} of shape {shape} on {self.device}, "
+                    f"but came back as {at[0]} of shape {tuple(at[1])} on {at[-1]}"
+                )
+
+    def _into_halves(self, code: Code, inputs: dict[int, Buffer], dim: int) -> Runner:
+        """Writes the two gradients side by side."""
+        dtype, shape = self._program.input_dtypes[0], [*self.shape]
+        shape[dim] *= 2
+        whole = Buffer(dtype, tuple(shape), dense(tuple(shape), self._order))
+        first = whole._replace(shape=self.shape)
+        second = first._replace(aligned=self.shape[dim] * whole.strides[dim] * dtype.itemsize % 16 == 0)
+        run, allocate = self._prepare(code, inputs, [first, second]), whole.allocator(self.device)
+        return lambda tensors, numbers, *_: run(tensors, numbers, *allocate().chunk(2, dim))
 
 
 def _passed_through(code: Code, position: int) -> int | None:

@@ -12,13 +12,13 @@ from .. import _activations, _unary  # noqa: F401 (they register the operators)
 from .._dispatch.operator import OPERATORS
 from .._dropout import dropout
 from .._program.dtypes import HALVES, check_dtype
-from .trace import SPELLINGS, Proxy, record, refuse, reshaped
+from .trace import SPELLINGS, Proxy, is_autocast, record, refuse, reshaped
 
 Spelling = Callable[..., Any]
 _SELU = tuple(OPERATORS["selu"].defaults.values())
 _PRODUCT_EXPONENTS = range(-4, 9)  # past these, the rounding errors of the products exceed pow's
 _ROOTS = {0.5: "sqrt", -0.5: "rsqrt"}
-# Torch 2.14 changed what x gets of the gradient at a bound: from all of it to none, or to half if the bound is a tensor.
+# Before torch 2.14, x got all of the gradient at a bound. Now it gets none, or half if the bound is a tensor.
 _CLAMP_SHARES = (0, 0.5) if torch.__version__ >= "2.14.0a0" else (1, 1)
 
 
@@ -97,6 +97,13 @@ def _div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode is not None:
         refuse(f"div with rounding_mode={rounding_mode!r}")
     return record("div", input, other)
+
+
+def _dividing(divisor: Proxy, dividend: Any) -> Tensor:
+    """Torch takes a number over a tensor through `reciprocal`, which autocast widens."""
+    quotient = record("div", dividend, divisor)
+    widens = quotient.dtype in HALVES and not isinstance(dividend, Tensor) and is_autocast(divisor.trace)
+    return _retyped(quotient, torch.float32) if widens else quotient
 
 
 def _pow(input: Any, exponent: Any) -> Tensor:
@@ -258,6 +265,7 @@ for _name in ("and", "or", "xor"):
 for _name in ("add", "sub", "mul", "lt", "le", "eq", "ne"):
     operator(_name, _of_two(_name))
 operator("truediv", _of_two("div"))
+Proxy.__rtruediv__ = SPELLINGS[Tensor.__rtruediv__] = _dividing  # type: ignore[method-assign,assignment]
 operator("pow", _pow)
 operator("gt", _swapped("lt"))
 operator("ge", _swapped("le"))

@@ -213,12 +213,12 @@ def record(name: str, *operands: Any, detail: Any = None) -> Proxy:
     positions = []
     for each in operands:
         positions.append(each.position if type(each) is Proxy and each.owner is owner else trace.lift(each, name))
-    widened = name in WIDENED_BY_AUTOCAST and _is_autocast(trace)
+    widened = name in WIDENED_BY_AUTOCAST and is_autocast(trace)
     trace.history = history = with_step(trace.history, name, detail, widened, *positions)
     return trace.proxy(history.last)
 
 
-def _is_autocast(trace: Trace) -> bool:
+def is_autocast(trace: Trace) -> bool:
     return torch.is_autocast_enabled("cuda") and any(tensor.is_cuda for tensor in trace.sources.values())
 
 

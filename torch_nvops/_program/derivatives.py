@@ -6,7 +6,7 @@ from functools import lru_cache
 import torch
 
 from .dtypes import computed_in
-from .graph import Code, Graph, Instruction, Node
+from .graph import Code, Graph, Instruction, Node, picker
 from .pullbacks import Pullbacks, pull_back
 
 
@@ -51,6 +51,7 @@ class Gradient:
         self.bit_code = self._graph.extract(conditions)
         self.forward_with_bits = self._graph.extract([*forward.results, *conditions])
         self.kept = [slot for slot in self._graph.extract(results, self._bits).slots() if slot < len(needs)]
+        self.pick_kept = picker(self.kept)
         self.code = lru_cache(maxsize=16)(self._code)
 
     def _code(self, present: tuple[bool, ...]) -> tuple[Code, list[int]]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -41,6 +42,11 @@ def reachable(operands: Sequence[Sequence[int]], roots: Iterable[int]) -> dict[i
         if position in live:
             live.update(operands[position])
     return {old: new for new, old in enumerate(sorted(live))}
+
+
+def picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """`itemgetter`, but it gives a sequence of fewer than two items too."""
+    return itemgetter(*indices) if len(indices) > 1 else itemgetter(slice(sum(indices), sum(indices) + len(indices)))
 
 
 class Graph:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
-from typing import Any
 
 import torch
 
@@ -24,6 +23,8 @@ class Program:
         self.steps, self.results = steps, results
         self.dtypes = tuple(steps[result].kind.dtype for result in results)
         self.input_dtypes = tuple(step.kind.dtype for step in steps if step.name == "tensor")
+        # A "first_half" step changes no value. It says along which dimension the two inputs are halves of one.
+        self.halved_along: int | None = next((step.detail for step in steps if step.name == "first_half"), None)
         self.gradient = lru_cache(maxsize=32)(self._gradient)
 
     def _gradient(self, needs: tuple[bool, ...], with_bits: bool) -> Gradient:

@@ -46,7 +46,7 @@ _TESTS: dict[str, Callable[..., Node]] = {
     "isinf": lambda x: compare("eq", apply("abs", x), math.inf) if x.dtype.is_floating_point else x < x,
 }
 _BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not")
-_KEEP_TYPE = (*_ON_INTEGERS, *_BITWISE, "power", "copy", "detach")
+_KEEP_TYPE = (*_ON_INTEGERS, *_BITWISE, "power", "copy", "first_half", "detach")
 
 # CUDA autocast gives these in float32, as it does torch's operators of the same meaning.
 WIDENED_BY_AUTOCAST = frozenset(
@@ -112,7 +112,7 @@ def lower(step: Step, kinds: list[Kind], operand: Callable[[int, torch.dtype], N
     nodes = [operand(i, work) for i in range(len(kinds))]
     if name in _TESTS:
         return _TESTS[name](*nodes)
-    if name in ("copy", "retype"):
+    if name in ("copy", "first_half", "retype"):
         result = nodes[0]
     elif name == "detach":
         result = apply("convert", *nodes, detail="detach")

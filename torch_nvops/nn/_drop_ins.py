@@ -6,10 +6,9 @@ from torch import Tensor, nn
 from .. import _activations as nv
 from .._fusion.fuse import fuse
 from .._gated import gelu_form
-from ._layers import halves
+from .._halves import gate_halves
 
 _prelu, _softplus, _hardsigmoid = fuse(F.prelu), fuse(F.softplus), fuse(F.hardsigmoid)
-_glu = fuse(lambda value, gate: value * nv.sigmoid(gate))
 
 
 def _hardtanh(module: nn.Hardtanh, input: Tensor) -> Tensor:
@@ -103,4 +102,4 @@ class Mish(nn.Mish):
 
 class GLU(nn.GLU):
     def forward(self, input: Tensor) -> Tensor:
-        return _glu(*halves("GLU", input, self.dim))
+        return gate_halves("GLU", "sigmoid", input, self.dim, gate=1)

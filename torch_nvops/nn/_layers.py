@@ -9,8 +9,7 @@ from .. import _activations as nv
 from .._dispatch.operator import Parameter
 from .._enums import ActivationType, UnaryOperation, member
 from .._gated import geglu, gelu_form, swiglu
-from .._internals import is_stand_in
-from .._program.dtypes import check_tensor
+from .._halves import gate_halves
 from .._unary import unary
 
 
@@ -122,22 +121,6 @@ class LeakyReLUMax(Layer):
         return nv.leaky_relu_max(input, self.alpha)
 
 
-def halves(operation: str, input: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    if not is_stand_in(input):
-        _check_halves(operation, input, dim)
-    first, second = input.chunk(2, dim)
-    return first, second
-
-
-def _check_halves(operation: str, input: Tensor, dim: int) -> None:
-    check_tensor(operation, "input", input)
-    if not -input.dim() <= dim < input.dim():
-        raise IndexError(f"{operation}: dim must be in [{-input.dim()}, {input.dim() - 1}], not {dim}")
-    if input.size(dim) % 2:
-        error = RuntimeError if operation == "GLU" else ValueError  # as torch's GLU does
-        raise error(f"{operation}: the input's size along dim {dim} must be even, not {input.size(dim)}")
-
-
 class SwiGLU(Layer):
     """silu(gate) · up. Given one tensor, its first half along `dim` is the gate; torch's GLU gates with the second."""
 
@@ -148,8 +131,7 @@ class SwiGLU(Layer):
         self.dim = dim
 
     def forward(self, gate: Tensor, up: Tensor | None = None) -> Tensor:
-        gate, up = halves("SwiGLU", gate, self.dim) if up is None else (gate, up)
-        return swiglu(gate, up)
+        return gate_halves("SwiGLU", "silu", gate, self.dim, gate=0) if up is None else swiglu(gate, up)
 
 
 class GeGLU(Layer):
@@ -163,5 +145,6 @@ class GeGLU(Layer):
         self.approximate, self.dim = approximate, dim
 
     def forward(self, gate: Tensor, up: Tensor | None = None) -> Tensor:
-        gate, up = halves("GeGLU", gate, self.dim) if up is None else (gate, up)
+        if up is None:
+            return gate_halves("GeGLU", gelu_form("GeGLU", self.approximate), gate, self.dim, gate=0)
         return geglu(gate, up, self.approximate)
