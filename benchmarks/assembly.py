@@ -6,11 +6,11 @@ import re
 import subprocess
 import tempfile
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 from unittest import mock
 
 import triton
@@ -21,6 +21,7 @@ from torch_nvops._backends.triton_launch import Kernel
 
 from .plans import forget_plans
 
+Forms = Mapping[str, Any]  # a compiled kernel at each stage: "ptx", "cubin", "amdgcn"
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
     "sm_90": GPUTarget("cuda", 90, 32),
@@ -35,15 +36,20 @@ _AMD_WIDTHS = {"dwordx4": 16, "dwordx3": 12, "dwordx2": 8, "dword": 4, "short": 
 class Launch(NamedTuple):
     kernel: Kernel
     blocks: int
+    arguments: tuple[Any, ...]
 
 
-@dataclass(frozen=True)
-class Assembly:
+class Resources(NamedTuple):
+    """Of one thread."""
+
+    registers: int
+    spilled: int  # bytes
+
+
+class Code(NamedTuple):
     """Counted over a thread's whole code, rarely taken branches included."""
 
     instructions: int
-    registers: int
-    spilled: int  # bytes of local memory
     widths: Counter[int]  # the loads and stores of global memory, by their bytes
     loops: bool
 
@@ -57,7 +63,7 @@ def launches_of(call: Callable[[], object]) -> list[Launch]:
     launches: list[Launch] = []
 
     def load(kernel: Kernel, device: object) -> Callable[..., None]:
-        return lambda blocks, *arguments: launches.append(Launch(kernel, blocks))
+        return lambda blocks, *arguments: launches.append(Launch(kernel, blocks, arguments))
 
     names = [each.name for each in pkgutil.iter_modules(nv._backends.__path__) if each.name.startswith("triton_")]
     back_ends = [pkgutil.resolve_name(f"torch_nvops._backends.{name}") for name in names]
@@ -71,35 +77,49 @@ def launches_of(call: Callable[[], object]) -> list[Launch]:
     return launches
 
 
-def _cuobjdump(cubin: bytes) -> str:
+def compile_for(kernel: Kernel, target: str) -> Forms:
+    """A kernel that asks `is_cuda()` hears from the active driver, so the target stands in for that."""
+    driver = SimpleNamespace(get_current_target=lambda: TARGETS[target])
+    with mock.patch.object(type(triton.runtime.driver), "active", driver):
+        return kernel.compile(TARGETS[target]).asm
+
+
+def _cuobjdump(option: str, forms: Forms) -> str:
     tool = Path(triton.knobs.nvidia.cuobjdump.path)
     with tempfile.NamedTemporaryFile() as file:
-        file.write(cubin)
+        file.write(forms["cubin"])
         file.flush()
         environment = os.environ | {"NVDISASM_PATH": str(tool.parent)}
-        return subprocess.check_output([tool, "-res-usage", "-sass", file.name], text=True, env=environment)
+        return subprocess.check_output([tool, option, file.name], text=True, env=environment)
 
 
 def _number_after(label: str, text: str) -> int:
     return int(re.findall(rf"{label}:\s*(\d+)", text)[0])
 
 
-def _nvidia(listing: str) -> Assembly:
+def resources(forms: Forms) -> Resources:
+    if "amdgcn" in forms:
+        listing = forms["amdgcn"]
+        return Resources(_number_after("vgpr_count", listing), 4 * _number_after("vgpr_spill_count", listing))
+    usage = _cuobjdump("-res-usage", forms)
+    # The stack also holds the arrays that the code declares, as libdevice's sine does for huge arguments.
+    arrays = sum(-(-int(size) // 8) * 8 for size in re.findall(r"__local_depot\d+\[(\d+)\]", forms["ptx"]))
+    return Resources(_number_after("REG", usage), max(0, _number_after("STACK", usage) - arrays))
+
+
+def _nvidia(listing: str) -> Code:
     code = [(int(at, 16), op.split("."), rest) for at, op, rest in _SASS_LINE.findall(listing) if op != "NOP"]
     accesses = [op for _, op, _ in code if op[0] in ("LDG", "STG") and "CONSTANT" not in op]  # not libdevice's tables
     widths = Counter(next((_SASS_WIDTHS[part] for part in op if part in _SASS_WIDTHS), 4) for op in accesses)
-    loops = any(op[0] == "BRA" and int(rest.split()[-1], 16) < at for at, op, rest in code)
-    return Assembly(len(code), _number_after("REG", listing), _number_after("STACK", listing), widths, loops)
+    return Code(len(code), widths, any(op[0] == "BRA" and int(rest.split()[-1], 16) < at for at, op, rest in code))
 
 
-def _amd(listing: str) -> Assembly:
+def _amd(listing: str) -> Code:
     code = re.findall(r"^\t((?:[sv]|ds|global|buffer|scratch)_\w+)", listing, re.MULTILINE)
     accesses = [op for op in code if re.match("(global|buffer)_(load|store)", op)]
     widths = Counter(next(width for name, width in _AMD_WIDTHS.items() if name in op) for op in accesses)
-    registers, spilled = (_number_after(label, listing) for label in ("vgpr_count", "private_segment_fixed_size"))
-    return Assembly(len(code), registers, spilled, widths, "Loop Header" in listing)
+    return Code(len(code), widths, "Loop Header" in listing)
 
 
-def assemble(kernel: Kernel, target: str = "sm_90") -> Assembly:
-    forms = kernel.compile(TARGETS[target]).asm
-    return _nvidia(_cuobjdump(forms["cubin"])) if "cubin" in forms else _amd(forms["amdgcn"])
+def disassemble(forms: Forms) -> Code:
+    return _amd(forms["amdgcn"]) if "amdgcn" in forms else _nvidia(_cuobjdump("-sass", forms))

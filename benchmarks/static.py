@@ -8,7 +8,7 @@ import torch
 import triton
 from tqdm import tqdm
 
-from .assembly import TARGETS, assemble, launches_of
+from .assembly import TARGETS, compile_for, disassemble, launches_of, resources
 from .cases import CASES, Case, matrix
 from .figures import shown, table
 from .settings import MIB, name_of
@@ -22,7 +22,7 @@ Compiled ahead of time for {target} by Triton {version}, for tensors of {mib} Mi
 - **Instructions** counts one thread's whole machine code, rarely taken branches included.
 - **A byte** is that count for all threads, over the bytes that the operation must move. It is an upper bound, and is
   left out where the code has a loop. An H100 can issue about 10 for each byte that it moves.
-- **Spilled** is a thread's bytes of local memory.
+- **Spilled** is the bytes of a thread's registers that the compiler moved to memory.
 - **Accesses** lists the loads and stores of global memory in the code, as number × bytes. **In 16 bytes** is the share
   of their bytes in the widest kind. It counts the narrow code for a tensor's last elements as if every block ran it."""
 
@@ -36,14 +36,15 @@ def _lines(case: Case, dtype: torch.dtype, target: str) -> Iterator[list[str]]:
     for way in case.ways:
         launches = launches_of(calls[way])[earlier:]
         earlier = len(launches)
-        for kernel, blocks in launches:
-            code = assemble(kernel, target)
+        for kernel, blocks, _ in launches:
+            forms = compile_for(kernel, target)
+            code = disassemble(forms)
             threads = blocks * kernel.warps * TARGETS[target].warp_size
             per_byte = code.instructions * threads / (case.bytes_per_element(way, dtype) * shape[0] * shape[1])
             yield [
                 *(case.name, way, kernel.function.__name__),
                 *(str(code.instructions), shown(None if code.loops else per_byte, ".1f")),
-                *(str(code.registers), str(code.spilled)),
+                *map(str, resources(forms)),
                 ", ".join(f"{count} × {width}" for width, count in sorted(code.widths.items(), reverse=True)),
                 f"{code.wide_share:.0%}",
             ]
