@@ -14,7 +14,7 @@ from torch.overrides import handle_torch_function
 from .._backends.evaluation import as_tensor
 from .._fusion.trace import Proxy, record
 from .._internals import OpOverload, is_direct, is_stand_in, is_transforming, is_view, is_watched
-from .._program.dtypes import NUMBER_KINDS, TENSOR_KINDS, Kind, check_dtype, check_tensor, computed_in, promote
+from .._program.dtypes import NUMBER_KINDS, TENSOR_KINDS, check_dtype, check_tensor, computed_in
 from .._program.program import Program, one_step
 from .._program.steps import WIDENED_BY_AUTOCAST
 from .autograd import needs_of, run_directly, run_into
@@ -45,12 +45,6 @@ def checked_number(operation: str, argument: str, value: Any) -> Any:
             raise TypeError(f"{operation}: {argument} must be a real number or a tensor, not {type(value).__name__}")
         return int(value) if isinstance(value, numbers.Integral) else float(value)
     return value
-
-
-def _kind(value: Any) -> Kind:
-    if isinstance(value, Tensor):
-        return TENSOR_KINDS[value.dtype][value.dim() > 0]
-    return NUMBER_KINDS[_SYMBOLIC.get(type(value), type(value))]
 
 
 def _check_joins(operation: str, argument: str, tensor: Tensor, others: Sequence[Tensor]) -> None:
@@ -110,7 +104,8 @@ class Operator:
         self._checked(tensors[0], tensors[1:])
         for position, name in enumerate(self.defaults, 1):
             _check_joins(self.name, name, tensors[position], tensors[:position])
-        return one_step(self.name, [_kind(tensor) for tensor in tensors], torch.get_default_dtype()), tensors, ()
+        kinds = [TENSOR_KINDS[tensor.dtype][tensor.dim() > 0] for tensor in tensors]
+        return one_step(self.name, kinds, torch.get_default_dtype()), tensors, ()
 
     def _inplace_overload(self, x: Tensor, *parameters: Any) -> Tensor:
         return self._write(x, self._completed(parameters), x, inplace=True)
@@ -198,15 +193,20 @@ def _dispatch(on_numbers: OpOverload, on_tensors: OpOverload, x: Tensor, paramet
     if count in (0, len(parameters)):
         return (on_tensors if count else on_numbers)(x, *parameters)
     # A number beside a tensor becomes one, in the type of the computation. That must not widen the result.
-    dtype = _promoted([x, *parameters])
-    tensors = [p if isinstance(p, Tensor) else as_tensor(p, computed_in(dtype), x.device) for p in parameters]
-    y = on_tensors(x, *tensors)
-    is_widened = y is not x and y.dtype == _promoted([x, *tensors]) != dtype
-    return y.to(dtype) if is_widened else y
+    floats = [tensor for tensor in _tensors_among([x, *parameters]) if tensor.is_floating_point()]
+    dtypes = {tensor.dtype for tensor in floats}
+    wide = computed_in(floats[0].dtype if floats else torch.get_default_dtype())
+    y = on_tensors(
+        x, *[_as_tensor(p, torch.float64 if torch.float64 in dtypes else wide, x.device) for p in parameters]
+    )
+    is_widened = y is not x and len(dtypes) == 1 and not any(tensor.dim() for tensor in floats)
+    return y.to(floats[0].dtype) if is_widened else y
 
 
-def _promoted(operands: Sequence[Any]) -> torch.dtype:
-    return promote([_kind(operand) for operand in operands], torch.get_default_dtype())
+def _as_tensor(parameter: Any, floating: torch.dtype, device: torch.device) -> Tensor:
+    if isinstance(parameter, Tensor):
+        return parameter
+    return as_tensor(parameter, floating if isinstance(parameter, float | torch.SymFloat) else torch.int64, device)
 
 
 OPERATORS: dict[str, Operator] = {}

@@ -1,0 +1,192 @@
+"""The elementwise modules of `nv.nn`."""
+
+import copy
+import inspect
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+import torch_nvops as nv
+
+from .operators import BY_NAME
+from .subjects import with_gradients
+
+DROP_INS = {
+    "ReLU": (),
+    "ReLU6": (),
+    "LeakyReLU": (0.3,),
+    "PReLU": (4, -0.2),
+    "ELU": (0.7,),
+    "SELU": (),
+    "Sigmoid": (),
+    "Tanh": (),
+    "Softsign": (),
+    "Softplus": (2.0, 3.0),
+    "Hardtanh": (-0.5, 3),
+    "Hardsigmoid": (),
+    "Hardswish": (),
+    "GELU": ("tanh",),
+    "SiLU": (),
+    "Mish": (),
+    "GLU": (1,),
+}
+WITH_INPLACE = [name for name in DROP_INS if "inplace" in inspect.signature(getattr(torch.nn, name)).parameters]
+
+
+def with_kinks(device="cpu"):
+    kinks = torch.tensor([-3, -1, -0.5, 0, 1, 1.5, 3, 6], dtype=torch.float64)
+    return torch.cat([kinks, 3 * torch.randn(40, dtype=torch.float64)]).view(2, 4, 6).to(device).requires_grad_()
+
+
+def outcome(module, x):
+    return with_gradients(lambda x, *_: module(x * 1), x, *module.to(x).parameters())
+
+
+def assert_same(actual, expected):
+    assert_close(actual, expected, rtol=1e-7, atol=1e-7)  # torch's Hardsigmoid takes its slope from float32
+
+
+@pytest.mark.parametrize("name", DROP_INS)
+def test_a_drop_in_means_what_torchs_class_does(name, device):
+    x = with_kinks(device)
+    for arguments in {(), DROP_INS[name]}:
+        ours, torchs = getattr(nv.nn, name)(*arguments), getattr(torch.nn, name)(*arguments)
+        assert isinstance(ours, type(torchs)) and repr(ours) == repr(torchs)
+        assert_close(ours.state_dict(), torchs.state_dict())
+        assert_same(outcome(ours, x), outcome(torchs, x))
+
+
+@pytest.mark.parametrize("name", WITH_INPLACE)
+def test_a_drop_in_in_place(name):
+    ours, x = getattr(nv.nn, name)(*DROP_INS[name], inplace=True), with_kinks()
+    assert ours(y := x * 1) is y
+    assert_same(outcome(ours, x), outcome(getattr(torch.nn, name)(*DROP_INS[name]), x))
+
+
+@pytest.mark.parametrize("name", DROP_INS)
+def test_a_drop_in_keeps_the_type_and_the_layout(name):
+    x = torch.randn(2, 4, 3, 2).bfloat16().contiguous(memory_format=torch.channels_last)
+    ours, torchs = (getattr(layers, name)(*DROP_INS[name]).bfloat16() for layers in (nv.nn, torch.nn))
+    assert_close(ours(x), torchs(x), check_stride=True)
+    assert_close(ours(x[:0]), torchs(x[:0]))
+
+
+@pytest.mark.parametrize("name", ["ReLU", "ReLU6", "Hardtanh", "Sigmoid", "Tanh", "Softsign"])
+def test_a_drop_in_on_integers(name):
+    x = torch.arange(-8, 8)
+    assert_close(getattr(nv.nn, name)(*DROP_INS[name])(x), getattr(torch.nn, name)(*DROP_INS[name])(x))
+
+
+@pytest.mark.parametrize("shape", [(), (5,), (3, 1), (0, 1, 2)])
+def test_prelu_of_any_rank(shape):
+    x = torch.randn(shape, dtype=torch.float64, requires_grad=True)
+    assert_same(outcome(nv.nn.PReLU(), x), outcome(torch.nn.PReLU(), x))
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "parameters"),
+    [
+        (nv.nn.Activation("kSELU", 2, 3), "selu", {"alpha": 2, "beta": 3}),
+        (nv.nn.Activation(nv.ActivationType.HARD_SIGMOID, beta=0.25), "hard_sigmoid", {"alpha": 0.2, "beta": 0.25}),
+        (nv.nn.Activation("mish"), "mish", {}),
+        (nv.nn.Unary(6), "sin", {}),
+        (nv.nn.Clip(-1, 2), "clip", {"alpha": -1, "beta": 2}),
+        (nv.nn.ScaledTanh(2, 3), "scaled_tanh", {"alpha": 2, "beta": 3}),
+        (nv.nn.ThresholdedReLU(), "thresholded_relu", {"alpha": 1}),
+        (nv.nn.LeakyReLUMax(), "leaky_relu_max", {"alpha": 0.2}),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_layers(module, name, parameters):
+    x, op = with_kinks(), BY_NAME[name]
+    assert_close(module(x), op.reference(x, **parameters))
+    assert_close(nv.fuse(module)(x), op.reference(x, **parameters))
+    assert not module.state_dict()
+    changed, doubled = copy.deepcopy(module), {argument: 2 * value for argument, value in parameters.items()}
+    for argument, value in doubled.items():
+        setattr(changed, argument, value)
+    assert_close(changed(x), op.reference(x, **doubled))
+
+
+def test_op_can_be_read_and_set():
+    x, activation, unary = torch.randn(5), nv.nn.Activation("LeakyRelu", 0.5), nv.nn.Unary("logical_not")
+    assert activation.op is nv.ActivationType.LEAKY_RELU and unary.op is nv.UnaryOperation.NOT
+    assert (repr(activation), repr(unary)) == ("Activation(op=LEAKY_RELU, alpha=0.5)", "Unary(op=NOT)")
+    activation.op, unary.op = "kELU", 0
+    assert activation.op is nv.ActivationType.ELU and unary.op is nv.UnaryOperation.EXP
+    assert_close((activation(x), unary(x)), (F.elu(x, 0.5), x.exp()))
+    with pytest.raises(ValueError, match="Activation: op must be one of"):
+        activation.op = "exp"
+
+
+def test_a_layers_parameter_can_be_learned():
+    x, layer = with_kinks(), nv.nn.LeakyReLUMax(torch.nn.Parameter(torch.tensor([0.25])))
+    assert list(layer.state_dict()) == ["alpha"]
+    assert_same(outcome(layer, x), outcome(torch.nn.PReLU(), x))
+
+
+@pytest.mark.parametrize(
+    ("module", "activation"),
+    [
+        (nv.nn.SwiGLU(), F.silu),
+        (nv.nn.SwiGLU(dim=1), F.silu),
+        (nv.nn.GeGLU(), F.gelu),
+        (nv.nn.GeGLU("tanh", 0), lambda x: F.gelu(x, approximate="tanh")),
+    ],
+    ids=lambda each: repr(each) if isinstance(each, torch.nn.Module) else "",
+)
+def test_gated_layers_gate_with_the_first_half(module, activation, device):
+    def plain(x):
+        gate, up = x.chunk(2, module.dim)
+        return activation(gate) * up
+
+    x = with_kinks(device)
+    assert_close(with_gradients(module, x), with_gradients(plain, x))
+    assert_close(module(*x.chunk(2, module.dim)), plain(x))
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda x: nv.nn.Activation("exp"), ValueError, "Activation: op must be one of"),
+        (lambda x: nv.nn.Unary(nv.ActivationType.RELU), ValueError, "Unary: op must be one of"),
+        (lambda x: nv.nn.GeGLU("fast"), ValueError, "GeGLU: approximate must be"),
+        (lambda x: nv.nn.SwiGLU()(x), ValueError, "SwiGLU: the input's size along dim -1 must be even"),
+        (lambda x: nv.nn.SwiGLU(2)(x), IndexError, r"SwiGLU: dim must be in \[-2, 1\], not 2"),
+        (lambda x: nv.nn.GeGLU()([1, 2]), TypeError, "GeGLU: input must be a tensor"),
+        (lambda x: nv.nn.GLU()(x), RuntimeError, "GLU: the input's size along dim -1 must be even"),
+        (lambda x: nv.nn.PReLU(2)(x), RuntimeError, "prelu: weight must hold 1 or 3 values"),
+        (lambda x: nv.nn.ReLU6()(1.0), TypeError, "x must be a tensor"),
+    ],
+)
+def test_errors(call, error, message):
+    with pytest.raises(error, match=message):
+        call(torch.ones(2, 3))
+
+
+def test_a_model_of_drop_ins_can_be_traced_by_fx():
+    def model(layers):
+        return torch.nn.Sequential(*[getattr(layers, name)(*arguments) for name, arguments in DROP_INS.items()])
+
+    x = with_kinks()
+    assert_same(outcome(torch.fx.symbolic_trace(model(nv.nn)), x), outcome(model(torch.nn), x))
+
+
+def test_training_follows_the_same_path_as_with_torchs_modules(device):
+    def trained(layers):
+        torch.manual_seed(0)
+        first, second = torch.nn.Linear(4, 16), torch.nn.Linear(8, 1)
+        model = torch.nn.Sequential(
+            first, layers.ReLU(inplace=True), layers.GLU(), layers.PReLU(), second, layers.ELU()
+        )
+        x = torch.randn(2, 8, 4, dtype=torch.float64).to(device)
+        optimiser = torch.optim.SGD(model.to(x).parameters(), 0.1)
+        for _ in range(5):
+            optimiser.zero_grad()
+            F.mse_loss(model(x), x[..., :1].sin()).backward()
+            optimiser.step()
+        return model.state_dict()
+
+    assert_close(trained(nv.nn), trained(torch.nn))
