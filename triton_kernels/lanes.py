@@ -4,12 +4,17 @@ import triton
 import triton.language as tl
 
 
+@triton.constexpr_function
+def log2_ceiling(n: int) -> int:
+    return (n - 1).bit_length()
+
+
 @triton.jit
 def joined(columns: tl.tuple) -> tl.tensor:
     """The tile that has these columns. Their number is a power of two."""
     GROUPS: tl.constexpr = columns[0].shape[0]
     LANES: tl.constexpr = len(columns)
-    for _ in tl.static_range(LANES.value.bit_length() - 1):
+    for _ in tl.static_range(log2_ceiling(LANES)):
         pairs = ()
         for i in tl.static_range(len(columns) // 2):
             pairs = pairs + (tl.join(columns[i], columns[i + len(columns) // 2]),)
@@ -22,7 +27,7 @@ def columns_of(tile: tl.tensor) -> tl.tuple:
     GROUPS: tl.constexpr = tile.shape[0]
     LANES: tl.constexpr = tile.shape[1]
     parts = (tile,)
-    for _ in tl.static_range(LANES.value.bit_length() - 1):
+    for _ in tl.static_range(log2_ceiling(LANES)):
         evens, odds = (), ()
         for i in tl.static_range(len(parts)):
             even, odd = tl.split(tl.reshape(parts[i], (GROUPS, LANES // len(parts) // 2, 2)))

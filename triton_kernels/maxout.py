@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from .indexing import offset_of, unravel
-from .lanes import columns_of, joined
+from .lanes import columns_of, joined, log2_ceiling
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Maxout:
 @triton.jit
 def aligned(offset: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
     """Changes nothing, but shows the compiler that the offset is a multiple of LANES."""
-    return (offset >> (LANES.value.bit_length() - 1)) * LANES
+    return (offset >> log2_ceiling(LANES)) * LANES
 
 
 @triton.jit
@@ -110,7 +110,7 @@ def route_interleaved(
     x: tl.tensor, grad: tl.tensor, winner: tl.tensor, first: tl.tensor, count: tl.tensor, K: tl.constexpr
 ) -> None:
     """Neighbouring threads write neighbouring bytes, since memory takes half-written sectors slowly."""
-    PADDED: tl.constexpr = 1 << (K.pieces - 1).bit_length()
+    PADDED: tl.constexpr = 1 << log2_ceiling(K.pieces)
     grads, winners, values = columns_of(grad), columns_of(winner), ()
     for i in tl.static_range(K.lanes * PADDED):
         if i < K.lanes * K.pieces:

@@ -112,7 +112,7 @@ def prepare_random(task: RandomTask) -> RandomRunner:
         limits = None if task.normal else [each.item() for each in bounds(alpha, beta, out.dtype)]
         for box in _blocks(out.shape):
             start = task.start + sum(s.start * stride for s, stride in zip(box, task.index_strides, strict=True))
-            part = out[box]
+            part = out.detach()[box]
             values = _noise(task, seed, start, part.shape).mul_(scale).add_(offset)
             part.copy_(values.clamp_(*limits) if limits else values)
 

@@ -2,7 +2,6 @@
 
 import math
 import numbers
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +20,7 @@ class Fill(NamedTuple):
     shape: tuple[int, ...]
     alpha: Any  # a number, which is an int exactly if `dtype` is an integer type; or a tensor of one element
     beta: Any  # the same; or, for linspace, a tuple or a 1-D tensor with a step for each dimension
-    seed: int | None  # signed
+    seed: int | Tensor | None  # signed; a tensor only where the ranks of a DTensor have agreed on it
     generator: torch.Generator | None
     dtype: torch.dtype
     device: torch.device
@@ -62,7 +61,7 @@ def _as_int(value: Any) -> Any:
 
 def checked_shape(operation: str, shape: Any) -> tuple[int, ...]:
     sizes = shape.tolist() if isinstance(shape, Tensor) and shape.dim() == 1 and shape.dtype in INTEGERS else shape
-    if not isinstance(sizes, tuple | list | Sequence) or not all(_is_integer(size) for size in sizes):
+    if not isinstance(sizes, (tuple, list, range)) or not all(_is_integer(size) for size in sizes):
         raise TypeError(f"{operation}: shape must be a sequence of ints or a 1-D integer tensor, not {shape!r}")
     sizes = tuple([_as_int(size) for size in sizes])
     if not torch.compiler.is_dynamo_compiling() and any(type(size) is int and size < 0 for size in sizes):
@@ -86,6 +85,8 @@ def _converted(operation: str, argument: str, value: Any, dtype: torch.dtype) ->
             raise TypeError(f"{operation}: {argument} must be an integer tensor for {dtype}, not a {value.dtype} one")
         return value
     if dtype.is_floating_point:
+        if not torch.compiler.is_dynamo_compiling() and type(value) is int and abs(value) > _LARGEST[torch.float64]:
+            raise ValueError(f"{operation}: {argument} must fit in torch.float64, but has {value.bit_length()} bits")
         return torch.sym_float(value)
     if not _is_integer(value) and value % 1 != 0:
         raise ValueError(f"{operation}: {argument} must be a whole number for {dtype}, not {value}")
@@ -137,7 +138,8 @@ def _device(device: Any, alpha: Any, beta: Any) -> torch.device:
     for parameter in (alpha, beta):
         if isinstance(parameter, Tensor) and not parameter.is_cpu:
             return parameter.device
-    return torch.get_default_device()
+    # Dynamo cannot trace the question, and export would keep the empty tensor in its graph.
+    return torch.empty(0).device if torch.compiler.is_dynamo_compiling() else torch.get_default_device()
 
 
 def _check_values(operation: str, fill: Fill) -> None:

@@ -59,6 +59,7 @@ def _dispatch(name: str, first: Any, fill: Fill, **place: Any) -> Tensor:
 def create(fill: Fill) -> Tensor:
     if _is_direct(fill) and not is_watched():
         return write(fill, fill.empty())
+    load_sharding_rules(fill.tensors())
     return _dispatch(fill.name, fill.shape, fill, dtype=fill.dtype, device=fill.device)
 
 
@@ -68,20 +69,21 @@ def _checked_overwrite(
     check_tensor(operation, "tensor", tensor)
     if tensor.dtype not in FLOATS:
         raise TypeError(f"{operation}: tensor must be a floating-point tensor, not a {tensor.dtype} one")
+    if not is_compiling() and tensor.is_inference() and not torch.is_inference_mode_enabled():
+        raise RuntimeError(f"{operation}: tensor is an inference tensor, which only inference mode may overwrite")
     name = UNIFORM if operation == "uniform_" else NORMAL
     return checked(operation, name, tensor.shape, alpha, beta, seed, generator, tensor.dtype, tensor.device)
 
 
 def _overwrite(tensor: Tensor, fill: Fill) -> Tensor:
     if load_sharding_rules((tensor,)):
-        from .._sharded.fill import fill_sharded
+        from .._sharded.fill import overwrite_sharded
 
-        fill_sharded(fill.name, tensor, fill.alpha, fill.beta, fill.seed, fill.generator)
-        return tensor
+        return overwrite_sharded(tensor, fill)
     is_plain = _is_direct(fill) and is_writable(tensor) and not needs_of((tensor,))
     if not is_plain or any(overlap(tensor, each) for each in fill.tensors()):
         return tensor.copy_(create(fill))
-    write(fill, tensor.detach() if tensor.requires_grad else tensor)
+    write(fill, tensor)
     torch.autograd.graph.increment_version(tensor)
     return tensor
 
@@ -94,15 +96,14 @@ def overwrite(operation: str, tensor: Tensor, *arguments: Any) -> Tensor:
     return _overwrite(tensor, fill)
 
 
-def _lowered(fill: Fill) -> Tensor:
+def lowered(fill: Fill) -> Tensor:
     """The fill in operations that can be differentiated, batched and compiled, with no number baked in."""
     alpha, beta = (_as_tensor(each, fill).to(fill.device, exact_type(fill.dtype)) for each in (fill.alpha, fill.beta))
     if fill.name == LINSPACE:
         sizes = fill.shape if beta.numel() > 1 else (math.prod(fill.shape),)
         return linspace(alpha.reshape(()), beta.reshape(-1), [(0, n) for n in sizes]).view(fill.shape).to(fill.dtype)
-    seed = (
-        draw_seed(fill.device, fill.generator) if fill.seed is None else as_tensor(fill.seed, torch.int64, fill.device)
-    )
+    seed = draw_seed(fill.device, fill.generator) if fill.seed is None else fill.seed
+    seed = seed if isinstance(seed, Tensor) else as_tensor(seed, torch.int64, fill.device)
     return SEEDED(seed, alpha.reshape(()), beta.reshape(()), fill.name, fill.shape, fill.dtype, fill.dtype)
 
 
@@ -123,13 +124,17 @@ def _define_factory(name: str, overload: str) -> None:
         if is_exporting():  # the graph keeps the public operator, which is differentiated when the graph runs
             return below_autograd(op, *args, **kwargs)()
         fill = _given(name, name, *args, **kwargs)
-        return write(fill, fill.empty()) if _is_direct(fill) else _lowered(fill)
+        if load_sharding_rules(fill.tensors()):
+            from .._sharded.fill import create_sharded
+
+            return create_sharded(fill)
+        return write(fill, fill.empty()) if _is_direct(fill) else lowered(fill)
 
     LIBRARY.impl(op.name(), taking_arguments(lambda fill: write(fill, fill.empty())), "CompositeExplicitAutograd")
     LIBRARY.impl(op.name(), with_autograd, "Autograd")
-    LIBRARY.impl(op.name(), taking_arguments(_lowered), "FuncTorchVmapMode")  # a factory has no batched argument
+    LIBRARY.impl(op.name(), taking_arguments(lowered), "FuncTorchVmapMode")  # a factory has no batched argument
     torch.library.register_fake(op.name(), taking_arguments(Fill.empty), lib=LIBRARY)
-    step_aside(op, taking_arguments(_lowered))
+    step_aside(op, taking_arguments(lowered))
 
 
 def _by_enum(shape: Any, op: int, *parameters: Any, **named: Any) -> Tensor:

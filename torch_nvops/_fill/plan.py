@@ -30,13 +30,12 @@ def _back_end(device: torch.device, forced: str | None) -> Any:
 def _random_plan(
     name: str,
     forced: str | None,
-    dtype: torch.dtype,
     drawn_as: torch.dtype,
     at: Geometry,
     part: Part | None,
     *sources: torch.dtype | None,
 ) -> RandomRunner:
-    shape, strides, aligned, device = at
+    dtype, shape, strides, aligned, device = at
     indices = dense(part[0] if part else shape)
     start = sum(offset * stride for offset, stride in zip(part[1], indices, strict=True)) if part else 0
     out = Buffer(dtype, tuple(shape), strides, aligned)
@@ -62,7 +61,7 @@ def write_random(
     """The numbers come from the stream of the type `drawn_as`. Only gradients ask for another than `out`'s own."""
     if out.numel() and not out.is_meta:
         values, sources = zip(_beside(out, alpha), _beside(out, beta), _beside(out, seed), strict=True)
-        _random_plan(name, forced_backend(), out.dtype, drawn_as, geometry(out), part, *sources)(out, *values)
+        _random_plan(name, forced_backend(), drawn_as, geometry(out), part, *sources)(out, *values)
 
 
 def write(fill: Fill, out: Tensor) -> Tensor:
@@ -86,5 +85,5 @@ def fill_shard(
     """Give `local` the values that a random fill of `shape` has from `offsets` on, and compute no others."""
     alpha, beta = (each if isinstance(each, Tensor) else float(each) for each in (alpha, beta))
     seed = seed if isinstance(seed, Tensor) else signed(seed)
-    write_random(name, local.detach(), alpha, beta, seed, local.dtype, (tuple(shape), tuple(offsets)))
+    write_random(name, local, alpha, beta, seed, local.dtype, (tuple(shape), tuple(offsets)))
     torch.autograd.graph.increment_version(local)

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
+from torch.overrides import handle_torch_function
 
 from .._backends.eager_maxout import Groups, largest
 from .._dispatch.destination import check_out, is_writable, overlap
 from .._dispatch.library import LIBRARY, define, define_composite, step_aside
 from .._dispatch.sharding import load_sharding_rules
-from .._internals import below_autograd, is_direct, is_watched
+from .._internals import below_autograd, is_direct, is_stand_in, is_watched
 from .._program.dtypes import check_tensor
 from .autograd import run_directly, run_dispatched
 from .plan import plan_for
@@ -26,6 +27,8 @@ def maxout(x: Tensor, pieces: int, dim: int = -1, grouping: str = "adjacent", *,
     >>> nv.maxout(x, 2), nv.maxout(x, 2, grouping="strided")
     (tensor([2., 4.]), tensor([4., 3.]))
     """
+    if not is_compiling() and is_stand_in(x):
+        return handle_torch_function(maxout, (x,), x, pieces, dim, grouping, out=out)
     groups = _groups(x, pieces, dim, grouping)
     if out is not None:
         return _write(groups, x, out)
@@ -85,7 +88,7 @@ def _with_autograd(x: Tensor, *arguments: Any) -> Tensor:
     if load_sharding_rules((x,)):  # turn to the shards above autograd, which then keeps one byte there too
         from .._sharded.maxout import maxout_sharded
 
-        return maxout_sharded(x, groups.pieces, groups.dim, groups.grouping)
+        return maxout_sharded(groups, x)
     return run_dispatched(groups, x, below_autograd(_MAXOUT, x, *arguments))
 
 

@@ -2,7 +2,6 @@
 
 from functools import lru_cache
 
-import torch
 from torch import Tensor
 
 from .._backends import eager_maxout, forced_backend, uses_triton
@@ -12,15 +11,12 @@ from .._backends.task import Buffer
 from .._dispatch.plan import Geometry, geometry
 
 
-def _buffer(dtype: torch.dtype, at: Geometry) -> Buffer:
-    return Buffer(dtype, tuple(at[0]), at[1], at[2])
-
-
 class Plan:
-    def __init__(self, groups: Groups, forced: str | None, dtype: torch.dtype, at: Geometry) -> None:
-        self._groups, self._x, self._device = groups, _buffer(dtype, at), at[3]
+    def __init__(self, groups: Groups, forced: str | None, at: Geometry) -> None:
+        self._groups, self._x, self._device = groups, Buffer(*at[:4]), at[4]
         self._triton = uses_triton(self._device, forced)
-        shape, whole = groups.result_shape(self._x.shape), self._x.shape
+        dtype, whole = self._x.dtype, tuple(self._x.shape)
+        shape = groups.result_shape(whole)
         self._result = Buffer(dtype, shape, result_strides(shape, [(shape, self._x.strides)]))
         self._winners = self._result._replace(dtype=groups.winner_type)
         self._gradient = Buffer(dtype, whole, dense(whole, memory_order(result_strides(whole, [self._x[1:3]]))))
@@ -36,12 +32,16 @@ class Plan:
         return triton_maxout.prepare(self._groups, operands, self._device, backward)
 
     def _plan_forward(self, out: Geometry | None, with_winners: bool) -> Runner:
-        result = _buffer(self._x.dtype, out) if out else self._result
+        result = Buffer(*out[:4]) if out else self._result
         return self._prepare(self._x, result, *[self._winners] * with_winners, backward=False)
 
     def _plan_backward(self, grad: Geometry, winners: Geometry) -> Runner:
-        given = _buffer(self._x.dtype, grad), _buffer(self._winners.dtype, winners)
-        return self._prepare(self._gradient, *given, backward=True)
+        if (winners[1], winners[4]) != (self._winners.shape, self._device):  # the kernel would read past them
+            raise RuntimeError(
+                f"maxout: a tensor saved for backward had shape {self._winners.shape} on {self._device}, "
+                f"but came back with shape {tuple(winners[1])} on {winners[4]}"
+            )
+        return self._prepare(self._gradient, Buffer(*grad[:4]), Buffer(*winners[:4]), backward=True)
 
     def forward(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         result = self._result.allocate(self._device) if out is None else out
@@ -63,4 +63,4 @@ _cached_plan = lru_cache(maxsize=1024)(Plan)
 
 
 def plan_for(groups: Groups, x: Tensor) -> Plan:
-    return _cached_plan(groups, forced_backend(), x.dtype, geometry(x))
+    return _cached_plan(groups, forced_backend(), geometry(x))
