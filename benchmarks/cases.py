@@ -16,6 +16,10 @@ DROPPED = 0.1
 _IMAGE = (256, 32, 32)
 
 
+def normal(shape: Shape, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.randn(shape, device=device).to(dtype)  # drawn in bfloat16 on the CPU, about 1 in 200 would be 0
+
+
 def _same(shape: Shape) -> list[Shape]:
     return [shape]
 
@@ -62,7 +66,7 @@ class Case:
         return self.tensors[self.ways.index(way)] * dtype.itemsize + self.extra_bytes
 
     def inputs(self, shape: Shape, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
-        tensors = [self.into_domain(torch.randn(each, dtype=dtype, device=device)) for each in self.shapes(shape)]
+        tensors = [self.into_domain(normal(each, dtype, device)) for each in self.shapes(shape)]
         return [tensor.requires_grad_("backward" in self.ways) for tensor in tensors]
 
 

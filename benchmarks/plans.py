@@ -6,5 +6,6 @@ from torch_nvops._maxout import plan as maxout
 
 
 def forget_plans() -> None:
-    for cache in (pointwise._cached_plan, maxout._cached_plan, fill._random_plan, fill._linspace_plan):
+    pointwise.forget_plans()
+    for cache in (maxout._cached_plan, fill._random_plan, fill._linspace_plan):
         cache.cache_clear()

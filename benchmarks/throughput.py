@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .cases import CASES, FILLS, FUSED, MAXOUTS, OPERATORS, Case, matrix
+from .cases import CASES, FILLS, FUSED, MAXOUTS, OPERATORS, Case, matrix, normal
 from .contenders import check, has_liger, implementation, kept_for_backward, phases
 from .jobs import Job, Row, failure
 from .settings import Settings, name_of
@@ -20,7 +20,7 @@ def _data(case: Case, dtype: torch.dtype, settings: Settings) -> tuple[list[Tens
     shape = matrix(settings.size, dtype)
     inputs = case.inputs(shape, dtype, settings.device)
     shape = inputs[0].shape if inputs[0].numel() == math.prod(shape) else shape
-    return inputs, torch.randn(shape, dtype=dtype, device=settings.device)
+    return inputs, normal(shape, dtype, settings.device)
 
 
 def warm(name: str, dtype: torch.dtype, contenders: Sequence[str], settings: Settings) -> None:
