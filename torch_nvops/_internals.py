@@ -32,13 +32,13 @@ def _bits(*names: str) -> int:
 # Modes, transforms and tracers add a key to the thread; wrappers, lazy negation and other layouts, to the tensor.
 _UNUSUAL_THREAD = ~_bits("BackendSelect", "ADInplaceOrView")
 _UNUSUAL_TENSOR = ~_bits("CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView")
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def are_plain(tensors: Iterable[Any]) -> bool:
     """Whether these are ordinary CPU or GPU tensors, whose memory a kernel may read as it stands."""
     for tensor in tensors:
-        if type(tensor) not in _PLAIN_TYPES or _keys_of(tensor).raw_repr() & _UNUSUAL_TENSOR:
+        if type(tensor) not in PLAIN_TYPES or _keys_of(tensor).raw_repr() & _UNUSUAL_TENSOR:
             return False
     return True
 
@@ -46,6 +46,18 @@ def are_plain(tensors: Iterable[Any]) -> bool:
 def is_direct(tensors: Iterable[Any]) -> bool:
     """Whether nothing but backward-mode autograd stands between a call on these tensors and its kernel."""
     return not _thread_keys().raw_repr() & _UNUSUAL_THREAD and forward_ad._current_level < 0 and are_plain(tensors)
+
+
+def matcher(tensors: Iterable[Tensor]) -> Callable[..., bool]:
+    """Tests, in one C++ call, for distinct tensors with these types, geometry, dispatch keys and `requires_grad`.
+
+    The thread's own keys count too: a mode, a transform or autocast that has begun or ended since fails the test.
+    """
+    return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def may_have_tangents() -> bool:
+    return forward_ad._current_level >= 0
 
 
 def is_watched() -> bool:

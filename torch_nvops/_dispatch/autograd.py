@@ -5,7 +5,6 @@ compiler's trace) evaluates the same derived code with torch operations, which t
 """
 
 from collections.abc import Callable, Sequence
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -26,7 +25,7 @@ from .._internals import (
 )
 from .._program.derivatives import Gradient, tangent_code
 from .._program.program import Program
-from .plan import Plan, geometry, plan_for
+from .plan import Plan, direct_plan, geometry, needs_of, plan_for
 from .sharding import load_sharding_rules, run_sharded
 
 
@@ -87,7 +86,10 @@ def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         if value.shape != given[0].shape:  # a constant
             value = value + torch.zeros_like(given[0], dtype=value.dtype)
         value = value.sum_to_size(shapes[slot])  # autograd casts it to the input's type
-        results[slot] = value + saved[-1].sum() if gradient.bit_count and torch.is_grad_enabled() else value
+        if torch.is_grad_enabled() and saved and (gradient.bit_count or not value.requires_grad):
+            tie = saved[-1] if gradient.bit_count or tensors[slot] is None else tensors[slot]
+            value = value + tie.expand(0, *tie.shape).sum()  # the derivative of a step is zero, not an error
+        results[slot] = value
     return None, *results
 
 
@@ -151,20 +153,12 @@ class DispatchedPointwise(torch.autograd.Function):
         return (*results, _anchor(values[0])) if gradient.bit_count else tuple(results)
 
 
-_requires_grad = attrgetter("requires_grad")
 _apply_direct, _apply_dispatched = applier(Pointwise), applier(DispatchedPointwise)
 
 
-def needs_of(tensors: Sequence[Tensor]) -> tuple[bool, ...] | None:
-    needs = tuple(map(_requires_grad, tensors))
-    return needs if True in needs and torch.is_grad_enabled() and not torch.is_inference_mode_enabled() else None
-
-
-def run_directly(program: Program, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> Sequence[Tensor]:
+def run_directly(plan: Plan, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> Sequence[Tensor]:
     """The program's results, perhaps with more after them."""
-    needs = needs_of(tensors)
-    plan = plan_for(program, tensors, needs)
-    return _apply_direct((plan, numbers, None), *tensors) if needs else plan.forward(tensors, numbers)
+    return _apply_direct((plan, numbers, None), *tensors) if plan.gradient else plan.forward(tensors, numbers)
 
 
 def run_into(program: Program, tensors: Sequence[Tensor], numbers: Sequence[Any], out: Tensor) -> None:
@@ -182,8 +176,8 @@ def run_dispatched(
     program: Program, tensors: Sequence[Tensor], numbers: Sequence[Any], op: OpOverload, args: Sequence[Any]
 ) -> Sequence[Tensor]:
     """The same from the Autograd key of `op`, which was called with `args`."""
-    if is_direct(tensors):
-        return run_directly(program, tensors, numbers)
+    if plan := direct_plan(program, tensors):
+        return run_directly(plan, tensors, numbers)
     if load_sharding_rules(tensors):
         return run_sharded(program, tensors, numbers)
     needs = needs_of(tensors) or (False,) * len(tensors)

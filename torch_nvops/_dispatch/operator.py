@@ -1,7 +1,6 @@
 """An activation or a unary operation: its registered forms, and the way from `nv.NAME` to a kernel."""
 
 import inspect
-import numbers
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -11,20 +10,17 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.overrides import handle_torch_function
 
-from .._backends.evaluation import as_tensor
 from .._fusion.trace import Proxy, record
-from .._internals import OpOverload, is_direct, is_stand_in, is_transforming, is_view, is_watched
-from .._program.dtypes import NUMBER_KINDS, TENSOR_KINDS, check_dtype, check_tensor, computed_in
+from .._internals import PLAIN_TYPES, OpOverload, is_direct, is_stand_in, is_transforming, is_view, is_watched
+from .._program.dtypes import NUMBER_KINDS, TENSOR_KINDS, check_dtype, check_tensor
 from .._program.program import Program, one_step
 from .._program.steps import WIDENED_BY_AUTOCAST
-from .autograd import needs_of, run_directly, run_into
+from .autograd import run_directly, run_into
 from .destination import check_in_place, check_out, is_writable, overlap
 from .library import LIBRARY, Call, define_composite, define_pointwise
+from .parameters import SYMBOLIC, check_joins, checked_number, dispatch, tensors_among
+from .parameters import Parameter as Parameter
 from .plan import plan_for
-from .sharding import load_sharding_rules
-
-Parameter = float | Tensor
-_SYMBOLIC = {torch.SymFloat: float, torch.SymInt: int, torch.SymBool: bool}
 
 
 @lru_cache(maxsize=4096)
@@ -34,29 +30,6 @@ def _on_numbers(name: str, dtype: torch.dtype, default: torch.dtype, *types: typ
     if not all(each in NUMBER_KINDS for each in types):
         return None
     return one_step(name, [TENSOR_KINDS[dtype][1], *(NUMBER_KINDS[each] for each in types)], default)
-
-
-def checked_number(operation: str, argument: str, value: Any) -> Any:
-    """A real number as one of Python's own; a tensor as it is."""
-    if isinstance(value, Tensor):
-        check_tensor(operation, argument, value)
-    elif type(value) not in NUMBER_KINDS and type(value) not in _SYMBOLIC:
-        if not isinstance(value, numbers.Real):
-            raise TypeError(f"{operation}: {argument} must be a real number or a tensor, not {type(value).__name__}")
-        return int(value) if isinstance(value, numbers.Integral) else float(value)
-    return value
-
-
-def _check_joins(operation: str, argument: str, tensor: Tensor, others: Sequence[Tensor]) -> None:
-    for other in others:
-        if tensor.device != other.device and all(each.dim() or not each.is_cpu for each in (tensor, other)):
-            raise RuntimeError(f"{operation}: {argument} must be on {other.device}, not on {tensor.device}")
-        for size, other_size in zip(reversed(tensor.shape), reversed(other.shape), strict=False):
-            if size != 1 and other_size != 1 and size != other_size:
-                raise RuntimeError(
-                    f"{operation}: {argument} must broadcast with shape {tuple(other.shape)}, "
-                    f"but has shape {tuple(tensor.shape)}"
-                )
 
 
 class Operator:
@@ -93,7 +66,7 @@ class Operator:
 
     def _call_on_numbers(self, x: Tensor, *parameters: Any) -> Call:
         parameters = self._completed(parameters)
-        types = [_SYMBOLIC.get(type(parameter), type(parameter)) for parameter in parameters]
+        types = [SYMBOLIC.get(type(parameter), type(parameter)) for parameter in parameters]
         program = _on_numbers(self.name, x.dtype, torch.get_default_dtype(), *types)
         if program is None or x.layout != torch.strided or x.is_nested:
             self._checked(x, parameters)
@@ -103,7 +76,7 @@ class Operator:
     def _call_on_tensors(self, *tensors: Tensor) -> Call:
         self._checked(tensors[0], tensors[1:])
         for position, name in enumerate(self.defaults, 1):
-            _check_joins(self.name, name, tensors[position], tensors[:position])
+            check_joins(self.name, name, tensors[position], tensors[:position])
         kinds = [TENSOR_KINDS[tensor.dtype][tensor.dim() > 0] for tensor in tensors]
         return one_step(self.name, kinds, torch.get_default_dtype()), tensors, ()
 
@@ -119,18 +92,18 @@ class Operator:
 
     def spelling(self, x: Tensor, *parameters: Any, **named: Any) -> Tensor:
         """`torch.ops.nvops.NAME` inside a fused function."""
-        return record(
-            self.name, x, *(self.defaults | dict(zip(self.defaults, parameters, strict=False)) | named).values()
-        )
+        given = dict(zip(self.defaults, parameters, strict=False)) | named
+        return record(self.name, x, *(self.defaults | given).values())
 
     def call(self, x: Tensor, parameters: tuple[Any, ...], inplace: bool, out: Tensor | None) -> Tensor:
         """The body of `nv.NAME`."""
         if not is_compiling():
-            if out is None and not inplace and is_direct((x,)):
+            if type(x) in PLAIN_TYPES and out is None and not inplace and not is_watched():
                 program = _on_numbers(self.name, x.dtype, torch.get_default_dtype(), *map(type, parameters))
-                if program and not is_watched() and not (self.widens and torch.is_autocast_enabled("cuda")):
-                    return run_directly(program, (x,), parameters)[0]
-            if Proxy in map(type, (x, *parameters, out)):
+                is_widened = self.widens and torch.is_autocast_enabled("cuda")
+                if program and not is_widened and (plan := direct_plan(program, (x,))):
+                    return run_directly(plan, (x,), parameters)[0]
+            if type(x) is Proxy or Proxy in map(type, (*parameters, out)):
                 if out is not None:
                     raise TypeError(f"fuse: cannot fuse {self.name} with out=")
                 result = record(self.name, x, *parameters)
@@ -140,21 +113,21 @@ class Operator:
                 return handle_torch_function(self.function, (x,), x, **named, inplace=inplace, out=out)
         checked = self._checked(x, parameters)
         if not inplace and out is None:
-            return _dispatch(self.on_numbers, self.on_tensors, x, checked)
+            return dispatch(self.on_numbers, self.on_tensors, x, checked)
         if inplace and (out is not None or self.gives_bool):
             reason = "the result is bool" if self.gives_bool else "out= is given"
             raise ValueError(f"{self.name}: inplace must be False, since {reason}")
         if out is None:
             if is_compiling() or is_watched() or not is_direct((x,)):
-                return _dispatch(self._in_place[0], self._in_place[-1], x, checked)
+                return dispatch(self._in_place[0], self._in_place[-1], x, checked)
             return self._write(x, checked, x, inplace=True)
         check_tensor(self.name, "out", out)
-        if not is_compiling() and is_watched() and not _tensors_among(checked):
+        if not is_compiling() and is_watched() and not tensors_among(checked):
             return self._into_out(x, *checked, out=out)
         return self._write(x, checked, out, inplace=False)
 
     def _write(self, x: Tensor, parameters: Sequence[Any], out: Tensor, inplace: bool) -> Tensor:
-        tensors = [x, *_tensors_among(parameters)]
+        tensors = [x, *tensors_among(parameters)]
         is_read_again = inplace  # x, by backward, after it has been overwritten
         if len(tensors) == 1 and not is_compiling() and is_direct(tensors):
             program, _, numbers = self._call_on_numbers(x, *parameters)
@@ -163,50 +136,20 @@ class Operator:
             needs = needs_of(tensors)
             # A leaf or a view that needs a gradient goes through copy_, which knows which of those may be written.
             guarded = needs and (x.is_leaf or is_view(x))
-            if (
-                program.dtypes[0] == out.dtype
-                and not guarded
-                and is_writable(out)
-                and (out is x or not overlap(x, out))
-            ):
+            fits = program.dtypes[0] == out.dtype and is_writable(out) and (out is x or not overlap(x, out))
+            if fits and not guarded:
                 run_into(program, tensors, numbers, out)
                 return out
             gradient = plan_for(program, tensors, needs).gradient
             is_read_again = bool(gradient and gradient.kept)
         elif not is_transforming():  # under vmap, a tensor does not tell that it needs a gradient
             is_read_again = inplace and needs_of(tensors) is not None
-        result = _dispatch(self.on_numbers, self.on_tensors, x.clone() if is_read_again else x, parameters)
+        result = dispatch(self.on_numbers, self.on_tensors, x.clone() if is_read_again else x, parameters)
         if inplace:
             check_in_place(self.name, x, result)
         else:
             check_out(self.name, out, tensors, result.shape, result.dtype)
         return out.copy_(result)
-
-
-def _tensors_among(parameters: Sequence[Any]) -> list[Tensor]:
-    return [parameter for parameter in parameters if isinstance(parameter, Tensor)]
-
-
-def _dispatch(on_numbers: OpOverload, on_tensors: OpOverload, x: Tensor, parameters: Sequence[Any]) -> Tensor:
-    load_sharding_rules([x, *parameters])
-    count = len(_tensors_among(parameters))
-    if count in (0, len(parameters)):
-        return (on_tensors if count else on_numbers)(x, *parameters)
-    # A number beside a tensor becomes one, in the type of the computation. That must not widen the result.
-    floats = [tensor for tensor in _tensors_among([x, *parameters]) if tensor.is_floating_point()]
-    dtypes = {tensor.dtype for tensor in floats}
-    wide = computed_in(floats[0].dtype if floats else torch.get_default_dtype())
-    y = on_tensors(
-        x, *[_as_tensor(p, torch.float64 if torch.float64 in dtypes else wide, x.device) for p in parameters]
-    )
-    is_widened = y is not x and len(dtypes) == 1 and not any(tensor.dim() for tensor in floats)
-    return y.to(floats[0].dtype) if is_widened else y
-
-
-def _as_tensor(parameter: Any, floating: torch.dtype, device: torch.device) -> Tensor:
-    if isinstance(parameter, Tensor):
-        return parameter
-    return as_tensor(parameter, floating if isinstance(parameter, float | torch.SymFloat) else torch.int64, device)
 
 
 OPERATORS: dict[str, Operator] = {}

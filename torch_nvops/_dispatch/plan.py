@@ -1,8 +1,9 @@
 """Everything about a call that its program and its tensors' geometry decide, worked out once."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from .._backends import eager, forced_backend, uses_triton
 from .._backends.strides import Shape, Strides, broadcast, dense, memory_order, result_strides
 from .._backends.task import Buffer, Runner, Task
+from .._internals import is_direct, matcher, may_have_tangents
 from .._program.derivatives import Gradient
 from .._program.graph import Code, Graph
 from .._program.program import Program
@@ -167,3 +169,38 @@ def plan_for(
     return _cached_plan(
         program, forced_backend(), needs, out if out is None else geometry(out), *map(geometry, tensors)
     )
+
+
+_requires_grad = attrgetter("requires_grad")
+
+
+def needs_of(tensors: Sequence[Tensor]) -> tuple[bool, ...] | None:
+    needs = tuple(map(_requires_grad, tensors))
+    return needs if True in needs and torch.is_grad_enabled() else None
+
+
+@lru_cache(maxsize=1024)
+def _recent_calls(program: Program, forced: str, grad_mode: bool) -> list[tuple[Callable[..., bool], Plan]]:
+    return []
+
+
+def direct_plan(program: Program, tensors: Sequence[Tensor]) -> Plan | None:
+    """The call's plan, if it may take the direct route. A model repeats its calls, so recent ones are tried first."""
+    recent = _recent_calls(program, forced_backend(), torch.is_grad_enabled())
+    for matches, plan in recent:
+        if matches(*tensors) and not may_have_tangents():
+            for tensor in tensors:
+                if tensor.data_ptr() & 15:
+                    return plan_for(program, tensors, needs_of(tensors))
+            return plan
+    if not is_direct(tensors) or len({tensor.device for tensor in tensors}) > 1:
+        return None
+    plan = plan_for(program, tensors, needs_of(tensors))
+    if not any(tensor.data_ptr() & 15 for tensor in tensors):
+        recent[:] = (matcher(tensors), plan), *recent[:15]
+    return plan
+
+
+def forget_plans() -> None:
+    _cached_plan.cache_clear()
+    _recent_calls.cache_clear()

@@ -11,6 +11,7 @@ HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32, torch.float64)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 SUPPORTED = frozenset((*FLOATS, *INTEGERS, torch.bool))
+_PROMOTED = {(a, b): torch.promote_types(a, b) for a in SUPPORTED for b in SUPPORTED}  # tracers would record the call
 
 
 class Weight(IntEnum):
@@ -63,7 +64,7 @@ def promote(kinds: Iterable[Kind], default: torch.dtype) -> torch.dtype:
     result = torch.bool
     for rank, dtype in ranked:
         if rank == best:
-            result = torch.promote_types(result, dtype)
+            result = _PROMOTED[result, dtype]
     return result
 
 
