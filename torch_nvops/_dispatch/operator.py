@@ -20,7 +20,7 @@ from .destination import check_in_place, check_out, is_writable, overlap
 from .library import LIBRARY, Call, define_composite, define_pointwise
 from .parameters import SYMBOLIC, check_joins, checked_number, dispatch, tensors_among
 from .parameters import Parameter as Parameter
-from .plan import plan_for
+from .plan import direct_plan, needs_of, plan_for
 
 
 @lru_cache(maxsize=4096)
