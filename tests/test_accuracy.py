@@ -11,15 +11,22 @@ import torch_nvops as nv
 from torch_nvops._backends.triton_pointwise import TUNING
 
 from .conftest import INTERPRETED
-from .operators import BY_NAME, DIFFERENTIABLE, INF, NAN, PREDICATES, mp, rounded
+from .operators import BY_NAME, DIFFERENTIABLE, INF, NAN, PREDICATES, Operator, mp, rounded
 
 SHORT = [torch.float16, torch.bfloat16]
 FLOATS = [*SHORT, torch.float32, torch.float64]
-SMOOTH = [op for op in DIFFERENTIABLE if not op.piecewise_linear]
+FUSED_ONLY = [
+    Operator("expm1", lambda m, x: m.expm1(x), lambda m, x: m.exp(x), limits=(-1, INF)),
+    Operator("log1p", lambda m, x: m.log1p(x), lambda m, x: 1 / (1 + x), limits=(NAN, INF), domain=(-1, INF)),
+    Operator("rsqrt", lambda m, x: 1 / m.sqrt(x), lambda m, x: -0.5 / m.sqrt(x) ** 3, limits=(NAN, 0), domain=(0, INF)),
+]
+FUNCTIONS = {op: getattr(nv, op.name) for op in DIFFERENTIABLE}
+FUNCTIONS |= {op: nv.fuse(getattr(torch, op.name)) for op in FUSED_ONLY}
+SMOOTH = [op for op in FUNCTIONS if not op.piecewise_linear]
 KEEP_ZERO = ["sin", "tan", "sinh", "tanh", "asin", "atan", "asinh", "atanh", "erf", "softsign", "sqrt", "ceil"]
 CASES = [
     pytest.param(op, parameters, id="-".join([op.name, *(f"{p:g}" for p in parameters.values())]))
-    for op in DIFFERENTIABLE
+    for op in FUNCTIONS
     for parameters in op.parameter_sets
 ]
 
@@ -104,7 +111,7 @@ def assert_accurate(measure, op, parameters, x, result, *, slope):
 def value_and_slope(op, parameters, x):
     """Whole groups of 8, so that on a GPU every test here runs the same two kernels of an operator and a type."""
     padded = F.pad(x, (0, -len(x) % 8)).requires_grad_()
-    y = getattr(nv, op.name)(padded, **parameters)
+    y = FUNCTIONS[op](padded, **parameters)
     return y.detach()[: len(x)], torch.autograd.grad(y, padded, torch.ones_like(y))[0][: len(x)]
 
 
@@ -154,7 +161,7 @@ def test_float32(device, few_blocks, op, parameters):
 def test_16_bit_result_of_an_unrounded_input(triton_device, few_blocks, op, dtype):
     """As in a fused chain, where the cheaper formulas meet every float32."""
     x = wide_sample(op, torch.float32, 2048).to(triton_device)
-    result = nv.fuse(lambda x: getattr(nv, op.name)(x).to(dtype))(x)
+    result = nv.fuse(lambda x: FUNCTIONS[op](x).to(dtype))(x)
     assert_accurate(errors_against_float64, op, op.parameters, x, result, slope=False)
 
 
@@ -168,7 +175,7 @@ def test_against_mpmath(device, op, parameters, dtype):
 @pytest.mark.parametrize(("op", "parameters"), CASES)
 def test_slope_through_torch_func(device, op, parameters):
     x = wide_sample(op, torch.float32, 128).to(device)
-    slope = torch.func.grad(lambda x: getattr(nv, op.name)(x, **parameters).sum())(x)
+    slope = torch.func.grad(lambda x: FUNCTIONS[op](x, **parameters).sum())(x)
     assert_accurate(errors_against_float64, op, parameters, x, slope, slope=True)
 
 
@@ -267,7 +274,7 @@ def test_higher_derivatives(device, op):
     points = op.sample(4, dtype=torch.float64).tolist() + [0.0] * smooth_at_zero
     far = [-1e300, -800.0, -100.0, 100.0, 800.0, 1e300] if op.is_activation else []
     x = torch.tensor(points + far, dtype=torch.float64, device=device, requires_grad=True)
-    (derivative,) = torch.autograd.grad(getattr(nv, op.name)(x, **parameters).sum(), x, create_graph=True)
+    (derivative,) = torch.autograd.grad(FUNCTIONS[op](x, **parameters).sum(), x, create_graph=True)
     for order in (1, 2):
         total = derivative.sum() + 0 * x.sum()  # a constant derivative has no graph
         (derivative,) = torch.autograd.grad(total, x, create_graph=True)

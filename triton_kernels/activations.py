@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from .elementary import LOG2_E, at_least, at_most, fast_exp2, fast_recip, negate, polynomial, times, within
+from .elementary import LOG2_E, at_least, at_most, fast_exp2, fast_recip, negate, polynomial, ramp, times, within
 
 # e^-FAR is 0 even in float64. Clamping x to it changes no finite result, and keeps inf · 0 out of the tails.
 FAR = tl.constexpr(1000.0)
@@ -150,10 +150,9 @@ def softsign_slope(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def softplus(x: tl.tensor, alpha: tl.tensor, beta: tl.tensor) -> tl.tensor:
     """log(1 + e^z) = max(z, 0) + log(1 + e^-|z|), where nothing overflows."""
-    z = times(beta, x)
-    e = tl.exp(negate(tl.abs(z)))  # with its subnormal values, which a large alpha scales back into view
+    e = tl.exp(negate(tl.abs(times(beta, x))))  # with its subnormal values, which a large alpha scales back into view
     bend = e * polynomial(e, LOG1P) if x.dtype.is_fp32() else libdevice.log1p(e)
-    return alpha * bend + tl.where(z > 0, times(alpha * beta, x), 0.0)  # z may overflow where alpha · z does not
+    return alpha * bend + ramp(x, alpha, beta)
 
 
 @triton.jit

@@ -68,14 +68,24 @@ def at_most(x: tl.tensor, bound: "tl.tensor | float") -> tl.tensor:
 
 @triton.jit
 def within(x: tl.tensor, bound: "tl.tensor | float") -> tl.tensor:
-    """x clamped to ±bound, which is one instruction from sm_90 on."""
-    return tl.clamp(x, -bound, bound, propagate_nan=tl.PropagateNan.ALL)
+    """x clamped to ±bound, which is one instruction from sm_90 on. Triton 3.6 asks for it in float64 too, and fails."""
+    if x.dtype.is_fp32():
+        return tl.clamp(x, -bound, bound, propagate_nan=tl.PropagateNan.ALL)
+    else:
+        return at_least(at_most(x, bound), -bound)
 
 
 @triton.jit
 def times(factor: tl.tensor, x: tl.tensor) -> tl.tensor:
     """factor · x, where 0 · ±inf is the limit in x, 0."""
     return factor * within(x, tl.where(factor == 0, 1.0, float("inf")).to(x.dtype))
+
+
+@triton.jit
+def ramp(x: tl.tensor, alpha: tl.tensor, beta: tl.tensor) -> tl.tensor:
+    """α · max(βx, 0), without βx, which could overflow alone. Like `times`, it is 0 at ±inf if αβ is 0."""
+    reach = tl.where(alpha * beta == 0, 0.0, beta * float("inf"))
+    return alpha * beta * at_most(at_least(x, tl.minimum(reach, 0.0)), tl.maximum(reach, 0.0))
 
 
 @triton.jit

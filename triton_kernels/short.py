@@ -23,6 +23,7 @@ from .elementary import (
     fast_sqrt,
     negate,
     polynomial,
+    ramp,
     times,
     with_sign_of,
 )
@@ -276,9 +277,8 @@ def selu(x: tl.tensor, alpha: tl.tensor, beta: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def softplus(x: tl.tensor, alpha: tl.tensor, beta: tl.tensor) -> tl.tensor:
-    z = times(beta, x)
-    root = fast_exp2(tl.abs(z) * (-LOG2_E / 2))  # e^-|z| itself underflows before alpha · e^-|z| does
-    return alpha * root * root * polynomial(root * root, LOG1P) + tl.where(z > 0, times(alpha * beta, x), 0.0)
+    root = fast_exp2(negate(tl.abs(times(beta * (LOG2_E / 2), x))))  # e^-|βx| underflows before α · e^-|βx| does
+    return alpha * root * root * polynomial(root * root, LOG1P) + ramp(x, alpha, beta)
 
 
 @triton.jit
