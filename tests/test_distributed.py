@@ -374,20 +374,24 @@ def test_compiled_fills_and_maxout():
     x, expected = placed(torch.zeros(5, 4), Shard(0)), nv.fill_normal((5, 4), seed=3)
     assert_equal(compiled(x).full_tensor(), plain_maxout(expected, 2, 1, "adjacent"))
     assert_equal(x.full_tensor(), expected)
+    torch.manual_seed(dist.get_rank())
+    x = torch.compile(nv.uniform_, backend="aot_eager", fullgraph=True)(placed(torch.zeros(4), Replicate()))
+    assert_equal(*gathered(x.to_local()))
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
 @on_ranks
-def test_compile(dynamic):
+def test_one_compile_serves_every_length():
     def ours(x, bias, up):
         return torch.ops.nvops.elu(nv.fuse(gated)(x, bias, up), 0.5) + nv.swiglu(x, up)
 
     def plain(x, bias, up):
         return F.elu(gated(x, bias, up), 0.5) + F.silu(x) * up
 
-    compiled = torch.compile(ours, backend="aot_eager", fullgraph=True, dynamic=dynamic)
-    for placement in (Shard(0), Partial()):
-        check(compiled, plain, leaves((6, 3), (3,), (6, 3)), [placement, Replicate(), placement])
+    compiled = torch.compile(ours, backend="aot_eager", fullgraph=True, dynamic=True)
+    placements = [Shard(0), Partial(), Shard(0)]
+    check(compiled, plain, leaves((8, 3), (3,), (8, 3)), placements)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        check(compiled, plain, leaves((10, 3), (3,), (10, 3)), placements)
 
 
 @on_ranks

@@ -2,20 +2,18 @@
 
 import math
 
-import onnx
-import onnx.reference
-import onnxruntime
 import pytest
 import scipy.stats
 import torch
 import torch.nn.functional as F
-from onnxscript import opset18
 from torch import nn
 from torch.testing import assert_close
 
 import torch_nvops as nv
 
 from .operators import ACTIVATIONS, BY_NAME, OPERATORS, rounded
+
+onnx, onnxruntime, onnxscript = map(pytest.importorskip, ("onnx", "onnxruntime", "onnxscript"))  # an optional extra
 
 CASES = [(op, parameters) for op in OPERATORS for parameters in op.parameter_sets]
 NEWER_NODES = {"gelu_erf": 20, "gelu_tanh": 20, "mish": 18, "hard_swish": 14, "silu": 24}
@@ -164,7 +162,7 @@ def test_tensor_parameters_broadcast():
             check_special_values(op, parameters, special[row])
 
 
-@pytest.mark.parametrize("opset", [13, 18, 23])
+@pytest.mark.parametrize("opset", [13, 18, 24])
 def test_other_opsets(opset):
     cases = [(BY_NAME[name], {}) for name in NEWER_NODES]
     inputs = [inside(op, torch.float32, 301) for op, _ in cases]
@@ -348,7 +346,7 @@ def test_seeded_fills_keep_their_values():
 
 def test_own_translations_win_and_an_exported_program_is_taken():
     program = torch.export.export(Model(lambda x: nv.elu(nv.relu(x))), ([torch.ones(3)],))
-    table = {torch.ops.nvops.relu.default: lambda x: opset18.Abs(x)}
+    table = {torch.ops.nvops.relu.default: lambda x: onnxscript.opset18.Abs(x)}
     graph = nv.onnx.export(program, custom_translation_table=table, verbose=False).model.graph
     assert [node.op_type for node in graph] == ["Abs", "Elu"]
     assert len(table) == 1

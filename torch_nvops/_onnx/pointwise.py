@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-import onnxscript
 import torch
 from onnxscript import opset18 as op
+from onnxscript.onnx_opset import all_opsets
 
 from .._dispatch.operator import Operator
 from .._program.dtypes import NUMBER_KINDS, TENSOR_KINDS, Kind, Weight
@@ -64,7 +64,7 @@ def _one_node(name: str, opset: int, x: Value, dtype: torch.dtype, numbers: dict
     attributes, since = _attributes(name, **{key: float(n) for key, n in numbers.items()}), _SINCE.get(node, 0)
     if attributes is None or opset < since:
         return None
-    return getattr(getattr(onnxscript, f"opset{max(since, op.version)}"), node)(cast(x, dtype), **attributes)
+    return getattr(all_opsets["", max(since, op.version)], node)(cast(x, dtype), **attributes)
 
 
 def _kind(argument: Value | float, is_tensor: bool) -> Kind:

@@ -37,7 +37,8 @@ def _replicated(fill: Fill, mesh: DeviceMesh) -> DTensor:
 
 def create_sharded(fill: Fill) -> DTensor:
     """A fill whose alpha or beta is a DTensor."""
-    return _replicated(fill, on_one_mesh([each for each in fill.tensors() if isinstance(each, DTensor)])[0].device_mesh)
+    first, *_ = on_one_mesh(fill.tensors())
+    return _replicated(fill, first.device_mesh)
 
 
 def overwrite_sharded(tensor: Tensor, fill: Fill) -> Tensor:
@@ -46,13 +47,13 @@ def overwrite_sharded(tensor: Tensor, fill: Fill) -> Tensor:
     if tensor.is_meta or mesh.get_coordinate() is None:
         return tensor
     is_partial = any(placement.is_partial() for placement in tensor.placements)
+    # copy_ knows how to split a sum into terms, to pass a gradient on and to be traced.
     if is_partial or needs_of([tensor, *parameters]) or not is_writable(shard):
         return tensor.copy_(_replicated(fill, mesh))
     name, shape, alpha, beta, seed, *_ = _agreed(fill, mesh)
     assert seed is not None
-    alpha, beta = (
-        each.clone() if isinstance(each, Tensor) else each for each in (alpha, beta)
-    )  # either may be a view of it
+    # A parameter may be a view of the shard.
+    alpha, beta = (each.clone() if isinstance(each, Tensor) else each for each in (alpha, beta))
     for view, offsets in boxes(tensor, shard):
         fill_shard(name, view, shape, offsets, alpha, beta, seed)
     torch.autograd.graph.increment_version(tensor)
