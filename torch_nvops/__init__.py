@@ -128,3 +128,6 @@ __all__ = [
     "uniform_",
     "unpatch",
 ]
+
+for _name in set(__all__) - {"nn", "onnx"}:
+    globals()[_name].__module__ = __name__  # pickles name the public place

@@ -9,6 +9,7 @@ from ._dispatch.operator import OPERATORS, Parameter
 from ._enums import ActivationType
 from ._fusion.fuse import fuse
 from ._fusion.trace import reshaped
+from ._internals import is_stand_in
 from ._program.dtypes import check_tensor
 
 
@@ -29,8 +30,9 @@ def _biased(name: str, x: Tensor, bias: Tensor, parameters: tuple[Any, ...]) -> 
 
 
 def _gate(operation: str, name: str, gate: Tensor, up: Tensor) -> Tensor:
-    check_tensor(operation, "gate", gate)
-    check_tensor(operation, "up", up)
+    for argument, value in (("gate", gate), ("up", up)):
+        if not is_stand_in(value):
+            check_tensor(operation, argument, value)
     return _gated(name, gate, up)
 
 

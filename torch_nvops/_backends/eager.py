@@ -28,6 +28,14 @@ def _blocks(view: Tensor, sizes: Sequence[int]) -> Iterator[Tensor]:
         yield from part.split(rows) if len(part) > 1 else itertools.repeat(part, -(-sizes[cut] // rows))
 
 
+def _select(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """`torch.where` without its branch, which a random mask mispredicts."""
+    if a.dtype != torch.float32:
+        return torch.where(condition, a, b)
+    a, b = a.view(torch.int32), b.view(torch.int32)
+    return ((a ^ b) * condition.view(torch.uint8).int()).bitwise_xor_(b).view(torch.float32)
+
+
 def _in_blocks(task: Task, evaluation: Evaluation, targets: list[Tensor]) -> None:
     tensors = [*evaluation.leaves.values(), *targets]
     sizes, strides = coalesce(task.shape, task.order, [expanded(t.shape, t.stride(), len(task.shape)) for t in tensors])
@@ -38,7 +46,7 @@ def _in_blocks(task: Task, evaluation: Evaluation, targets: list[Tensor]) -> Non
     views.insert(len(evaluation.leaves), torch.empty((), device="cpu").expand(sizes[::-1]))  # gives each block's shape
     summed, reads = [task.is_summed(output) for output in task.outputs], len(evaluation.leaves)
     for parts in zip(*(_blocks(view, sizes[::-1]) for view in views), strict=True):
-        values = evaluation.run(dict(zip(evaluation.leaves, parts, strict=False)))
+        values = evaluation.run(dict(zip(evaluation.leaves, parts, strict=False)), _select)
         for value, target, is_sum in zip(values, parts[reads + 1 :], summed, strict=True):
             if is_sum:
                 target += value.expand(parts[reads].shape).sum_to_size(target.shape)

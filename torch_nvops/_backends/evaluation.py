@@ -42,10 +42,10 @@ def _rounded(number: Any, dtype: torch.dtype) -> Any:
 
 
 def as_tensor(number: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-    if isinstance(number, int | float):
+    if isinstance(number, int | float) and not torch.compiler.is_dynamo_compiling():  # there any number may be symbolic
         return torch.full((), _rounded(number, dtype), dtype=dtype, device=device)
     # A product is how torch.compile passes a symbolic number at run time. Any other use recompiles for each value.
-    wide = torch.float64 if isinstance(number, torch.SymFloat) else torch.int64
+    wide = torch.float64 if isinstance(number, float | torch.SymFloat) else torch.int64
     return (torch.ones((), dtype=wide, device=device) * number).to(dtype)
 
 
@@ -89,7 +89,7 @@ class Evaluation:
                 seed, threshold = self.leaves[operands[0]], numbers[code.instructions[operands[1]].detail]
                 self.leaves[position] = torch.ops.nvops._keep_mask(seed, mask_shape(detail, input_shapes), threshold)
 
-    def run(self, leaves: Mapping[int, Tensor]) -> list[Tensor]:
+    def run(self, leaves: Mapping[int, Tensor], where: Callable[..., Tensor] = torch.where) -> list[Tensor]:
         values = self._scalars | dict(leaves)
         for position, (name, operands, dtype, detail) in enumerate(self.code.instructions):
             if position in values:
@@ -97,7 +97,8 @@ class Evaluation:
             if name == "convert":
                 values[position] = values[operands[0]].detach() if detail == "detach" else values[operands[0]].to(dtype)
             elif name in _ARITHMETIC:
-                values[position] = _ARITHMETIC[name](*[values[operand] for operand in operands])
+                function = where if name == "where" else _ARITHMETIC[name]
+                values[position] = function(*[values[operand] for operand in operands])
             else:
                 parameters = [self._parameters.get(operand, values[operand]) for operand in operands[1:]]
                 values[position] = self._formulas[name](values[operands[0]], *parameters)
