@@ -1,0 +1,50 @@
+"""The examples in the docstrings, the README, the docs and examples/ run."""
+
+import ast
+import doctest
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import torch_nvops as nv
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+NAMES = {"nv": nv, "torch": torch, "F": F}
+
+
+def docstrings():
+    """Read from the files: public names claim the package as their module, which hides them from doctest's finder."""
+    for path in sorted((ROOT / "torch_nvops").rglob("*.py")):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.FunctionDef | ast.ClassDef | ast.Module) and ">>>" in (ast.get_docstring(node) or ""):
+                yield pytest.param(ast.get_docstring(node), id=f"{path.stem}.{getattr(node, 'name', '')}")
+
+
+@pytest.mark.parametrize("docstring", list(docstrings()))
+def test_docstring(docstring):
+    examples = doctest.DocTestParser().get_doctest(docstring, dict(NAMES), "docstring", None, 0)
+    assert doctest.DocTestRunner(verbose=False).run(examples).failed == 0
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_code_on_a_page(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script = tmp_path / "page.py"
+    script.write_text("\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)))
+    runpy.run_path(str(script), NAMES)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_on_a_page(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_quickstart_learns(capsys):
+    runpy.run_path(str(ROOT / "examples" / "quickstart.py"), run_name="__main__")
+    assert float(re.search(r"Accuracy on new points: (.*)%", capsys.readouterr().out)[1]) > 95
