@@ -192,6 +192,12 @@ def test_second_derivatives_through_a_mask(op, device):
     assert_close(grad(first.sum(), x)[0], 2 * slope**2)
 
 
+def test_a_second_derivative_is_zero_without_a_mask_too():
+    x = torch.randn(4).as_subclass(type("Tagged", (torch.Tensor,), {})).requires_grad_()
+    (first,) = grad(nv.relu(x).sum(), x, create_graph=True)
+    assert grad(first.sum(), x)[0].tolist() == [0] * 4
+
+
 def test_no_mask_is_written_without_a_gradient(launches, triton_device):
     x = torch.randn(8, device=triton_device)
     nv.relu(x)

@@ -5,6 +5,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -131,6 +132,22 @@ def test_integer_bounds_beside_integers_stay_exact():
     for high in (2**53 + 1, 2**53 + 3):
         assert function(torch.tensor([0, 2**60]), 2, high).tolist() == [2, high]
     assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, number: nv.clip(x, number / 10, x.abs()),
+        lambda x, number: nv.leaky_relu(x, np.float64(0.1)) * number,
+        lambda x, number: nv.leaky_relu(x, 1 / x.shape[0]) * number,
+        lambda x, number: nv.activation(x, number),
+    ],
+    ids=["beside a tensor", "NumPy's", "from a size", "as op"],
+)
+def test_other_kinds_of_number(function):
+    ours, x = compiled(function, dynamic=True)[0], torch.randn(6)
+    for number in (3, 4):
+        assert_close(ours(x, number), function(x, number))
 
 
 def test_writes_to_an_argument():

@@ -1,7 +1,8 @@
 """TensorRT's enums, and the ways in which people spell their members."""
 
 import numbers
-from enum import IntEnum
+import operator
+from enum import Enum, IntEnum
 from typing import Any
 
 
@@ -93,8 +94,8 @@ def operator_name(operation: str, op: Any, enum: type[IntEnum]) -> str:
         key = _folded(op)
     elif type(op).__name__ == enum.__name__:
         key = _folded(op.name)
-    elif isinstance(op, numbers.Integral) and not isinstance(op, bool) and not hasattr(op, "name"):
-        key = int(op)
+    elif isinstance(op, numbers.Integral) and not isinstance(op, bool | Enum):
+        key = operator.index(op)  # which makes torch.compile look at the value
     spellings = _SPELLINGS[enum.__name__]
     if key is None or key not in spellings:
         unnumbered = _NAMES[enum.__name__][len(enum) :]
