@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
@@ -276,8 +277,13 @@ def test_any_real_number_is_a_parameter(two):
 def test_unsupported_tensors(make):
     x = make(torch.ones(2, 2))
     for call in (nv.elu, lambda x: nv.elu(x, inplace=True), ops.elu, ops.elu_):
+        call(torch.ones(2, 2))  # so that the short cut has something to compare with
         with pytest.raises(TypeError, match="elu: x must be"):
             call(x)
+    fused = nv.fuse(F.elu)
+    fused(torch.ones(2, 2))
+    with pytest.raises(TypeError, match="fuse: an operand must be"):
+        fused(x)
     with pytest.raises(TypeError, match="elu: alpha must be"):
         nv.elu(torch.ones(2, 2), x)
     with pytest.raises(TypeError, match="elu: out must be"):
@@ -484,6 +490,40 @@ def test_function_modes_and_the_profiler_see_the_operator(name):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         CALLS[name](torch.ones(4))
     assert f"nvops::{name.partition('.')[0]}" in [event.name for event in profile.events()]
+
+
+@pytest.mark.parametrize("ours", [nv.sin, ops.sin, nv.fuse(torch.sin)], ids=["function", "operator", "fused"])
+def test_a_repeated_call_notices_every_change(ours, device):
+    def warm():
+        ours(x), ours(x)
+        return x
+
+    memory = torch.randn(17, dtype=torch.float64, device=device)
+    x = memory[:16].view(4, 4)
+    y, slope, ones = x.sin(), x.cos(), torch.ones_like(x)
+    for other in (x.T, x[:2], x.float(), memory[1:].view(4, 4), torch._neg_view(x), x.as_subclass(Tagged)):
+        warm()
+        assert type(ours(other)) is type(other)
+        assert_close(ours(other), other.sin())
+    assert ours(warm().to("meta")).is_meta
+
+    warm()
+    with Log() as log:
+        ours(x)
+    assert log.names[0].startswith("nvops::")
+    assert_close(make_fx(lambda x: ours(x))(warm())(2 * x), (2 * x).sin())
+    assert_close(torch.jit.trace(lambda x: ours(x), warm())(2 * x), (2 * x).sin())
+    assert_close(torch.func.vmap(ours)(torch.stack([warm(), x]))[1], y)
+    assert_close(torch.func.jvp(ours, (warm(),), (ones,))[1], slope)
+    with forward_ad.dual_level():
+        assert_close(forward_ad.unpack_dual(ours(forward_ad.make_dual(warm(), ones))).tangent, slope)
+
+    warm().requires_grad_()
+    assert_close(torch.autograd.grad(ours(x), x, ones)[0], slope)
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            assert not ours(warm()).requires_grad
+        assert ours(x).requires_grad
 
 
 @each_subject

@@ -235,5 +235,4 @@ def activation(
     return OPERATORS[name].call(x, parameters, inplace, out)
 
 
-activation.__module__ = "torch_nvops"  # pickles name the public place
 define_composite("activation(Tensor x, int op, Scalar? alpha=None, Scalar? beta=None) -> Tensor", activation)

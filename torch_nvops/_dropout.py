@@ -93,7 +93,6 @@ def _batched_keep_mask(info: Any, dims: Any, seeds: Tensor, shape: list[int], th
     return _KEEP_MASK(seeds.sum(dims[0]), [info.batch_size, *shape], threshold), 0
 
 
-dropout.__module__ = "torch_nvops"  # pickles name the public place
 _DROPOUT = define_composite(
     "dropout(Tensor x, Scalar p=0.5, bool training=True) -> Tensor", _operator, torch.Tag.nondeterministic_seeded
 )

@@ -57,9 +57,6 @@ class FillOperation(IntEnum):
     RANDOM_NORMAL = 2
 
 
-for _enum in (ActivationType, UnaryOperation, FillOperation):
-    _enum.__module__ = "torch_nvops"  # pickles name the public place
-
 # The operators' names. Those that have a number stand at that index.
 ACTIVATIONS = (*(member.name.lower() for member in ActivationType), "leaky_relu_max", "silu", "mish", "hard_swish")
 UNARY_OPERATIONS = tuple("logical_not" if member.name == "NOT" else member.name.lower() for member in UnaryOperation)

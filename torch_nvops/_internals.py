@@ -52,6 +52,7 @@ def matcher(tensors: Iterable[Tensor]) -> Callable[..., bool]:
     """Tests, in one C++ call, for distinct tensors with these types, geometry, dispatch keys and `requires_grad`.
 
     The thread's own keys count too: a mode, a transform or autocast that has begun or ended since fails the test.
+    Give it dense tensors only: one that has no strides aborts the process.
     """
     return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 

@@ -166,5 +166,4 @@ def unary(x: Tensor, op: UnaryOperation | int | str, *, inplace: bool = False, o
     return OPERATORS[operator_name("unary", op, UnaryOperation)].call(x, (), inplace, out)
 
 
-unary.__module__ = "torch_nvops"  # pickles name the public place
 define_composite("unary(Tensor x, int op) -> Tensor", unary)

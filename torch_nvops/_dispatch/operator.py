@@ -101,7 +101,8 @@ class Operator:
             if type(x) in PLAIN_TYPES and out is None and not inplace and not is_watched():
                 program = _on_numbers(self.name, x.dtype, torch.get_default_dtype(), *map(type, parameters))
                 is_widened = self.widens and torch.is_autocast_enabled("cuda")
-                if program and not is_widened and (plan := direct_plan(program, (x,))):
+                is_dense = x.layout is torch.strided and not x.is_nested
+                if program and is_dense and not is_widened and (plan := direct_plan(program, (x,))):
                     return run_directly(plan, (x,), parameters)[0]
             if type(x) is Proxy or Proxy in map(type, (*parameters, out)):
                 if out is not None:
@@ -159,5 +160,4 @@ Function = TypeVar("Function", bound=Callable[..., Tensor])
 def register(function: Function) -> Function:
     """Make the operator that has this public function's name and parameters."""
     OPERATORS[function.__name__] = Operator(function)
-    function.__module__ = "torch_nvops"  # pickles name the public place
     return function
