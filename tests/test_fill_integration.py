@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_nvops as nv
 
-from .conftest import needs_gpu
+from .conftest import TRITON_DEVICE, needs_gpu
 from .memory import bytes_kept
 from .subjects import Log
 
@@ -139,18 +139,21 @@ def test_a_new_length_number_or_seed_is_no_recompile():
 
 def test_inductor_gives_the_eager_values_and_gradients():
     def function(x, beta):
-        noise = [nv.fill_normal(x.shape, 0, beta), nv.fill_uniform(x.shape), nv.fill_uniform(x.shape, seed=2**64 - 1)]
-        return torch.stack([*noise, nv.fill_uniform(x.shape), nv.fill_linspace(x.shape, 1, beta)])
+        place = {"device": x.device}
+        drawn = [nv.fill_normal(x.shape, 0, beta, **place), nv.uniform_(x.clone()), nv.fill_uniform(x.shape, **place)]
+        fixed = [nv.fill_normal(x.shape, 0.1, 0.7, seed=2**64 - 1, **place), nv.fill_linspace(x.shape, 1, 0.5, **place)]
+        return torch.stack(drawn), torch.stack(fixed)
 
-    def run(function):
-        torch.manual_seed(1)
-        values = function(torch.empty(3, 5), beta)
-        return values, torch.autograd.grad(values.square().sum(), beta)
-
-    beta = torch.tensor(2.0, requires_grad=True)
-    (values, slope), (expected, expected_slope) = run(torch.compile(function, fullgraph=True)), run(function)
-    assert torch.equal(values, expected)
-    torch.testing.assert_close(slope, expected_slope)
+    compiled = torch.compile(function, fullgraph=True)
+    x, beta = torch.empty(3, 5, device=TRITON_DEVICE), torch.tensor(2.0, device=TRITON_DEVICE, requires_grad=True)
+    torch.manual_seed(1)
+    drawn, fixed = compiled(x, beta)
+    assert torch.equal(fixed, function(x, beta)[1])
+    assert not torch.equal(drawn[1], drawn[2])
+    assert not torch.equal(drawn, compiled(x, beta)[0])
+    torch.manual_seed(1)
+    assert torch.equal(drawn, compiled(x, beta)[0])
+    torch.testing.assert_close(torch.autograd.grad(drawn.sum(), beta)[0], drawn[0].sum() / beta)
 
 
 class Noisy(torch.nn.Module):

@@ -14,7 +14,7 @@ import torch_nvops as nv
 from torch_nvops._backends import eager_fill
 from torch_nvops._fill.plan import fill_shard
 
-from .conftest import needs_gpu
+from .conftest import TRITON_DEVICE, needs_gpu
 from .layouts import LAYOUTS
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -47,7 +47,7 @@ def test_linspace_is_exact_beyond_2_to_the_53(device):
 
 
 def test_linspace_is_right_beyond_index_2_to_the_24():
-    tail = nv.fill_linspace((2**24 + 4,), -(2**24), 1, device="cuda" if torch.cuda.is_available() else "cpu")[-4:]
+    tail = nv.fill_linspace((2**24 + 4,), -(2**24), 1, device=TRITON_DEVICE)[-4:]
     assert tail.tolist() == [0, 1, 2, 3]
 
 

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_nvops as nv
 
-from .conftest import needs_gpu
+from .conftest import TRITON_DEVICE, needs_gpu
 from .layouts import LAYOUTS, channels_last
 from .memory import bytes_kept
 from .subjects import Log
@@ -94,6 +94,13 @@ def test_layouts(device, layout):
     assert out._version > version
     strides = nv.maxout(layout(x).to(device), 2, 1).stride()
     assert strides == layout(x)[:, :8].neg().stride() == nv.maxout(layout(x.to("meta")), 2, 1).stride()
+
+
+def test_a_hook_that_changes_the_winners_is_refused(device):
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved[:1], lambda saved: saved):
+        y = nv.maxout(torch.ones(8, device=device, requires_grad=True), 2)
+    with pytest.raises(RuntimeError, match="came back with shape"):
+        y.sum().backward()
 
 
 def test_broadcast_and_empty_inputs(device):
@@ -206,11 +213,16 @@ def test_a_new_length_is_no_recompile():
     assert counter.frame_count == 1
 
 
-@pytest.mark.parametrize("pieces", [2, 12])
-def test_inductor_keeps_ties_nan_and_one_byte(pieces):
-    compiled, x = torch.compile(nv.maxout, fullgraph=True, dynamic=False), awkward((8, 24))
-    check(x, pieces, device="cpu", function=compiled)
-    assert bytes_kept(compiled, x.requires_grad_(), pieces) == x.numel() // pieces
+def test_inductor_keeps_ties_nan_strides_and_one_byte():
+    def both(maxout):
+        return lambda x: torch.cat([maxout(x, pieces, 1).movedim(1, -1).view(-1) for pieces in (2, 12)])
+
+    compiled = torch.compile(both(nv.maxout), fullgraph=True)
+    x = channels_last(awkward((1, 24, 3, 1))).to(TRITON_DEVICE).requires_grad_()
+    y, expected = compiled(x), both(lambda *arguments: channels_last(reference(*arguments)))(x)
+    incoming = torch.randn_like(y)
+    assert_same((y, *torch.autograd.grad(y, x, incoming)), (expected, *torch.autograd.grad(expected, x, incoming)))
+    assert bytes_kept(compiled, x) == y.numel()
 
 
 def test_export_keeps_one_node():

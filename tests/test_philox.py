@@ -53,6 +53,16 @@ def normal(seed, index, dtype):
     return math.sqrt(-2 * math.log(u)) * (math.sin if index % 2 else math.cos)(math.tau * second / size)
 
 
+def assert_normal(values, seed):
+    """Within the documented distance: the result's rounding, and that of the angle times the radius."""
+    expected = torch.tensor([normal(seed, index, values.dtype) for index in range(len(values))], dtype=torch.float64)
+    radii = expected.view(-1, 2).norm(dim=1).clamp(min=1).repeat_interleave(2)
+    allowed = (
+        torch.finfo(values.dtype).eps * expected.abs() + (2e-15 if values.dtype == torch.float64 else 1e-6) * radii
+    )
+    assert ((values.cpu() - expected).abs() <= allowed).all()
+
+
 @pytest.mark.parametrize(
     ("counter", "key", "expected"),
     [  # the known answers that come with Random123
@@ -102,10 +112,7 @@ def test_uniform_is_the_documented_stream_bit_for_bit(device, dtype):
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_normal_is_the_documented_stream(device, dtype):
-    values = nv.fill_normal((2001,), seed=2**63 + 5, dtype=dtype, device=device)
-    expected = torch.tensor([normal(2**63 + 5, index, dtype) for index in range(2001)], dtype=torch.float64)
-    floor = 4e-15 if dtype == torch.float64 else 3e-6  # the rounding of the angle, times the radius
-    torch.testing.assert_close(values.cpu().double(), expected, rtol=torch.finfo(dtype).eps, atol=floor)
+    assert_normal(nv.fill_normal((2000,), seed=2**63 + 5, dtype=dtype, device=device), 2**63 + 5)
 
 
 def test_released_values(device):
@@ -141,10 +148,9 @@ def test_indices_beyond_32_bits(device, start):
     ids=str,
 )
 def test_the_tails_pass_six_sigma(device, dtype, seed):
-    farthest = max(abs(normal(seed, index, dtype)) for index in range(8))
-    assert farthest > 6
     values = nv.fill_normal((8,), seed=seed, dtype=dtype, device=device)
-    assert values.abs().max().item() == pytest.approx(farthest, rel=4 * torch.finfo(dtype).eps + 1e-15)
+    assert values.abs().max() > 6
+    assert_normal(values, seed)
 
 
 @pytest.mark.parametrize("dtype", FLOATS[:3], ids=str)

@@ -102,7 +102,7 @@ def polar(first: tl.tensor, second: tl.tensor, SHORT: tl.constexpr) -> tl.tuple:
         cosine, sine = libdevice.cos(angle), libdevice.sin(angle)
     else:
         u = first.to(tl.float32) * 2.0**-32 + 2.0**-33
-        # Near 1 the logarithm's instruction has no relative accuracy. For a 16-bit result, one term of a series will do.
+        # Near 1 the logarithm's instruction has no relative accuracy. In 16 bits, one term of a series will do.
         series = tl.fma(u, -LOG2_E, LOG2_E) if SHORT else (1 - u) * polynomial(1 - u, LOG2_SERIES)
         radius = fast_sqrt(tl.where(u > 1 - (2.0**-11 if SHORT else 2.0**-4), series, negate(fast_log2(u))))
         angle = second.to(tl.int32, bitcast=True).to(tl.float32) * (TURN * 2.0**-32)

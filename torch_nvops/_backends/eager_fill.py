@@ -53,18 +53,19 @@ def _words(seed: int, counters: NDArray[np.uint64], lanes: int) -> NDArray[Any]:
     return words if lanes == 4 else words.view(np.uint64)
 
 
-def standard_uniform(words: NDArray[Any]) -> NDArray[Any]:
+def _standard_uniform(words: NDArray[Any]) -> NDArray[Any]:
     size = words.itemsize
     digits = 24 if size == 4 else 53
-    result = (words >> (8 * size - digits)).view(f"i{size}").astype(f"f{size}")
+    words >>= 8 * size - digits
+    result = words.view(f"i{size}").astype(f"f{size}")
     result *= 2.0**-digits
     return result
 
 
-def standard_normal(words: NDArray[Any]) -> NDArray[Any]:
-    """Box and Muller's transform of each pair of words."""
+def _standard_normal(words: NDArray[Any]) -> NDArray[Any]:
+    """Box and Muller's transform of each pair of words. The result takes their memory."""
     size = words.itemsize
-    unit, result = 2.0 ** (-8 * size), np.empty(len(words), f"f{size}")
+    unit, result = 2.0 ** (-8 * size), words.view(f"f{size}")
     radius = np.sqrt(-2 * np.log(words[::2].astype(result.dtype) * unit + unit / 2))
     angle = words.view(f"i{size}")[1::2].astype(result.dtype) * (math.tau * unit)
     np.multiply(radius, np.cos(angle), out=result[::2])
@@ -72,20 +73,24 @@ def standard_normal(words: NDArray[Any]) -> NDArray[Any]:
     return result
 
 
-def _noise(task: RandomTask, seed: int, start: int, shape: Sequence[int]) -> Tensor:
+def _noise(task: RandomTask, seed: int, start: int, shape: Sequence[int]) -> NDArray[Any]:
     """Standard noise for a part of the task's tensor, made in runs of consecutive indices."""
+
+    def of_groups(counters: NDArray[np.int64]) -> NDArray[Any]:
+        words = _words(seed, counters.reshape(-1).view(np.uint64), task.lanes)
+        return _standard_normal(words) if task.normal else _standard_uniform(words)
+
     sizes, (strides,) = coalesce(tuple(shape), reversed(range(len(shape))), [task.index_strides])
     length = sizes.pop(0) if strides[0] == 1 else 1
-    starts = np.array([start])
+    if not sizes:
+        first, skew = divmod(start, task.lanes)
+        return of_groups(np.arange(first, -(-(start + length) // task.lanes)))[skew : skew + length]
+    starts = np.array([[start]])
     for size, stride in zip(reversed(sizes), reversed(strides), strict=False):
-        starts = (starts[:, None] + np.arange(size) * stride).reshape(-1)
-    first_groups, skews = np.divmod(starts[:, None], task.lanes)
-    counters = first_groups + np.arange(-(-(skews.max() + length) // task.lanes))
-    words = _words(seed, counters.reshape(-1).view(np.uint64), task.lanes)
-    runs = (standard_normal if task.normal else standard_uniform)(words).reshape(len(starts), -1)
-    if skews.min() == skews.max():
-        return torch.from_numpy(runs[:, skews.min() :][:, :length].reshape(shape))
-    return torch.from_numpy(np.take_along_axis(runs, skews + np.arange(length), 1).reshape(shape))
+        starts = (starts + np.arange(size) * stride).reshape(-1, 1)
+    firsts, skews = np.divmod(starts, task.lanes)
+    runs = of_groups(firsts + np.arange(-(-(skews.max() + length) // task.lanes))).reshape(len(starts), -1)
+    return np.take_along_axis(runs, skews + np.arange(length), 1)
 
 
 def _blocks(shape: Sequence[int]) -> Iterator[tuple[slice, ...]]:
@@ -113,7 +118,9 @@ def prepare_random(task: RandomTask) -> RandomRunner:
         for box in _blocks(out.shape):
             start = task.start + sum(s.start * stride for s, stride in zip(box, task.index_strides, strict=True))
             part = out.detach()[box]
-            values = _noise(task, seed, start, part.shape).mul_(scale).add_(offset)
+            values = torch.from_numpy(_noise(task, seed, start, part.shape)).view(part.shape)
+            if (offset, scale) != (0, 1):
+                values.mul_(scale).add_(offset)
             part.copy_(values.clamp_(*limits) if limits else values)
 
     return run

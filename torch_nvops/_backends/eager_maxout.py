@@ -63,17 +63,11 @@ def winners_of(groups: Groups, x: Tensor, best: Tensor) -> Tensor:
     return winners
 
 
-def _wins(groups: Groups, winners: Tensor) -> Tensor:
-    """Whether each piece won, in the shape that `split` gives."""
-    if groups.pieces <= UNROLLED:
-        return torch.stack([winners == piece for piece in range(groups.pieces)], groups.axis)
-    numbers = torch.ones_like(winners).unsqueeze(groups.axis).repeat_interleave(groups.pieces, groups.axis)
-    return numbers.cumsum(groups.axis) - 1 == winners.unsqueeze(groups.axis)
-
-
 def routed(groups: Groups, grad: Tensor, winners: Tensor) -> Tensor:
     """The input's gradient."""
-    return grad.unsqueeze(groups.axis).where(_wins(groups, winners), 0).flatten(groups.dim, groups.dim + 1)
+    numbers = torch.arange(groups.pieces, device=grad.device).view(-1, *[1] * (grad.dim() - groups.axis))
+    wins = winners.unsqueeze(groups.axis) == numbers
+    return grad.unsqueeze(groups.axis).where(wins, 0).flatten(groups.dim, groups.dim + 1)
 
 
 def picked(groups: Groups, tangent: Tensor, winners: Tensor) -> Tensor:

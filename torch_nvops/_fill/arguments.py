@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 
 from .._dispatch.operator import checked_number
+from .._internals import is_watched
 from .._program.dtypes import FLOATS, INTEGERS, computed_in
 
 LINSPACE, UNIFORM, NORMAL = "fill_linspace", "fill_uniform", "fill_normal"
 _LINSPACE_TYPES = (*FLOATS, torch.int32, torch.int64)
+_INTEGRAL = (int, torch.SymInt, numbers.Integral)
+_CPU = torch.device("cpu")
 _LARGEST = {dtype: torch.finfo(dtype).max for dtype in FLOATS}
 
 
@@ -52,11 +55,11 @@ def checked(
 
 
 def _is_integer(value: Any) -> bool:
-    return isinstance(value, int | torch.SymInt | numbers.Integral) and not isinstance(value, bool)
+    return isinstance(value, _INTEGRAL) and not isinstance(value, bool)
 
 
 def _as_int(value: Any) -> Any:
-    return value if isinstance(value, int | torch.SymInt) else int(value)
+    return value if isinstance(value, (int, torch.SymInt)) else int(value)
 
 
 def checked_shape(operation: str, shape: Any) -> tuple[int, ...]:
@@ -101,7 +104,7 @@ def _parameter(operation: str, argument: str, value: Any, dtype: torch.dtype) ->
 
 
 def _steps(operation: str, beta: Any, rank: int, dtype: torch.dtype) -> Any:
-    if isinstance(beta, tuple | list):
+    if isinstance(beta, (tuple, list)):
         if any(isinstance(step, Tensor) for step in beta):
             raise TypeError(f"{operation}: beta must be one tensor or a sequence of numbers, not a sequence of tensors")
         steps, found = tuple([_converted(operation, "beta", step, dtype) for step in beta]), (len(beta),)
@@ -138,8 +141,10 @@ def _device(device: Any, alpha: Any, beta: Any) -> torch.device:
     for parameter in (alpha, beta):
         if isinstance(parameter, Tensor) and not parameter.is_cpu:
             return parameter.device
-    # Dynamo cannot trace the question, and export would keep the empty tensor in its graph.
-    return torch.empty(0).device if torch.compiler.is_dynamo_compiling() else torch.get_default_device()
+    # Dynamo cannot trace the plain question, and any other tracer would keep the empty tensor in its graph.
+    if torch.compiler.is_dynamo_compiling():
+        return torch.empty(0).device
+    return torch.get_default_device() if is_watched() else _CPU  # a default device is a function mode
 
 
 def _check_values(operation: str, fill: Fill) -> None:

@@ -60,8 +60,8 @@ def write_random(
 ) -> None:
     """The numbers come from the stream of the type `drawn_as`. Only gradients ask for another than `out`'s own."""
     if out.numel() and not out.is_meta:
-        values, sources = zip(_beside(out, alpha), _beside(out, beta), _beside(out, seed), strict=True)
-        _random_plan(name, forced_backend(), drawn_as, geometry(out), part, *sources)(out, *values)
+        (alpha, a), (beta, b), (seed, s) = _beside(out, alpha), _beside(out, beta), _beside(out, seed)
+        _random_plan(name, forced_backend(), drawn_as, geometry(out), part, a, b, s)(out, alpha, beta, seed)
 
 
 def write(fill: Fill, out: Tensor) -> Tensor:
@@ -73,7 +73,7 @@ def write(fill: Fill, out: Tensor) -> Tensor:
         write_random(fill.name, out, fill.alpha, fill.beta, seed, out.dtype)
         return out
     (alpha, alpha_source), (beta, beta_source) = _beside(out, fill.alpha), _beside(out, fill.beta)
-    steps = beta if beta_source or isinstance(beta, tuple) else (beta,)
+    steps: Any = beta if beta_source or isinstance(beta, tuple) else (beta,)
     shape = fill.shape if (steps.numel() if beta_source else len(steps)) > 1 else (out.numel(),)
     _linspace_plan(forced_backend(), out.dtype, shape, out.device, alpha_source, beta_source)(out, alpha, steps)
     return out

@@ -1,6 +1,8 @@
 """Maxout (Goodfellow et al. 2013), as a function and as an operator."""
 
 import numbers
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ from .._dispatch.destination import check_out, is_writable, overlap
 from .._dispatch.library import LIBRARY, define, define_composite, step_aside
 from .._dispatch.sharding import load_sharding_rules
 from .._internals import below_autograd, is_direct, is_stand_in, is_watched
-from .._program.dtypes import check_tensor
+from .._program.dtypes import check_dtype, check_tensor
 from .autograd import run_directly, run_dispatched
 from .plan import plan_for
 
@@ -27,14 +29,14 @@ def maxout(x: Tensor, pieces: int, dim: int = -1, grouping: str = "adjacent", *,
     >>> nv.maxout(x, 2), nv.maxout(x, 2, grouping="strided")
     (tensor([2., 4.]), tensor([4., 3.]))
     """
-    if not is_compiling() and is_stand_in(x):
-        return handle_torch_function(maxout, (x,), x, pieces, dim, grouping, out=out)
+    if not is_compiling():
+        are_usual = out is None and type(pieces) is type(dim) is int and type(grouping) is str
+        if are_usual and is_direct((x,)) and not is_watched():
+            return run_directly(_remembered_groups(x.shape, x.dtype, pieces, dim, grouping), x)
+        if is_stand_in(x):
+            return handle_torch_function(maxout, (x,), x, pieces, dim, grouping, out=out)
     groups = _groups(x, pieces, dim, grouping)
-    if out is not None:
-        return _write(groups, x, out)
-    if not is_compiling() and is_direct((x,)) and not is_watched():
-        return run_directly(groups, x)
-    return _dispatch(groups, x)
+    return _dispatch(groups, x) if out is None else _write(groups, x, out)
 
 
 maxout.__module__ = "torch_nvops"  # pickles name the public place
@@ -50,10 +52,9 @@ def check_arguments(operation: str, pieces: Any, dim: Any, grouping: Any) -> Non
         raise ValueError(f"{operation}: grouping must be 'adjacent' or 'strided', not {grouping!r}")
 
 
-def _groups(x: Tensor, pieces: int, dim: int = -1, grouping: str = "adjacent") -> Groups:
-    check_tensor("maxout", "x", x)
+def _groups_of(shape: Sequence[int], dtype: torch.dtype, pieces: int, dim: int, grouping: str) -> Groups:
+    check_dtype("maxout", "x", dtype)
     check_arguments("maxout", pieces, dim, grouping)
-    shape = x.shape
     if not -len(shape) <= dim < len(shape):
         raise IndexError(f"maxout: dim must be one of x's {len(shape)} dimensions, not {dim}")
     if shape[dim] % pieces:
@@ -61,6 +62,14 @@ def _groups(x: Tensor, pieces: int, dim: int = -1, grouping: str = "adjacent") -
             f"maxout: pieces must divide x's size along dim {dim}, but {pieces} does not divide {shape[dim]}"
         )
     return Groups(int(pieces), int(dim) % len(shape), grouping == "adjacent")
+
+
+_remembered_groups = lru_cache(maxsize=1024)(_groups_of)
+
+
+def _groups(x: Tensor, pieces: int, dim: int = -1, grouping: str = "adjacent") -> Groups:
+    check_tensor("maxout", "x", x)
+    return _groups_of(x.shape, x.dtype, pieces, dim, grouping)
 
 
 def _dispatch(groups: Groups, x: Tensor) -> Tensor:
@@ -97,9 +106,13 @@ def _empty(x: Tensor, *arguments: Any) -> Tensor:
     return torch.empty_like(x.narrow(dim, 0, x.shape[dim] // pieces))
 
 
+def _formula(x: Tensor, *arguments: Any) -> Tensor:
+    return _empty(x, *arguments).copy_(largest(_groups(x, *arguments), x))  # the copy only sets the strides
+
+
 def _batched(info: Any, dims: Any, x: Tensor, pieces: int, dim: int = -1, grouping: str = "adjacent") -> Any:
     x = x.movedim(dims[0], 0)
-    groups = _groups(x.new_empty(x.shape[1:], device="meta"), pieces, dim, grouping)
+    groups = _groups_of(x.shape[1:], x.dtype, pieces, dim, grouping)
     return _MAXOUT(x, pieces, groups.dim + 1, grouping), 0
 
 
@@ -109,7 +122,7 @@ LIBRARY.impl("maxout", _kernel, "CompositeExplicitAutograd")
 LIBRARY.impl("maxout", _with_autograd, "Autograd")
 LIBRARY.impl("maxout", _empty, "Meta")
 torch.library.register_vmap(_MAXOUT, _batched, lib=LIBRARY)
-step_aside(_MAXOUT, lambda x, *arguments: largest(_groups(x, *arguments), x))
+step_aside(_MAXOUT, _formula)
 define_composite(
     f"maxout.out({_PARAMETERS}, *, Tensor(a!) out) -> Tensor(a!)",
     lambda x, *arguments, out: _write(_groups(x, *arguments), x, out),
