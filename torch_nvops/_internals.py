@@ -19,6 +19,7 @@ is_forward_mode_enabled = torch._C._is_fwd_grad_enabled
 
 _keys_of = torch._C._dispatch_keys
 _thread_keys = torch._C._dispatch_tls_local_include_set
+_dispatch_modes = torch._C._len_torch_dispatch_stack
 _has_function_mode = torch._C._is_torch_function_mode_enabled
 
 
@@ -57,8 +58,12 @@ def matcher(tensors: Iterable[Tensor]) -> Callable[..., bool]:
     return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
-def may_have_tangents() -> bool:
-    return forward_ad._current_level >= 0
+def escapes_matcher() -> bool:
+    """What `matcher` does not see: tangents, and in newer versions of torch the modes of its own tracers."""
+    return forward_ad._current_level >= 0 or _dispatch_modes() > 0
+
+
+may_have_tangents = escapes_matcher
 
 
 def is_watched() -> bool:
