@@ -63,9 +63,6 @@ def escapes_matcher() -> bool:
     return forward_ad._current_level >= 0 or _dispatch_modes() > 0
 
 
-may_have_tangents = escapes_matcher
-
-
 def is_watched() -> bool:
     """Whether the profiler or a function mode expects to see operators by name."""
     return profiler._is_profiler_enabled or _has_function_mode()

@@ -12,7 +12,7 @@ from torch import Tensor
 from .._backends import eager, forced_backend, uses_triton
 from .._backends.strides import Shape, Strides, broadcast, dense, memory_order, result_strides
 from .._backends.task import Buffer, Runner, Task
-from .._internals import is_direct, matcher, may_have_tangents
+from .._internals import escapes_matcher, is_direct, matcher
 from .._program.derivatives import Gradient
 from .._program.graph import Code, Graph
 from .._program.program import Program
@@ -176,7 +176,7 @@ _requires_grad = attrgetter("requires_grad")
 
 def needs_of(tensors: Sequence[Tensor]) -> tuple[bool, ...] | None:
     needs = tuple(map(_requires_grad, tensors))
-    return needs if True in needs and torch.is_grad_enabled() else None
+    return needs if True in needs and torch.is_grad_enabled() and not torch.is_inference_mode_enabled() else None
 
 
 @lru_cache(maxsize=1024)
@@ -188,7 +188,7 @@ def direct_plan(program: Program, tensors: Sequence[Tensor]) -> Plan | None:
     """The call's plan, if it may take the direct route. A model repeats its calls, so recent ones are tried first."""
     recent = _recent_calls(program, forced_backend(), torch.is_grad_enabled())
     for matches, plan in recent:
-        if matches(*tensors) and not may_have_tangents():
+        if matches(*tensors) and not escapes_matcher():
             for tensor in tensors:
                 if tensor.data_ptr() & 15:
                     return plan_for(program, tensors, needs_of(tensors))
