@@ -1,0 +1,177 @@
+"""The kernels as Triton compiles them for real GPUs. That needs no GPU, but a process where nothing is interpreted."""
+
+import dataclasses
+import multiprocessing
+import runpy
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+import torch
+import triton
+
+import torch_nvops as nv
+from benchmarks.assembly import compile_for, disassemble, launches_of, resources
+from benchmarks.cases import CASES, OPERATORS
+from torch_nvops._backends.triton_pointwise import TUNING
+from torch_nvops.triton_kernels import activations, arithmetic, short, unary
+
+BF16, FP32, FP64 = torch.bfloat16, torch.float32, torch.float64
+ROWS = (512, 1024)
+
+
+def side_by_side(*functions):
+    """One program with an input and a result for each function: far cheaper to compile than a kernel for each."""
+    fused = nv.fuse(lambda *inputs: tuple(f(x) for f, x in zip(functions, inputs, strict=True)))
+    return fused, [ROWS] * len(functions)
+
+
+def of_case(name, shape=ROWS):
+    return CASES[name].ours, CASES[name].shapes(shape)
+
+
+def mixed(x, y):
+    condition = ((x < y) & (x <= 1)) | ((x == y) ^ (x != 2))
+    return torch.where(condition, torch.maximum(x, y) - x**y, torch.minimum(x, y) + 1), x / y
+
+
+LONG = ("sin", "cos", "tan")  # beside others, they would spill where they do not alone
+BRIEF = [case.ours for case in OPERATORS if case.name not in LONG] + [torch.rsqrt, torch.expm1, torch.log1p]
+FORMULAS = {f"formulas {i}": side_by_side(*BRIEF[i : i + 6]) for i in range(0, len(BRIEF), 6)}
+FORMULAS |= {name: of_case(name) for name in LONG}
+FORMULAS |= {"arithmetic": (nv.fuse(mixed), [ROWS] * 2), "dropout": (nv.dropout, [ROWS])}
+OTHER_KERNELS = ("fill_uniform", "fill_normal", "fill_linspace", "maxout", "maxout_strided", "bias_gelu_dropout")
+CALLS = {name: of_case(name) for name in CASES} | FORMULAS
+CALLS |= {
+    "channels_last": (lambda x: nv.gelu_erf(x.permute(0, 3, 1, 2)), [(4, 7, 7, 64)]),
+    "odd length": of_case("gelu_erf", (2**20 + 3,)),
+    "transposed": (lambda a, b: nv.reglu(a, b.T), [(512, 512)] * 2),
+}
+
+
+def kernels_of(name, dtype):
+    """Forward, then backward."""
+    function, shapes = CALLS[name]
+
+    def call():
+        results = function(*[torch.empty(shape, dtype=dtype, requires_grad=True) for shape in shapes])
+        results = [each for each in (results if isinstance(results, tuple) else [results]) if each.requires_grad]
+        torch.autograd.backward(results, [torch.empty_like(each) for each in results])
+
+    return [launch.kernel for launch in launches_of(call)]
+
+
+def spills_of(name, dtype, target="sm_90"):
+    return [resources(compile_for(kernel, target)).spilled for kernel in kernels_of(name, dtype)]
+
+
+def widths_of(name, dtype, target="sm_90"):
+    """For forward and backward, without the small launch that finishes a sum."""
+    return [disassemble(compile_for(kernel, target)).widths for kernel in kernels_of(name, dtype)[:2]]
+
+
+def narrow(widths):
+    return widths.total() - widths[16]
+
+
+def uncompiled_formulas():
+    kernels = [kernel for name in FORMULAS for dtype in (BF16, FP32) for kernel in kernels_of(name, dtype)]
+    used = {step.formula for kernel in kernels for step in kernel.constants[0].steps}
+    return [
+        f"{module.__name__}.{name}"
+        for module in (activations, arithmetic, short, unary)
+        for name, formula in vars(module).items()
+        if isinstance(formula, triton.JITFunction)
+        and formula.fn.__module__ == module.__name__
+        and not name.startswith("_")
+        and formula not in used
+    ]
+
+
+def ptx_with_formula(path):
+    """Of GELU's forward kernel, with the file's `formula` in GELU's place."""
+    kernel = kernels_of("gelu_erf", FP32)[0]
+    (program,) = kernel.constants
+    (step,) = program.steps
+    step = dataclasses.replace(step, formula=runpy.run_path(path)["formula"])
+    kernel = dataclasses.replace(kernel, constants=(dataclasses.replace(program, steps=(step,)),))
+    return compile_for(kernel, "sm_90")["ptx"]
+
+
+@pytest.fixture(scope="module")
+def compiler():
+    """Calls a function of this module in the other process."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("TRITON_INTERPRET", "0")
+            pool.submit(int).result()  # starts it
+        yield lambda function, *arguments: pool.submit(function, *arguments).result()
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP32, FP64], ids=str)
+@pytest.mark.parametrize("name", [*FORMULAS, *OTHER_KERNELS])
+def test_kernels_compile_without_spills(compiler, name, dtype):
+    spills = compiler(spills_of, name, dtype)
+    assert len(spills) == {"fill": 1, "bias": 3}.get(name[:4], 2)
+    assert not any(spills)
+
+
+def test_no_formula_is_left_out(compiler):
+    assert compiler(uncompiled_formulas) == []
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_100", "gfx942"])
+@pytest.mark.parametrize("name", ["relu", "bias_gelu_dropout", "fill_normal", "maxout"])
+def test_a_sample_compiles_for_other_gpus(compiler, name, target):
+    assert set(compiler(spills_of, name, BF16, target)) == {0}
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "small_operands"),
+    [
+        ("gelu_erf", BF16, 0),
+        ("gelu_erf", FP32, 0),
+        ("channels_last", BF16, 0),
+        ("swiglu_halves", BF16, 0),
+        ("relu", BF16, 1),  # the mask
+        ("bias_gelu_dropout", BF16, 1),  # the seed
+        ("channel_bias_silu", BF16, 2),  # the bias, and its partial sums
+        ("maxout_strided", BF16, 1),  # the winners
+    ],
+    ids=str,
+)
+def test_dense_kernels_keep_wide_accesses(compiler, name, dtype, small_operands):
+    """A small operand takes one narrow access where a tensor takes a wide one. A tensor gone narrow takes more."""
+    for widths in compiler(widths_of, name, dtype):
+        assert widths[16]
+        assert narrow(widths) <= small_operands * TUNING.bytes_per_thread // 16
+
+
+def test_an_odd_length_keeps_wide_accesses_in_full_blocks(compiler):
+    odd, even = (compiler(widths_of, name, BF16) for name in ("odd length", "gelu_erf"))
+    assert [widths[16] for widths in odd] == [widths[16] for widths in even]
+
+
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+def test_narrow_accesses_are_seen(compiler, target):
+    assert all(narrow(widths) >= 8 for widths in compiler(widths_of, "transposed", BF16, target))
+
+
+FORMULA_FILE = """
+import triton
+
+@triton.jit
+def helper(x):
+    return x * {}
+
+@triton.jit
+def formula(x):
+    return helper(x) + {}
+"""
+
+
+def test_an_edited_formula_is_not_served_from_the_disk_cache(compiler, tmp_path):
+    path, float_bits = tmp_path / "formulas.py", {3.0: "0f40400000", 5.0: "0f40A00000", 7.0: "0f40E00000"}
+    for numbers in ((3.0, 3.0), (3.0, 5.0), (7.0, 5.0)):  # first the formula is edited, then what it calls
+        path.write_text(FORMULA_FILE.format(*numbers))
+        ptx = compiler(ptx_with_formula, str(path))
+        assert {number for number, bits in float_bits.items() if bits in ptx} == set(numbers)
