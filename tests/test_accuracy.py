@@ -54,7 +54,7 @@ def may_amplify(op, slope):
 
 def errors_against_float64(op, parameters, x, result, *, slope):
     """Each error as a share of what is allowed, for types up to float32."""
-    info = torch.finfo(result.dtype)
+    info, ulps = torch.finfo(result.dtype), allowed_ulps(op, result.dtype, slope)
     formula, parameters = op.reference_slope if slope else op.reference, rounded(parameters, x.dtype)
     overflow = 2.0 ** math.ceil(math.log2(info.max))  # infinity counts as the number after the largest
     wide, result = x.cpu().double(), result.cpu().double().clamp(-overflow, overflow)
@@ -64,7 +64,7 @@ def errors_against_float64(op, parameters, x, result, *, slope):
 
     expected = exact(wide)
     ulp = info.eps * expected.abs().clamp(info.tiny, info.max).log2().floor().exp2()
-    allowed = (allowed_ulps(op, result.dtype, slope) * ulp).clamp(min=1e-35)
+    allowed = (ulps * ulp).clamp(min=1e-35)
     if may_amplify(op, slope):
         for nudge in (1 - 2**-21, 1 + 2**-21):
             allowed = allowed.maximum((exact(wide * nudge) - expected).abs())
@@ -143,6 +143,20 @@ def wide_sample(op, dtype, count):
     parts += [signed(uniform(math.log2(info.tiny * info.eps), math.log2(info.max)).exp2())]
     x = torch.cat(parts).to(dtype)
     return x[(op.domain[0] < x) & (x < op.domain[1]) & (x != 0)]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "measure", "allowed"),
+    [
+        (torch.float16, errors_against_float64, 1),
+        (torch.bfloat16, errors_against_float64, 1),
+        (torch.float32, errors_against_float64, 4),
+        (torch.float64, errors_against_mpmath, 4),
+    ],
+)
+def test_the_measures_count_ulps(dtype, measure, allowed):
+    x, three_ulps_off = torch.tensor([[-1.0], [1 + 3 * torch.finfo(dtype).eps]], dtype=dtype)
+    assert measure(BY_NAME["neg"], {}, x, three_ulps_off, slope=False).item() == 3 / allowed
 
 
 @pytest.mark.parametrize("dtype", SHORT, ids=str)
