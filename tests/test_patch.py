@@ -214,6 +214,10 @@ def test_a_replaced_child_is_followed(x):
         twins.plain.act = twins.patched.act = child
         twins.check(x)
     assert {"gelu_erf(x) * y", "gelu_tanh(x) * y", "leaky_relu(x, 0.1) * y"} < set(twins.fused)
+    for model in twins:
+        del model.act
+        model.act = torch.cos
+    twins.check(x)
 
 
 def test_globals_closures_functions_and_classes_are_followed(x, monkeypatch):
@@ -229,6 +233,15 @@ def test_globals_closures_functions_and_classes_are_followed(x, monkeypatch):
     assert len(twins.check(x).fused) == 5
     monkeypatch.setattr(type(twins.plain), "forward", lambda self, x: x * x.exp())
     twins.check(x)
+
+
+def test_a_number_that_is_read_by_a_parent_and_by_its_child(x):
+    def forward(self, x):
+        return self.act(self.first(x) * self.act.negative_slope) * x
+
+    twins = Twins(module_of(forward, first=nn.Linear(8, 8), act=nn.LeakyReLU(0.1))).check(x)
+    twins.plain.act.negative_slope = twins.patched.act.negative_slope = 0.5
+    assert twins.check(x).fused
 
 
 def test_a_number_that_changes_at_every_step_stays_fused(x):
@@ -434,6 +447,11 @@ def test_the_caller_may_change_what_torch_would_not_have_kept(x):
     (grad,) = torch.autograd.grad(hidden.sum(), x)
     assert_close(grad, torch.autograd.grad((x + torch.tanh(x * 2).sigmoid()).sum(), x)[0])
     assert "other code may change" in report.left[""][0]
+
+
+def test_a_parent_fuses_what_its_child_alone_may_not(x):
+    twins = Twins(nn.Sequential(nn.Linear(8, 8), module_of(lambda self, x: F.relu(x).square()))).check(x)
+    assert twins.report.fused == {"": ["relu(x) ** 2"]}
 
 
 def test_results_that_were_aliases_still_are(x):

@@ -226,6 +226,7 @@ def test_compile_export_and_fx_see_the_original(x):
     assert_close(torch.fx.symbolic_trace(twins.patched)(x), twins.plain(x))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_torchscript_sees_the_original(x):
     twins = Twins(Gated(0.1).eval()).check(x)

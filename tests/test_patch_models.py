@@ -3,11 +3,8 @@
 import copy
 import json
 
-import peft
 import pytest
-import timm
 import torch
-import transformers as hf
 from torch import nn
 from torch.testing import assert_close
 
@@ -16,6 +13,7 @@ import torch_nvops as nv
 from .conftest import TRITON_DEVICE
 from .memory import bytes_kept
 
+hf, peft, timm = map(pytest.importorskip, ("transformers", "peft", "timm"))
 VOCABULARY = {"vocab_size": 1000, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
 SIZES = {"hidden_size": 256, "num_hidden_layers": 4, "num_attention_heads": 4}
 
@@ -146,7 +144,7 @@ def test_mobilenet_keeps_less_on_the_triton_path(launches):
     build, loss, share = MODELS["MobileNetV2"]
     before, after = kept_before_and_after(build().to(TRITON_DEVICE), loss)
     assert 1 - after / before >= share
-    assert len(launches) == 35
+    assert len(launches) == 35  # one for each ReLU6
 
 
 def short_loss(model):
@@ -213,6 +211,7 @@ if __name__ == "__main__":
             lambda: without_dropout(gpt2(activation_function="gelu_pytorch_tanh")),
             text_loss,
         ),
+        "T5 v1.1, no dropout": (lambda: without_dropout(t5()), text_loss),
         "GPT-2, checkpointed": (lambda: checkpointed(gpt2(use_cache=False)), text_loss),
     }
     for name, (build, loss) in rows.items():

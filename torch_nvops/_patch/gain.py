@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from operator import itemgetter
+from threading import Thread
 from typing import Any, NamedTuple
 
 import torch
@@ -73,8 +74,16 @@ def _observe(nodes: Sequence[Node], inputs: dict[int, Any], with_gradients: bool
 
 def observe(nodes: Sequence[Node], inputs: dict[int, Any], with_gradients: bool) -> Behaviour:
     """A new thread has none of the caller's modes, saved-tensor hooks or checkpoints, which must not see this."""
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(_observe, nodes, inputs, with_gradients).result()
+    future: Future[Behaviour] = Future()
+
+    def work() -> None:
+        try:
+            future.set_result(_observe(nodes, inputs, with_gradients))
+        except Exception as error:
+            future.set_exception(error)
+
+    Thread(target=work).start()  # an executor takes no work once the main thread has ended
+    return future.result()
 
 
 def bits_saved(

@@ -39,10 +39,10 @@ class Guards:
 
     def read(self, fetch: Callable[[Any, Any], Any], owner: int, key: Any, aspect_of: Callable[[Any], Any]) -> int:
         """The register for `fetch(owner, key)`. `aspect_of` chooses, from the value, what of it must stay the same."""
-        entry = fetch, owner, repr(key)
+        value = fetch(self.values[owner], key)
+        aspect = aspect_of(value)
+        entry = fetch, owner, repr(key), aspect
         if entry not in self._reads:
-            value = fetch(self.values[owner], key)
-            aspect = aspect_of(value)
             expected = aspect(value) if aspect else value
             self._reads[entry] = Read(self.constant(value), fetch, owner, key, aspect, expected)
         return self._reads[entry].register

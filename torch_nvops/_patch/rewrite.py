@@ -99,15 +99,11 @@ class Variant(NamedTuple):
 
 
 def _own_runs(body: Block, builder: Builder) -> list[Group]:
-    """Groups every block. A run that lies within one child is that child's to fuse, so it is no reason to rewrite."""
+    """Groups every block, and gives the runs that are a reason to rewrite this forward."""
     for block in body.walk():
         block.groups = grouped(block.nodes, block.needed(), builder.constants, block.state)
-    own = [
-        group
-        for block in body.walk()
-        for group in block.groups
-        if group[0].effect in FUSIBLE and not (group[0].inlined and len({node.inlined for node in group}) == 1)
-    ]
+    groups = [group for block in body.walk() for group in block.groups if group[0].effect in FUSIBLE]
+    own = [group for group in groups if not builder.is_a_childs(group)]
     runs = list(filter(builder.may_gain, own))
     if own and not runs:
         builder.notes.leave(f"{', '.join(dict.fromkeys(map(names_of, own)))}: {LONE}")

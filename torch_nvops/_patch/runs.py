@@ -27,19 +27,29 @@ class Builder(NamedTuple):
     constants: dict[int, Any]
     notes: Notes
 
-    def may_gain(self, group: Group) -> bool:
-        """Whether the group is worth deciding on when it runs. A lone operation is tried on made-up tensors."""
-        node = group[0]
-        if len(group) > 1 or node.drops or node.effect not in FUSIBLE:
-            return node.effect in FUSIBLE
+    def _estimate(self, group: Group) -> tuple[int, bool]:
+        """On made-up tensors: the bits that fusing saves, and whether it keeps an input that torch does not."""
         made_up = torch.empty(2, 2, dtype=torch.float32, device="cpu", requires_grad=True)
-        inputs = {register: self.constants.get(register, made_up) for register in node.operands}
+        inputs = {register: self.constants.get(register, made_up) for register in inputs_of(group)}
         try:
             unfused = observe(group, inputs, with_gradients=True)
             fused = record_run(group, inputs, unfused.written)
         except Declined:
-            return False
-        return bits_saved(unfused, fused, (True,) * len(fused.sources), inputs)[0] > 0
+            return 0, False
+        saved, kept = bits_saved(unfused, fused, tuple(source != SEED for source in fused.sources), inputs)
+        return saved, not {SEED, *unfused.kept}.issuperset(kept)
+
+    def may_gain(self, group: Group) -> bool:
+        """Whether the group is worth deciding on when it runs."""
+        return group[0].effect in FUSIBLE and (len(group) > 1 or group[0].drops or self._estimate(group)[0] > 0)
+
+    def is_a_childs(self, group: Group) -> bool:
+        """Whether the run lies within one child, which can fuse it alone.
+
+        It cannot if that means keeping its argument: only the parent knows that nothing else will change it.
+        """
+        is_within = group[0].inlined is not None and len({node.inlined for node in group}) == 1
+        return is_within and not (len(group) > 1 and self._estimate(group)[1])
 
     def steps(self, groups: Sequence[Group], needed: Collection[int], owned: Collection[int]) -> list[Step]:
         """The registers `owned` may be freed after their last use, unless they are `needed` afterwards."""

@@ -27,10 +27,11 @@ _MISSING = object()
 class _Globals(dict[str, Any]):
     def __init__(self, tracer: Tracer, function: FunctionType) -> None:
         self._tracer, self._real = tracer, function.__globals__
+        self._register = tracer.guards.constant(self._real)
 
     def __missing__(self, name: str) -> Any:
         if name in self._real:
-            return self._tracer.read(operator.getitem, self._tracer.guards.constant(self._real), name)
+            return self._tracer.read(operator.getitem, self._register, name)
         if name in _HARMLESS:
             return getattr(builtins, name)
         if name in ("isinstance", "hasattr", "getattr"):

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._internals import calls_only_forward
+from .._internals import calls_only_forward, children
 from .bytecode import UNDECIDED
 from .guards import ARGS, KWARGS, MODULE, NUMBERS, Guards, is_constant
 from .nodes import DROPOUTS, FUSIBLE, Effect, Refusal, effect_of, method, torch_dropout
@@ -105,7 +105,8 @@ class Tracer(Recording):
             raise AttributeError(name)
         if isinstance(value := getattr(real, name), MethodType) and value.__self__ is real:
             return functools.partial(Known(self, self.guards.read(_function_of, register, name, lambda _: None)), owner)
-        return self.read(getattr, register, name)
+        is_child = isinstance(real, nn.Module) and static is None and children(real).get(name, _UNTRACED) is value
+        return self.read(_child_of if is_child else getattr, register, name)
 
     def _attribute_of_symbol(self, owner: Symbol, name: str) -> Any:
         is_tensor = owner.__sort__ is Sort.TENSOR
@@ -217,6 +218,11 @@ def _keywords(function: "functools.partial[Any]", _: None) -> tuple[tuple[str, A
 
 def _members(container: Any, _: None) -> tuple[Any, ...]:
     return tuple(container)
+
+
+def _child_of(module: nn.Module, name: str) -> Any:
+    """As `getattr`, which finds a child only after a slow failure."""
+    return module.__dict__.get(name, children(module)[name])
 
 
 def _function_of(owner: Any, name: str) -> Any:
