@@ -310,17 +310,24 @@ def test_unseeded_fills_become_random_nodes():
 
     model = exported(function, torch.ones(4), dynamic=True)
     assert [[node.op_type for node in nodes] for nodes in nodes_behind(model)[::7]] == [
-        ["RandomUniform"],
+        ["RandomUniform", "Clip"],
         ["RandomNormal"],
     ]
     running = session(model)
     first, second = (running.run(None, feeds(model, [torch.ones(count)])) for _ in range(2))
     assert len({draw.tobytes() for draw in first + second}) == 28
-    for draw in first[:7]:
-        assert draw.min() >= 1 and draw.max() < 3
+    for position, draw in enumerate(first[:7]):
+        assert draw.min() >= 1
+        assert draw.max() <= 3 if position == 5 else draw.max() < 3  # a beta that is a tensor may be reached
         assert scipy.stats.kstest(draw, "uniform", (1, 2)).statistic < 0.03  # unseeded: chance fails once in 10¹²
     for draw in first[7:]:
         assert scipy.stats.kstest(draw, "norm", (1, 3)).statistic < 0.03
+
+
+def test_uniform_stays_below_beta():
+    x = torch.ones(1000)
+    (draw,) = run(exported(lambda x: nv.fill_uniform(x.shape, 2**23, 2**23 + 2), x, dynamic=True), x)
+    assert draw.unique().tolist() == [2**23, 2**23 + 1]
 
 
 def test_seeded_fills_keep_their_values():

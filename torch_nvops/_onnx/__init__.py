@@ -17,14 +17,13 @@ _DEFAULT_OPSET = 20  # torch's, or later
 def translations(opset: int | None) -> dict[Any, Callable[..., Any]]:
     """A table for `torch.onnx.export`. The other overloads are composites, which the exporter takes apart."""
     nvops = torch.ops.nvops
-    table: dict[Any, Callable[..., Any]] = {
-        nvops.maxout.default: maxout,
-        **dict.fromkeys(
-            (nvops.fill_linspace.default, nvops.fill_linspace.steps, nvops.fill_linspace.Tensor), fills.linspace
-        ),
-        **dict.fromkeys((nvops.fill_uniform.default, nvops.fill_uniform.Tensor), fills.random(UNIFORM)),
-        **dict.fromkeys((nvops.fill_normal.default, nvops.fill_normal.Tensor), fills.random(NORMAL)),
-    }
+    table: dict[Any, Callable[..., Any]] = {nvops.maxout.default: maxout}
+    for packet, translate in (
+        (nvops.fill_linspace, fills.linspace),
+        (nvops.fill_uniform, fills.random(UNIFORM)),
+        (nvops.fill_normal, fills.random(NORMAL)),
+    ):
+        table |= {getattr(packet, overload): translate for overload in packet.overloads()}
     for operator in OPERATORS.values():
         table[operator.on_numbers] = translation(operator, opset or _DEFAULT_OPSET, on_tensors=False)
         if operator.defaults:

@@ -53,8 +53,9 @@ def _drawn(name: str, shape: Sequence[Value | int], alpha: float, beta: float, d
         values = getattr(op, node)(shape=shape, **attributes)
     else:
         values = getattr(op, f"{node}Like")(op.ConstantOfShape(_vector(shape)), **attributes)
-    if name == UNIFORM and dtype != wide(dtype):  # rounding to 16 bits could give beta
-        values = op.Clip(values, *map(constant, bounds(*torch.tensor([alpha, beta], dtype=torch.float64), dtype)))
+    if name == UNIFORM:  # the node's own rounding can give beta, and so can a cast to 16 bits
+        low, high = torch.tensor([alpha, beta], dtype=torch.float64)
+        values = op.Clip(values, *map(constant, bounds(low, high, dtype)))
     return typed(values, wide(dtype))
 
 

@@ -67,7 +67,7 @@ def _one_node(name: str, opset: int, x: Value, dtype: torch.dtype, numbers: dict
     return getattr(all_opsets["", max(since, op.version)], node)(cast(x, dtype), **attributes)
 
 
-def _kind(argument: Value | float, is_tensor: bool) -> Kind:
+def _kind(argument: Any, is_tensor: bool) -> Kind:
     if is_tensor:
         return TENSOR_KINDS[dtype_of(argument)][argument.shape.rank() > 0]
     return Kind(dtype_of(argument), Weight.NUMBER) if is_value(argument) else NUMBER_KINDS[type(argument)]
@@ -79,7 +79,7 @@ def translation(operator: Operator, opset: int, on_tensors: bool) -> Callable[..
     def translate(x: Value, *given: Value | float) -> Value:
         if name in _PREDICATES:
             return _PREDICATES[name](x)
-        parameters = operator.defaults | dict(zip(operator.defaults, given, strict=False))
+        parameters: dict[str, Any] = operator.defaults | dict(zip(operator.defaults, given, strict=False))
         kinds = _kind(x, True), *(_kind(parameter, on_tensors) for parameter in parameters.values())
         dtype = result_kind(name, kinds, None, torch.get_default_dtype()).dtype
         is_fixed = not any(map(is_value, parameters.values()))  # a symbolic size is a value too

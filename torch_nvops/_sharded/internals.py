@@ -12,7 +12,7 @@ def cut_of(placement: Placement) -> tuple[int, int] | None:
     There are several where FSDP shards a dimension that tensor parallelism has sharded already.
     """
     if isinstance(placement, _StridedShard):
-        return placement.dim, placement.split_factor
+        return placement.dim, int(placement.split_factor)
     return (placement.dim, 1) if isinstance(placement, Shard) else None
 
 
