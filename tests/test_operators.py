@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
@@ -511,8 +512,13 @@ def test_a_repeated_call_notices_every_change(ours, device):
     with Log() as log:
         ours(x)
     assert log.names[0].startswith("nvops::")
-    assert_close(make_fx(lambda x: ours(x))(warm())(2 * x), (2 * x).sin())
-    assert_close(torch.jit.trace(lambda x: ours(x), warm())(2 * x), (2 * x).sin())
+    for pre_dispatch in (False, True):
+        assert "nvops" in make_fx(lambda x: ours(x), pre_dispatch=pre_dispatch)(warm()).code
+    if hasattr(torch.jit, "trace"):
+        assert_close(torch.jit.trace(lambda x: ours(x), warm())(2 * x), (2 * x).sin())
+    warm()
+    with FakeTensorMode(allow_non_fake_inputs=True), Log() as log:
+        assert isinstance(ours(x), FakeTensor) and log.names[0].startswith("nvops::")
     assert_close(torch.func.vmap(ours)(torch.stack([warm(), x]))[1], y)
     assert_close(torch.func.jvp(ours, (warm(),), (ones,))[1], slope)
     with forward_ad.dual_level():
@@ -572,7 +578,11 @@ def test_make_fx(subject, mode):
     assert_close(graph(*[tensor.detach() for tensor in tensors]), with_gradients(subject.torchs, *tensors))
 
 
+needs_jit_trace = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch no longer has jit.trace")
+
+
 @each_subject
+@needs_jit_trace
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
 @pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
 def test_jit_trace(subject):
@@ -593,7 +603,7 @@ def test_symbolic_trace(subject):
     "trace",
     [
         lambda f, x: make_fx(f)(x),
-        lambda f, x: torch.jit.trace(f, x, check_trace=False),
+        pytest.param(lambda f, x: torch.jit.trace(f, x, check_trace=False), marks=needs_jit_trace),
         lambda f, x: torch.fx.symbolic_trace(f),
     ],
     ids=["make_fx", "jit", "fx"],

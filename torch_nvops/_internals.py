@@ -83,8 +83,11 @@ def children(module: torch.nn.Module) -> dict[str, Any]:
 
 
 def applier(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without its Python wrapper, which is slow and sends torch.func down a path of its own."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    """`function.apply` without the part that `Function` adds, which is slow and sends torch.func down its own path."""
+    names = ("forward", "backward", "jvp", "_compiled_autograd_key")
+    members = {name: staticmethod(getattr(function, name)) for name in names}
+    bare: Any = type(function.__name__, (torch.autograd.function._SingleLevelFunction,), members)
+    return bare.apply
 
 
 @contextmanager
