@@ -146,3 +146,14 @@ def calls_only_forward(module: torch.nn.Module) -> bool:
 
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def hidden_from_dynamo(function: Callable[..., Any]) -> Any:
+    """After a graph break, Dynamo traces every frame that starts, even an operator's kernel. This stops it.
+
+    `torch.compiler.disable` would too, but it imports Dynamo and slows each call.
+    """
+    frames = torch._C._dynamo.eval_frame
+    never = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(never, never))
+    return function
