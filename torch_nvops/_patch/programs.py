@@ -31,7 +31,7 @@ class Fused(NamedTuple):
     device: torch.device
     out: int | None  # the register that it overwrites
 
-    def __call__(self, registers: Registers) -> Tensor:
+    def execute(self, registers: Registers) -> Tensor:
         program, sources, numbers, device, out = self
         tensors = [draw_seed(device) if source == SEED else registers[source] for source in sources]
         if out is None:

@@ -18,7 +18,7 @@ from .schedule import Group, Step, execute, grouped, inputs_of, spent_after
 
 MAX_DECISIONS = 64
 LONE = "alone, and backward would keep no less"
-Execute = Callable[..., Any]
+Execute = Callable[[Registers], Any]
 
 
 class Builder(NamedTuple):
@@ -93,7 +93,8 @@ class Run:
     def _decide(self, registers: Registers) -> Execute:
         nodes, builder = self._nodes, self._builder
         try:
-            return self._fused(registers) or self._unfused
+            fused = self._fused(registers)
+            return fused.execute if fused else self._unfused
         except Declined as declined:
             builder.notes.leave(f"{names_of(nodes)}: {declined.reason}")
             if len(nodes) == 1:
