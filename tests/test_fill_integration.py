@@ -137,6 +137,16 @@ def test_a_new_length_number_or_seed_is_no_recompile():
     assert counter.frame_count == 1
 
 
+def test_a_generator_may_break_the_graph_but_keeps_its_draws():
+    def function(x):
+        return x + nv.fill_uniform((2,), generator=generator), nv.normal_(x.clone(), generator=generator)
+
+    generator = torch.Generator().manual_seed(1)
+    results = torch.compile(function, backend="aot_eager")(torch.ones(2))
+    generator.manual_seed(1)
+    torch.testing.assert_close(results, function(torch.ones(2)), rtol=0, atol=0)
+
+
 def test_inductor_gives_the_eager_values_and_gradients():
     def function(x, beta):
         place = {"device": x.device}

@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 
 from .._dispatch.operator import checked_number
-from .._internals import is_watched
+from .._fusion.trace import Proxy, refuse
 from .._program.dtypes import FLOATS, INTEGERS, computed_in
 
 LINSPACE, UNIFORM, NORMAL = "fill_linspace", "fill_uniform", "fill_normal"
 _LINSPACE_TYPES = (*FLOATS, torch.int32, torch.int64)
 _INTEGRAL = (int, torch.SymInt, numbers.Integral)
-_CPU = torch.device("cpu")
 _LARGEST = {dtype: torch.finfo(dtype).max for dtype in FLOATS}
 
 
@@ -54,6 +53,11 @@ def checked(
     return fill
 
 
+def check_unfused(operation: str, tensor: Tensor) -> None:
+    if type(tensor) is Proxy:
+        refuse(operation)
+
+
 def _is_integer(value: Any) -> bool:
     return isinstance(value, _INTEGRAL) and not isinstance(value, bool)
 
@@ -84,6 +88,7 @@ def checked_dtype(operation: str, name: str, dtype: Any) -> torch.dtype:
 def _converted(operation: str, argument: str, value: Any, dtype: torch.dtype) -> Any:
     value = checked_number(operation, argument, value)
     if isinstance(value, Tensor):
+        check_unfused(operation, value)
         if value.is_floating_point() and not dtype.is_floating_point:
             raise TypeError(f"{operation}: {argument} must be an integer tensor for {dtype}, not a {value.dtype} one")
         return value
@@ -144,7 +149,7 @@ def _device(device: Any, alpha: Any, beta: Any) -> torch.device:
     # Dynamo cannot trace the plain question, and any other tracer would keep the empty tensor in its graph.
     if torch.compiler.is_dynamo_compiling():
         return torch.empty(0).device
-    return torch.get_default_device() if is_watched() else _CPU  # a default device is a function mode
+    return torch.get_default_device()
 
 
 def _check_values(operation: str, fill: Fill) -> None:

@@ -18,9 +18,9 @@ from .._dispatch.destination import is_writable, overlap
 from .._dispatch.library import LIBRARY, define, define_composite, step_aside
 from .._dispatch.sharding import load_sharding_rules
 from .._enums import FillOperation, operator_name
-from .._internals import OpOverload, below_autograd, is_direct, is_watched
+from .._internals import OpOverload, below_autograd, hidden_from_dynamo, is_direct, is_watched
 from .._program.dtypes import FLOATS, check_tensor
-from .arguments import LINSPACE, NORMAL, UNIFORM, Fill, checked
+from .arguments import LINSPACE, NORMAL, UNIFORM, Fill, check_unfused, checked
 from .plan import write
 from .seeded import SEEDED
 
@@ -67,6 +67,7 @@ def _checked_overwrite(
     operation: str, tensor: Tensor, alpha: Any = 0, beta: Any = 1, seed: Any = None, generator: Any = None
 ) -> Fill:
     check_tensor(operation, "tensor", tensor)
+    check_unfused(operation, tensor)
     if tensor.dtype not in FLOATS:
         raise TypeError(f"{operation}: tensor must be a floating-point tensor, not a {tensor.dtype} one")
     if not is_compiling() and tensor.is_inference() and not torch.is_inference_mode_enabled():
@@ -118,8 +119,9 @@ def _define_factory(name: str, overload: str) -> None:
     _OPERATORS[name + overload] = op
 
     def taking_arguments(body: Callable[[Fill], Tensor]) -> Callable[..., Tensor]:
-        return lambda *args, **kwargs: body(_given(name, name, *args, **kwargs))
+        return hidden_from_dynamo(lambda *args, **kwargs: body(_given(name, name, *args, **kwargs)))
 
+    @hidden_from_dynamo
     def with_autograd(*args: Any, **kwargs: Any) -> Tensor:
         if is_exporting():  # the graph keeps the public operator, which is differentiated when the graph runs
             return below_autograd(op, *args, **kwargs)()
@@ -137,10 +139,12 @@ def _define_factory(name: str, overload: str) -> None:
     step_aside(op, taking_arguments(lowered))
 
 
+@hidden_from_dynamo
 def _by_enum(shape: Any, op: int, *parameters: Any, **named: Any) -> Tensor:
     return create(_given("fill", operator_name("fill", op, FillOperation), shape, *parameters, **named))
 
 
+@hidden_from_dynamo
 def _in_place(operation: str, tensor: Tensor, *parameters: Any, **named: Any) -> Tensor:
     return _overwrite(tensor, _checked_overwrite(operation, tensor, *parameters, **named))
 

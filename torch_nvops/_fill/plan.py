@@ -13,6 +13,7 @@ from .._backends.philox import draw_seed
 from .._backends.strides import Shape, dense
 from .._backends.task import Buffer
 from .._dispatch.plan import Geometry, geometry
+from .._internals import hidden_from_dynamo
 from .arguments import LINSPACE, NORMAL, Fill, signed
 
 Part = tuple[Shape, Shape]  # the shape of a larger tensor, and where in it a part starts
@@ -55,6 +56,7 @@ def _beside(out: Tensor, value: Any) -> tuple[Any, torch.dtype | None]:
     return (value.to(out.device).contiguous(), value.dtype) if isinstance(value, Tensor) else (value, None)
 
 
+@hidden_from_dynamo
 def write_random(
     name: str, out: Tensor, alpha: Any, beta: Any, seed: int | Tensor, drawn_as: torch.dtype, part: Part | None = None
 ) -> None:
@@ -64,6 +66,7 @@ def write_random(
         _random_plan(name, forced_backend(), drawn_as, geometry(out), part, a, b, s)(out, alpha, beta, seed)
 
 
+@hidden_from_dynamo
 def write(fill: Fill, out: Tensor) -> Tensor:
     """For linspace, `out` is a new tensor."""
     if out.is_meta or not out.numel():

@@ -14,7 +14,7 @@ from .._backends.eager_maxout import Groups, largest
 from .._dispatch.destination import check_out, is_writable, overlap
 from .._dispatch.library import LIBRARY, define, define_composite, step_aside
 from .._dispatch.sharding import load_sharding_rules
-from .._internals import below_autograd, is_direct, is_stand_in, is_watched
+from .._internals import below_autograd, hidden_from_dynamo, is_direct, is_stand_in, is_watched
 from .._program.dtypes import check_dtype, check_tensor
 from .autograd import run_directly, run_dispatched
 from .plan import plan_for
@@ -86,10 +86,12 @@ def _write(groups: Groups, x: Tensor, out: Tensor) -> Tensor:
     return out
 
 
+@hidden_from_dynamo
 def _kernel(x: Tensor, *arguments: Any) -> Tensor:
     return plan_for(_groups(x, *arguments), x).forward(x)
 
 
+@hidden_from_dynamo
 def _with_autograd(x: Tensor, *arguments: Any) -> Tensor:
     groups = _groups(x, *arguments)
     if is_direct((x,)):
