@@ -60,7 +60,7 @@ def inputs(rows=3, *, device="cpu", dtype=torch.float64, requires_grad=True):
 def with_gradients(function, *tensors):
     """The result, then the gradient of each tensor for an incoming gradient that is not uniform."""
     y = function(*tensors)
-    incoming = torch.ones_like(y).cumsum(0) - torch.ones_like(y).cumsum(-1) / 4
+    incoming = torch.ones_like(y) + torch.arange(y.numel(), dtype=y.dtype, device=y.device).view(y.shape).sin()
     return y, *torch.autograd.grad(y, tensors, incoming)
 
 

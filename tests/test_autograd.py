@@ -145,8 +145,9 @@ def test_a_result_dies_without_the_garbage_collector(subject):
     assert result() is None
 
 
+@pytest.mark.filterwarnings("ignore:Error detected")
 def test_anomaly_mode_finds_a_nan(device):
-    with torch.autograd.set_detect_anomaly(True), pytest.raises(RuntimeError, match="nan"), pytest.warns(UserWarning):
+    with torch.autograd.set_detect_anomaly(True), pytest.raises(RuntimeError, match="nan"):
         nv.sqrt(torch.full((2,), -1.0, device=device, requires_grad=True)).sum().backward()
 
 

@@ -237,6 +237,40 @@ def test_compiled_autograd_of_an_eager_forward(name):
     assert_close([each.grad for each in tensors], list(torch.autograd.grad(subject.torchs(*tensors).sum(), tensors)))
 
 
+def with_a_break(x, w):
+    y = nv.dropout(nv.elu(x + w))
+    torch._dynamo.graph_break()
+    return y * x
+
+
+def from_an_uncompiled_frame(x, w):
+    return ops.dropout(ops.leaky_relu_(ops.elu(x, w))) * ops.sin(x)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        nv.fuse(with_a_break),
+        torch.compiler.disable(from_an_uncompiled_frame, recursive=False),
+        lambda x, w: nv.relu(x.detach(), out=x.new_empty(0)) * w * x,
+    ],
+    ids=["in a fused function", "around operators", "at a resized out"],
+)
+def test_graph_breaks(function):
+    tensors = inputs()
+    torch.manual_seed(1)
+    actual = with_gradients(torch.compile(lambda x, w: function(x * 2, w), backend="aot_eager"), *tensors)
+    torch.manual_seed(1)
+    assert_close(actual, with_gradients(lambda x, w: function(x * 2, w), *tensors))
+
+
+def test_backward_of_an_eager_call_inside_a_compiled_function():
+    x = torch.ones(64, requires_grad=True)
+    y = nv.dropout(x)
+    torch.compile(lambda y: y.sum().backward(), backend="aot_eager")(y)
+    assert_close(x.grad, y)
+
+
 def test_the_caches_key_survives_another_tag_and_another_thread():
     def tag_after_compiling():
         with torch.compiler.config.patch(cache_key_tag="mine"):

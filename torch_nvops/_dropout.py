@@ -16,7 +16,7 @@ from ._dispatch.library import LIBRARY, define, define_composite
 from ._dispatch.plan import plan_for
 from ._dispatch.sharding import load_sharding_rules
 from ._fusion.trace import Proxy, Trace, record
-from ._internals import is_direct, is_stand_in, is_transforming, is_watched
+from ._internals import hidden_from_dynamo, is_direct, is_stand_in, is_transforming, is_watched
 from ._program.dtypes import check_tensor
 
 _STREAM = 1  # the third word of Philox's counter; the fills use 0
@@ -67,6 +67,7 @@ def _alone(x: Tensor, p: float) -> Tensor:
     return trace.evaluate([position])[position]
 
 
+@hidden_from_dynamo
 def _operator(x: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
     if not _drops(x, p, training):
         return x.clone()
@@ -74,6 +75,7 @@ def _operator(x: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
     return F.dropout(x, p) if torch.compiler.is_exporting() else _alone(x, float(p))
 
 
+@hidden_from_dynamo
 def _keep_mask(seed: Tensor, shape: list[int], threshold: int) -> Tensor:
     if uses_triton(seed.device, forced_backend()):
         trace = Trace()

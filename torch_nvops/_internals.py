@@ -120,7 +120,7 @@ def primal(tensor: Tensor) -> Tensor:
     return forward_ad.unpack_dual(tensor, level=0).primal
 
 
-shares_storage = torch._C._is_alias_of
+shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 def version_of(tensor: Tensor) -> int:

@@ -18,6 +18,7 @@ from .._internals import (
     are_plain,
     below_autograd,
     forward_mode,
+    hidden_from_dynamo,
     is_direct,
     is_transforming,
     one_transform_level,
@@ -63,6 +64,7 @@ def _by_slot(gradient: Gradient, saved: Sequence[Tensor], grads: Sequence[Tensor
     return [*tensors, *grads]
 
 
+@hidden_from_dynamo
 def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
     plan, gradient, shapes, numbers = ctx.call
     saved = ctx.saved_tensors
@@ -144,7 +146,7 @@ class DispatchedPointwise(torch.autograd.Function):
         _, gradient, shapes, numbers = ctx.call
         code = tangent_code(ctx.program.code, tuple(None if t is None else t.dtype for t in tangents))
         with forward_mode(True):  # autograd turns it off here, which would give an outer jvp a silent zero
-            tensors = [*map(primal, ctx.saved_tensors), *tangents]
+            tensors: list[Any] = [*map(primal, ctx.saved_tensors), *tangents]
             values = Evaluation(code, tensors, numbers, shapes, tensors[0].device, differentiable=True).whole()
             results = [
                 value.to(dtype).expand(shape).clone() if varies else None

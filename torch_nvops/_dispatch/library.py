@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from .._backends.evaluation import Evaluation
 from .._backends.strides import broadcast
-from .._internals import FakeTensorMode, FunctionalTensorMode, OpOverload
+from .._internals import FakeTensorMode, FunctionalTensorMode, OpOverload, hidden_from_dynamo
 from .._program.dtypes import computed_in
 from .._program.program import Program, parse
 from .autograd import run_dispatched
@@ -38,10 +39,11 @@ def define(schema: str, *tags: torch.Tag) -> OpOverload:
 def define_composite(schema: str, body: Callable[..., Any], *tags: torch.Tag) -> OpOverload:
     """An operator made of others. Autograd, vmap and compilers look through it."""
     op = define(schema, *tags)
-    LIBRARY.impl(op.name(), body, "CompositeImplicitAutograd")
-    LIBRARY.impl(op.name(), body, "FuncTorchBatched")
+    kernel = hidden_from_dynamo(lambda *args, **kwargs: body(*args, **kwargs))  # `body` may be a public function
+    LIBRARY.impl(op.name(), kernel, "CompositeImplicitAutograd")
+    LIBRARY.impl(op.name(), kernel, "FuncTorchBatched")
     if "!" in schema:
-        LIBRARY.impl(op.name(), body, "Functionalize")
+        LIBRARY.impl(op.name(), kernel, "Functionalize")
     return op
 
 
@@ -105,15 +107,19 @@ def define_pointwise(schema: str, call_of: Callable[..., Call], *tags: torch.Tag
         results = run(program, on_one_device(tensors), numbers)
         return list(results[: len(program.results)]) if returns_list else results[0]
 
+    @hidden_from_dynamo
     def kernel(*args: Any) -> Any:
         return shaped(lambda program, tensors, numbers: plan_for(program, tensors).forward(tensors, numbers), *args)
 
+    @hidden_from_dynamo
     def with_autograd(*args: Any) -> Any:
-        return shaped(lambda *call: run_dispatched(*call, op, args), *args)
+        return shaped(partial(run_dispatched, op=op, args=args), *args)
 
+    @hidden_from_dynamo
     def formulas(*args: Any) -> Any:
         return shaped(_by_formulas, *args)
 
+    @hidden_from_dynamo
     def batched(info: Any, dims: Any, *args: Any) -> Any:
         if returns_list:
             text, tensors, numbers = args
