@@ -45,6 +45,9 @@ def test_inputs_and_gradients(device, ours, theirs, shape, layout, gradient_layo
 def test_lengths(device, length, dtype):
     for ours, theirs in ((nv.tanh, torch.tanh), (nv.leaky_relu, F.leaky_relu)):
         check_both_ways(ours, theirs, [torch.randn(length).to(device, dtype)])
+    x = torch.randint(3, (length,)).to(device, dtype)
+    assert torch.equal(nv.logical_not(x), x == 0)
+    assert torch.equal(nv.neg(x.byte()), -x.byte())
 
 
 @pytest.mark.parametrize("layout", [LAYOUTS[0], channels_last, reversed_dimensions], **by_name)

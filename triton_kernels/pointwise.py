@@ -28,6 +28,7 @@ class Operand:
     access: str
     fixed: bool = False  # the same place in every repeat
     over_lanes: bool = False  # one sum for each group
+    in_pairs: bool = False  # of a one-byte type: a full block writes two groups at once
 
     @property
     def in_groups(self) -> bool:
@@ -53,7 +54,7 @@ class Pointwise:
     groups: int  # in a block
     index_type: tl.dtype
     grouped: bool  # no group straddles two rows
-    ragged: bool  # the last group is not full
+    ragged: bool  # the last block masks single elements
     folded: bool
     inner_fold: int  # the folded dimension, counted from the innermost; -1 if it is the outermost, or none
 
@@ -127,6 +128,10 @@ def write(
         tl.store(pointer + place, tl.sum(tl.where(value, 1 << lanes(), 0), 1, keep_dims=True), whole)
     elif OPERAND.over_lanes:
         tl.store(pointer + place, tl.sum(value, 1, keep_dims=True), whole)
+    elif OPERAND.in_pairs and each.shape[1] == 1:  # only the last block has a mask for each lane
+        BLOCK: tl.constexpr = K.groups * 8
+        index = tl.program_id(0).to(K.index_type) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(pointer + index, tl.reshape(value.to(tl.int8), BLOCK))
     elif OPERAND.in_groups:
         tl.store(pointer + (place * 8 + lanes()), value, each)
     else:

@@ -56,7 +56,7 @@ def prepare_random(task: RandomTask) -> RandomRunner:
     specialisation = Random(
         normal=task.normal,
         lanes=lanes,
-        groups=32 * TUNING.warps * TUNING.bytes_per_thread // 16,
+        groups=32 * TUNING.warps * (1 if lanes == 2 else TUNING.bytes_per_thread // 16),  # float64 would spill
         in_memory=_in_memory(task),
         access="wide" if is_wide else "contiguous" if stride == 1 else "scattered",
         run=order.index(0),

@@ -64,7 +64,10 @@ def _place_input(walk: Walk, source: _Source, strides: list[int]) -> _Placed:
 def _place_output(task: Task, walk: Walk, output: Buffer, strides: list[int]) -> _Placed:
     if not task.is_summed(output):
         access = walk.access(strides, fixed=False)
-        return _Placed(Operand("bits" if output.packed else "values", access.name), access, output)
+        if output.packed:
+            return _Placed(Operand("bits", access.name), access, output)
+        in_pairs = output.dtype.itemsize == 1 and access.name == "dense" and not walk.folded
+        return _Placed(Operand("values", access.name, in_pairs=in_pairs), access, output)
     fixed, over_lanes = walk.folded and strides[walk.dim] == 0, walk.grouped and strides[0] == 0
     sizes = walk.part if fixed else walk.sizes
     outwards = range(len(sizes))
@@ -93,7 +96,10 @@ def _block(task: Task) -> int:
     """Elements in a block."""
     numel = math.prod(task.shape)
     sizes = [b.dtype.itemsize for b in (*task.inputs.values(), *task.outputs) if math.prod(b.shape) == numel]
-    return 32 * TUNING.warps * max(TUNING.bytes_per_thread // max([2, *sizes]), 4)
+    if 8 in sizes:
+        return 32 * TUNING.warps * 2  # more of float64 would spill
+    writes_bytes = any(output.dtype.itemsize == 1 and not output.packed for output in task.outputs)
+    return 32 * TUNING.warps * (16 if writes_bytes else TUNING.bytes_per_thread // max([2, *sizes]))
 
 
 def _pointer(buffer: Buffer) -> Pointer:
@@ -121,7 +127,7 @@ def prepare(task: Task) -> Runner:
         groups=block // LANES,
         index_type=TRITON_TYPES[index],
         grouped=walk.grouped or not has_coordinates,
-        ragged=walk.ragged,
+        ragged=walk.ragged or any(each.operand.in_pairs for each in placed),
         folded=walk.folded,
         inner_fold=-1 if walk.flat else walk.dim,
     )
