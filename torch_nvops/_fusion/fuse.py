@@ -55,7 +55,7 @@ def _traced(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
 def _positions(trace: Trace, returned: Any) -> list[int]:
     found: list[Tensor] = []
     _mapped(found.append, returned)
-    return [each.position for each in found if isinstance(each, Proxy) and each.trace is trace]
+    return [each.position for each in found if isinstance(each, Proxy) and each.owning_trace is trace]
 
 
 def call_fused(function: Callable[..., R], args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
@@ -66,7 +66,7 @@ def call_fused(function: Callable[..., R], args: tuple[Any, ...], kwargs: dict[s
     if type(returned) is Proxy and returned.owner is trace.owner and returned.position not in trace.sources:
         return run(*trace.call((returned.position,)))[0]  # type: ignore[return-value]
     values = trace.evaluate(_positions(trace, returned))
-    return _mapped(lambda t: values[t.position] if isinstance(t, Proxy) and t.trace is trace else t, returned)
+    return _mapped(lambda t: values[t.position] if isinstance(t, Proxy) and t.owning_trace is trace else t, returned)
 
 
 def expression_of(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:

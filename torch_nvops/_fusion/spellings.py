@@ -69,7 +69,7 @@ def _as_proxy(tensor: Tensor, *others: Any) -> Proxy:
     """A tensor from outside the function as a proxy, in the trace that one of `others` belongs to."""
     if isinstance(tensor, Proxy):
         return tensor
-    trace = next(other.trace for other in others if isinstance(other, Proxy))
+    trace = next(other.owning_trace for other in others if isinstance(other, Proxy))
     return trace.argument(tensor)
 
 
@@ -102,7 +102,7 @@ def _div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Tensor:
 def _dividing(divisor: Proxy, dividend: Any) -> Tensor:
     """Torch takes a number over a tensor through `reciprocal`, which autocast widens."""
     quotient = record("div", dividend, divisor)
-    widens = quotient.dtype in HALVES and not isinstance(dividend, Tensor) and is_autocast(divisor.trace)
+    widens = quotient.dtype in HALVES and not isinstance(dividend, Tensor) and is_autocast(divisor.owning_trace)
     return _retyped(quotient, torch.float32) if widens else quotient
 
 

@@ -44,17 +44,17 @@ class Proxy(Tensor):
         return spelling(*args, **kwargs) if kwargs else spelling(*args)
 
     @property
-    def trace(self) -> Trace:
+    def owning_trace(self) -> Trace:
         return self.owner() or refuse("an intermediate that was kept after its fused function returned")
 
     @property
     def kind(self) -> Kind:
-        return self.trace.history.steps[self.position].kind
+        return self.owning_trace.history.steps[self.position].kind
 
     @property
     def source(self) -> Tensor | None:
         """The tensor that this proxy stands for, unless it is an intermediate."""
-        return self.trace.sources.get(self.position)
+        return self.owning_trace.sources.get(self.position)
 
     @property
     def dtype(self) -> torch.dtype:  # type: ignore[override]
@@ -62,16 +62,16 @@ class Proxy(Tensor):
 
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
-        return torch.Size(self.trace.shape_of(self.position))
+        return torch.Size(self.owning_trace.shape_of(self.position))
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]
-        sources = self.trace.sources_of(self.position)
+        sources = self.owning_trace.sources_of(self.position)
         return next((tensor for tensor in sources if not tensor.is_cpu), sources[0]).device
 
     @property
     def requires_grad(self) -> bool:  # type: ignore[override]
-        sources = self.trace.sources_of(self.position)
+        sources = self.owning_trace.sources_of(self.position)
         return self.is_floating_point() and any(tensor.requires_grad for tensor in sources)
 
     def is_floating_point(self) -> bool:
@@ -94,13 +94,17 @@ class Proxy(Tensor):
         return self
 
 
+def _size(proxy: Proxy, dim: int | None = None) -> Any:
+    return proxy.shape if dim is None else proxy.shape[dim]
+
+
 SPELLINGS |= {
     Tensor.layout.__get__: lambda proxy: torch.strided,  # type: ignore[attr-defined]
     Tensor.is_nested.__get__: lambda proxy: False,  # type: ignore[attr-defined]
     Tensor.is_cuda.__get__: lambda proxy: proxy.device.type == "cuda",  # type: ignore[attr-defined]
     Tensor.ndim.__get__: lambda proxy: len(proxy.shape),  # type: ignore[attr-defined]
     Tensor.dim: lambda proxy: len(proxy.shape),
-    Tensor.size: lambda proxy, dim=None: proxy.shape if dim is None else proxy.shape[dim],
+    Tensor.size: _size,
     Tensor.numel: lambda proxy: proxy.shape.numel(),
     torch.is_floating_point: Proxy.is_floating_point,
 }
@@ -204,7 +208,7 @@ def record(name: str, *operands: Any, detail: Any = None) -> Proxy:
     for operand in operands:
         if type(operand) is Proxy:
             owner = operand.owner
-            trace = owner() or operand.trace
+            trace = owner() or operand.owning_trace
             break
     else:
         refuse(f"{name} with a tensor in this place")
@@ -225,5 +229,7 @@ def is_autocast(trace: Trace) -> bool:
 def reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     """A parameter in another shape. Only a real tensor can take one, so a proxy is evaluated first."""
     if isinstance(tensor, Proxy):
-        return tensor.trace.argument(tensor.trace.evaluate([tensor.position])[tensor.position].reshape(shape))
+        return tensor.owning_trace.argument(
+            tensor.owning_trace.evaluate([tensor.position])[tensor.position].reshape(shape)
+        )
     return tensor.reshape(shape)
