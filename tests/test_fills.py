@@ -31,10 +31,11 @@ def test_linspace_steps(device):
 
 
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.int32, torch.int64], ids=str)
-def test_linspace_in_every_type(device, dtype):
+@pytest.mark.parametrize("shape", [(3, 1, 1001), (5, 3, 200)], ids=str)
+def test_linspace_in_every_type(device, shape, dtype):
     alpha, beta = (0.1, (-7.3, 1e3, 0.013)) if dtype.is_floating_point else (5, (-700, 1000, 3))
-    expected = torch.from_numpy(alpha + np.tensordot(beta, np.indices((3, 1, 1001)), 1)).to(dtype)
-    values = nv.fill_linspace((3, 1, 1001), alpha, beta, dtype=dtype, device=device)
+    expected = torch.from_numpy(alpha + np.tensordot(beta, np.indices(shape), 1)).to(dtype)
+    values = nv.fill_linspace(shape, alpha, beta, dtype=dtype, device=device)
     tolerance = {"rtol": torch.finfo(dtype).eps, "atol": 1e-14} if dtype.is_floating_point else {}
     torch.testing.assert_close(values.cpu(), expected, **tolerance)
 

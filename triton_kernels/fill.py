@@ -37,7 +37,8 @@ class Random:
 class Linspace:
     """All that the linspace kernel is specialised on."""
 
-    block: int
+    lanes: int  # elements in a group, which share their outer coordinates
+    groups: int  # in a block
     in_memory: tuple[bool, ...]  # for alpha and beta
     computed_in: tl.dtype
     index_type: tl.dtype
@@ -182,8 +183,9 @@ def random(
 
 
 @triton.jit
-def linspace_at(index: tl.tensor, alpha: tl.tensor, beta: tl.tensor, dividers: tl.tuple, K: tl.constexpr) -> tl.tensor:
-    coordinates = unravel(index, dividers)
+def linspace_at(group: tl.tensor, alpha: tl.tensor, beta: tl.tensor, dividers: tl.tuple, K: tl.constexpr) -> tl.tensor:
+    coordinates = unravel(group, dividers)
+    coordinates = (coordinates[0] * K.lanes + tl.arange(0, K.lanes)[None, :],) + coordinates[1:]
     value = fetch(alpha, K.in_memory[0], K.computed_in)
     for d in tl.static_range(len(coordinates)):
         step = fetch(beta + d if K.in_memory[1] else beta[d], K.in_memory[1], K.computed_in)
@@ -195,13 +197,12 @@ def linspace_at(index: tl.tensor, alpha: tl.tensor, beta: tl.tensor, dividers: t
 def linspace(
     out: tl.tensor, alpha: tl.tensor, beta: tl.tensor, dividers: tl.tuple, count: tl.tensor, K: tl.constexpr
 ) -> None:
-    """`beta` is a tuple of steps, or points to them."""
-    first = tl.program_id(0).to(K.index_type) * K.block
-    index = first + tl.arange(0, K.block)
+    """`beta` is a tuple of steps, or points to them. `count` is the number of groups."""
+    first = tl.program_id(0).to(K.index_type) * K.groups
+    group = first + tl.arange(0, K.groups)[:, None]
+    pointers = out + (group * K.lanes + tl.arange(0, K.lanes)[None, :])
     # Values computed before the branch would reach it by way of shared memory.
-    if first + K.block <= count:
-        tl.store(out + index, rounded(linspace_at(index, alpha, beta, dividers, K), out.dtype.element_ty))
+    if first + K.groups <= count:
+        tl.store(pointers, rounded(linspace_at(group, alpha, beta, dividers, K), out.dtype.element_ty))
     else:
-        tl.store(
-            out + index, rounded(linspace_at(index, alpha, beta, dividers, K), out.dtype.element_ty), index < count
-        )
+        tl.store(pointers, rounded(linspace_at(group, alpha, beta, dividers, K), out.dtype.element_ty), group < count)

@@ -71,12 +71,13 @@ def prepare_random(task: RandomTask) -> RandomRunner:
 
 def prepare_linspace(task: LinspaceTask) -> LinspaceRunner:
     dtype, shape = task.out.dtype, task.out.shape
-    count, exact = math.prod(shape), exact_type(dtype)
-    index, geometry = index_type(count), (dividers(shape[::-1]), count)
-    block = 32 * TUNING.warps * TUNING.bytes_per_thread // max(dtype.itemsize, 4)
-    specialisation = Linspace(block, _in_memory(task), TRITON_TYPES[exact], TRITON_TYPES[index])
+    lanes = 16 // dtype.itemsize if len(shape) > 1 and shape[-1] * dtype.itemsize % 16 == 0 else 1
+    count, exact = math.prod(shape) // lanes, exact_type(dtype)
+    index, geometry = index_type(count * lanes), (dividers([shape[-1] // lanes, *shape[-2::-1]]), count)
+    groups = 32 * TUNING.warps * TUNING.bytes_per_thread // max(dtype.itemsize, 4) // lanes
+    specialisation = Linspace(lanes, groups, _in_memory(task), TRITON_TYPES[exact], TRITON_TYPES[index])
     parameters = map(_argument, task.sources, (exact, (exact,) * len(shape)))
     arguments = (Pointer(dtype, task.out.aligned), *parameters, *typed(geometry, index))
     launch = load(Kernel(linspace, arguments, (specialisation,), TUNING.warps), task.device)
-    blocks = -(-count // block)
+    blocks = -(-count // groups)
     return lambda out, alpha, steps: launch(blocks, out, alpha, steps, *geometry)
