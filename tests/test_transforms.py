@@ -59,6 +59,22 @@ def test_two_derivatives_of_every_operator(op):
             assert_close(outer(inner(function))(x), second)
 
 
+@pytest.mark.parametrize("op", DIFFERENTIABLE, ids=repr)
+def test_kinks_and_tails_under_transforms(op):
+    def function(x):
+        return getattr(nv, op.name)(x, **op.parameters)
+
+    kinks, (low, high) = op.kinks(**op.parameters), op.domain
+    tails = [x for x in (-3e38, -1e20, -80.0, -20.0, 1e-8, 20.0, 80.0, 1e20, 3e38) if low < x < high]
+    x = torch.tensor([*kinks, *tails])
+    expected = torch.cat(
+        [x.new_tensor([*kinks.values()]), op.reference_slope(x[len(kinks) :], **op.parameters).float()]
+    )
+    for derivative in TRANSFORMS[:2]:
+        assert_close(derivative(function)(x), expected, rtol=1e-4, atol=1e-35)
+        assert not derivative(derivative(function))(x[expected.isfinite()]).isnan().any()
+
+
 @pytest.mark.parametrize("op", OPERATORS, ids=repr)
 def test_vmap_of_every_operator(op):
     x = op.sample(3, 4, dtype=torch.float64)
