@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from .elementary import LOG2_E, arctangent, fast_exp2, fast_recip, negate
+from .elementary import LN_2, LOG2_E, arctangent, fast_exp2, fast_recip, fast_sqrt, negate, with_sign_of
 
 # For float32, from tools/fit_polynomials.py.
 ARCTANGENT = tl.constexpr(
@@ -175,7 +175,13 @@ def atan_slope(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def asinh(x: tl.tensor) -> tl.tensor:
-    return libdevice.asinh(x)
+    if x.dtype.is_fp32():  # libdevice's exact division and square root would keep it from the memory limit
+        a = tl.abs(x)
+        far = a > 2.0**30  # where asinh a is log 2a, well before a² overflows
+        excess = tl.where(far, a, a + a * a * fast_recip(1 + fast_sqrt(1 + a * a)))
+        return with_sign_of(x, libdevice.log1p(excess) + tl.where(far, LN_2, 0.0))
+    else:
+        return libdevice.asinh(x)
 
 
 @triton.jit
