@@ -6,8 +6,8 @@ import re
 import subprocess
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -58,13 +58,9 @@ class Code(NamedTuple):
         return 16 * self.widths[16] / sum(width * count for width, count in self.widths.items())
 
 
-def launches_of(call: Callable[[], object]) -> list[Launch]:
-    """Nothing is compiled or run, so the call's tensors may be on the CPU and hold anything."""
-    launches: list[Launch] = []
-
-    def load(kernel: Kernel, device: object) -> Callable[..., None]:
-        return lambda blocks, *arguments: launches.append(Launch(kernel, blocks, arguments))
-
+@contextmanager
+def replaced_loader(load: Callable[..., Callable[..., None]]) -> Iterator[None]:
+    """Force Triton, with `load` in the place of the one that compiles a kernel and gives its launch."""
     names = [each.name for each in pkgutil.iter_modules(nv._backends.__path__) if each.name.startswith("triton_")]
     back_ends = [pkgutil.resolve_name(f"torch_nvops._backends.{name}") for name in names]
     with ExitStack() as stack, nv.backend("triton"):
@@ -73,6 +69,13 @@ def launches_of(call: Callable[[], object]) -> list[Launch]:
                 stack.enter_context(mock.patch.object(back_end, "load", load))
         forget_plans()
         stack.callback(forget_plans)
+        yield
+
+
+def launches_of(call: Callable[[], object]) -> list[Launch]:
+    """Nothing is compiled or run, so the call's tensors may be on the CPU and hold anything."""
+    launches: list[Launch] = []
+    with replaced_loader(lambda kernel, _: lambda blocks, *rest: launches.append(Launch(kernel, blocks, rest))):
         call()
     return launches
 

@@ -21,8 +21,9 @@ def docstrings():
     """Read from the files: public names claim the package as their module, which hides them from doctest's finder."""
     for path in sorted((ROOT / "torch_nvops").rglob("*.py")):
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.FunctionDef | ast.ClassDef | ast.Module) and ">>>" in (ast.get_docstring(node) or ""):
-                yield pytest.param(ast.get_docstring(node), id=f"{path.stem}.{getattr(node, 'name', '')}")
+            text = isinstance(node, ast.FunctionDef | ast.ClassDef | ast.Module) and ast.get_docstring(node)
+            if text and ">>>" in text:
+                yield pytest.param(text, id=f"{path.stem}.{getattr(node, 'name', '')}")
 
 
 @pytest.mark.parametrize("docstring", list(docstrings()))

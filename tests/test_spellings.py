@@ -12,13 +12,13 @@ from torch.testing import assert_close
 import torch_nvops as nv
 
 POINTS = [-30, -6, -3, -2.5, -1, -0.5, -0.25, 0, 0.25, 0.5, 1, 1.5, 2, 3, 6, 30]
-OF_ONE = """abs absolute acos acosh arccos arccosh arcsin arcsinh arctan arctanh asin asinh atan atanh ceil clone cos cosh
-    erf exp expm1 floor isinf isnan log log1p logical_not neg negative reciprocal relu round rsqrt sgn sigmoid sign sin
-    sinh sqrt square tan tanh"""
+OF_ONE = """abs absolute acos acosh arccos arccosh arcsin arcsinh arctan arctanh asin asinh atan atanh ceil clone cos
+    cosh erf exp expm1 floor isinf isnan log log1p logical_not neg negative reciprocal relu round rsqrt sgn sigmoid sign
+    sin sinh sqrt square tan tanh"""
 OF_TWO = """add sub subtract mul multiply div divide true_divide lt le gt ge eq ne less less_equal greater greater_equal
     not_equal maximum minimum max min logical_and logical_or logical_xor clamp_min clamp_max"""
-FUNCTIONAL = """relu relu6 elu selu silu mish gelu hardswish hardsigmoid hardtanh leaky_relu logsigmoid softplus softsign
-    sigmoid tanh"""
+FUNCTIONAL = """relu relu6 elu selu silu mish gelu hardswish hardsigmoid hardtanh leaky_relu logsigmoid softplus
+    softsign sigmoid tanh"""
 
 
 def augmented(x, y):

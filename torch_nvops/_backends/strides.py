@@ -35,7 +35,7 @@ def dense(shape: Shape, order: Iterable[int] | None = None) -> Strides:
 
 def memory_order(strides: Strides) -> list[int]:
     """The dimensions from the innermost."""
-    return sorted(reversed(range(len(strides))), key=strides.__getitem__)
+    return sorted(range(len(strides)), key=lambda d: (strides[d], -d))
 
 
 def _same(shape: Shape, a: Strides, b: Strides) -> bool:
@@ -43,7 +43,7 @@ def _same(shape: Shape, a: Strides, b: Strides) -> bool:
 
 
 def result_strides(shape: Shape, operands: Sequence[tuple[Shape, Strides]]) -> Strides:
-    """The strides that torch gives an elementwise result: the first operand to tell two dimensions apart orders them."""
+    """The strides that torch gives an elementwise result. The first operand to tell dimensions apart orders them."""
     if 0 in shape:
         return dense(shape)
     if all(own == shape for own, _ in operands):

@@ -1,0 +1,90 @@
+"""We call Triton's launcher ourselves. Over a mock of libcuda, the kernel must get the very arguments that we gave."""
+
+import ctypes
+import multiprocessing
+import re
+import struct
+import subprocess
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+import triton
+
+import torch_nvops as nv
+from benchmarks.assembly import TARGETS, replaced_loader
+from torch_nvops._backends import triton_launch
+
+from .conftest import GPU
+
+STREAM = 0x5EED
+FORMATS = {torch.float32: "f", torch.float64: "d", torch.int32: "i", torch.int64: "q", torch.bool: "?"}
+
+
+def packed(types, values):
+    for kind, value in zip(types, values, strict=True):
+        if isinstance(kind, tuple):
+            yield from packed(kind, value)
+        else:
+            yield struct.pack(FORMATS[kind], value) if kind in FORMATS else struct.pack("P", value.data_ptr())
+
+
+def call_everything():
+    x, bias = (torch.ones(shape, dtype=torch.bfloat16, requires_grad=True) for shape in [(64, 40), (40,)])
+    nv.fuse(lambda x, bias: nv.dropout(nv.elu(x + bias, 2), 0.25))(x, bias).backward(x)
+    nv.fuse(lambda x: torch.where((x > 2**40) & True, x * 0.1, 7))(torch.ones(3, dtype=torch.int64))
+    nv.leaky_relu(torch.ones(3, dtype=torch.float64), 0.1)
+    nv.maxout(x, 2).sum().backward()
+    nv.fill_normal((5, 3), 0.1, 2, seed=-1)
+    nv.fill_linspace((5, 3), 2**53 + 1, (3, -1), dtype=torch.int64)
+
+
+def launches_over_the_mock(library, listening):
+    """For each launch: what the driver got, and what it should have."""
+    from triton.backends.nvidia.driver import CudaDriver
+
+    cuda, driver, received, expected = ctypes.CDLL(library), CudaDriver(), [], []
+    driver.get_current_device, driver.get_current_stream = lambda: 0, lambda _: STREAM
+    driver.get_device_capability = lambda _: (9, 0)
+    triton.runtime.driver.set_active(driver)
+    heard = []
+    if listening:
+        triton.knobs.runtime.launch_enter_hook.add(heard.append)
+
+    @ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.POINTER(ctypes.c_void_p))
+    def on_launch(config, parameters):
+        blocks, _, _, threads, _, _, _, stream = struct.unpack("7IP", ctypes.string_at(config, 40))
+        sizes = expected[-1].pop()
+        received.append([blocks, threads, stream, [ctypes.string_at(parameters[i], n) for i, n in enumerate(sizes)]])
+
+    def load(kernel, device, real=triton_launch.load):
+        ptx, launch = kernel.compile(TARGETS["sm_90"]).asm["ptx"], real(kernel, device)
+        declared = re.findall(r"\.param \.[a-z](\d+)", ptx[ptx.index(".entry") :].partition(")")[0])
+        sizes = [-(-int(bits) // 8) for bits in declared[:-2]]  # Triton adds two pointers to scratch memory
+
+        def noted(blocks, *arguments):
+            expected.append([blocks, 32 * kernel.warps, STREAM, list(packed(kernel.arguments, arguments)), sizes])
+            launch(blocks, *arguments)
+
+        return noted
+
+    ctypes.c_void_p.in_dll(cuda, "on_launch").value = ctypes.cast(on_launch, ctypes.c_void_p).value
+    with replaced_loader(load):
+        call_everything()
+    return received, expected, len(heard)
+
+
+@pytest.mark.skipif(GPU, reason="every other test launches for real")
+@pytest.mark.parametrize("listening", [False, True], ids=["alone", "under Triton's profiler"])
+def test_the_driver_gets_our_arguments(tmp_path, monkeypatch, listening):
+    library = str(tmp_path / "libcuda.so.1")
+    source = Path(__file__).with_name("mock_cuda.c")
+    subprocess.check_call(["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", library, source])
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    monkeypatch.setenv("TRITON_LIBCUDA_PATH", str(tmp_path))
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        received, expected, heard = pool.submit(launches_over_the_mock, library, listening).result()
+    assert len(received) == 9
+    assert received == expected
+    assert heard == 9 * listening
