@@ -119,7 +119,3 @@ def normal_(
     tensor([11.9823,  8.1507])
     """
     return overwrite("normal_", tensor, alpha, beta, seed, generator)
-
-
-for _function in (fill_linspace, fill_uniform, fill_normal, fill, uniform_, normal_):
-    _function.__module__ = "torch_nvops"  # pickles name the public place

@@ -13,9 +13,9 @@ from .._backends.eager_fill import linspace
 from .._backends.evaluation import as_tensor
 from .._backends.fill_task import exact_type
 from .._backends.philox import draw_seed
-from .._dispatch.autograd import needs_of
 from .._dispatch.destination import is_writable, overlap
 from .._dispatch.library import LIBRARY, define, define_composite, step_aside
+from .._dispatch.plan import needs_of
 from .._dispatch.sharding import load_sharding_rules
 from .._enums import FillOperation, operator_name
 from .._internals import OpOverload, below_autograd, hidden_from_dynamo, is_direct, is_watched

@@ -150,6 +150,3 @@ def fuse(function: Any) -> Any:
     if not callable(function):
         raise TypeError(f"fuse: expected a function or a module, not {type(function).__name__}")
     return FusedFunction(function)
-
-
-fuse.__module__ = "torch_nvops"  # pickles name the public place

@@ -39,9 +39,6 @@ def maxout(x: Tensor, pieces: int, dim: int = -1, grouping: str = "adjacent", *,
     return _dispatch(groups, x) if out is None else _write(groups, x, out)
 
 
-maxout.__module__ = "torch_nvops"  # pickles name the public place
-
-
 def check_arguments(operation: str, pieces: Any, dim: Any, grouping: Any) -> None:
     for argument, value in (("pieces", pieces), ("dim", dim)):
         if not isinstance(value, (int, numbers.Integral, torch.SymInt)) or isinstance(value, bool):

@@ -42,6 +42,5 @@ def unpatch(model: nn.Module) -> None:
 
 
 patch.restore = restore  # type: ignore[attr-defined]
-patch.__module__ = unpatch.__module__ = "torch_nvops"
 
 __all__ = ["PatchReport", "patch", "unpatch"]

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from .._backends.philox import draw_seed
 from .._backends.strides import broadcast
-from .._dispatch.autograd import needs_of, run_into
+from .._dispatch.autograd import run_into
 from .._dispatch.destination import is_writable
-from .._dispatch.plan import plan_for
+from .._dispatch.plan import needs_of, plan_for
 from .._dispatch.run import run
 from .._dropout import record_dropout
 from .._fusion.printing import describe

@@ -62,6 +62,3 @@ class PatchReport:
                 place = f"{first} and {len(others)} more" if others else first
                 lines += [f"  {cls}: {place}", *(f"      {text}" for text in texts)]
         return "\n".join(lines)
-
-
-PatchReport.__module__ = "torch_nvops"

@@ -6,8 +6,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
 from .._backends.philox import draw_seed
-from .._dispatch.autograd import needs_of
 from .._dispatch.destination import is_writable
+from .._dispatch.plan import needs_of
 from .._fill.arguments import LINSPACE, Fill
 from .._fill.operators import lowered
 from .._fill.plan import fill_shard

@@ -6,8 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from .._dispatch.autograd import needs_of
-from .._dispatch.plan import plan_for
+from .._dispatch.plan import needs_of, plan_for
 from .._dispatch.run import run
 from .._internals import are_plain
 from .._program.program import Program, extract
