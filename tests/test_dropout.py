@@ -89,6 +89,15 @@ def test_higher_derivatives_see_the_same_mask(device):
     assert torch.autograd.gradgradcheck(lambda *inputs: seeded(block, *inputs), inputs, fast_mode=True)
 
 
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_an_eager_forward_has_an_eager_backward(launches, triton_device, create_graph):
+    x = torch.ones(16, device=triton_device, requires_grad=True)
+    with nv.backend("eager"):
+        y = nv.dropout(x)
+    assert torch.equal(torch.autograd.grad(y, x, torch.ones_like(y), create_graph=create_graph)[0], y)
+    assert launches == []
+
+
 def test_a_new_p_compiles_nothing(launches, triton_device):
     for p in np.linspace(0.05, 0.95, 10):
         nv.dropout(torch.ones(8, device=triton_device), p)

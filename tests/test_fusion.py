@@ -16,6 +16,7 @@ from torch.testing import assert_close
 
 import torch_nvops as nv
 
+from .conftest import needs_gpu
 from .layouts import channels_last, contiguous, every_other
 from .memory import bytes_kept
 
@@ -154,6 +155,20 @@ def test_derivatives_of_any_order(device):
     inputs = leaves(device, (2, 3), (3,), (), dtype=torch.float64)
     assert torch.autograd.gradcheck(several, inputs, fast_mode=True, check_forward_ad=True)
     assert torch.autograd.gradgradcheck(several, inputs, fast_mode=True)
+
+
+def test_a_scalar_on_the_cpu_is_not_copied_to_the_device():
+    """A copy would wait for the device, and could not be captured in a CUDA graph."""
+    x, scale = torch.ones(3, device="meta"), torch.tensor(2.0)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+        assert nv.swiglu(x, scale).is_meta
+    assert not [event for event in profile.events() if event.name == "aten::_to_copy" and event.input_shapes[0] == []]
+
+
+@needs_gpu
+def test_a_scalar_on_the_cpu_joins_tensors_on_the_gpu():
+    (x,), (scale,) = leaves("cuda", 5), leaves("cpu", ())
+    assert_same_both_ways(nv.swiglu(x, scale), F.silu(x) * scale, (x, scale))
 
 
 def test_results_keep_their_structure():

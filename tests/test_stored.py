@@ -4,6 +4,7 @@
 `python -m tests.test_stored`, on the oldest version of torch that the release supports.
 """
 
+import math
 import pickle
 import pickletools
 import tomllib
@@ -16,6 +17,7 @@ from torch.testing import assert_close
 
 import torch_nvops as nv
 
+from .memory import bytes_kept
 from .test_export import exported
 from .test_modules import DROP_INS
 from .test_philox import call
@@ -92,6 +94,13 @@ def test_pickled_modules(folder):
 
 
 @each_release
+def test_pickled_patched_models(folder):
+    model, x = torch.load(folder / "patched.pt", weights_only=False), X.clone().requires_grad_()
+    assert_close(model(x), F.relu6(x))
+    assert bytes_kept(model, x) == math.ceil(x.numel() / 8)
+
+
+@each_release
 def test_exported_programs(folder):
     *results, dropped = torch.export.load(folder / "program.pt2").module()(X, W)
     assert_close(results, [F.prelu(F.elu(X + W, 0.5), W), F.silu(X) * W, X.sin(), X.view(5, 2, 2).amax(-1)])
@@ -122,11 +131,12 @@ def test_a_state_of_the_generator_gives_the_same_dropout_mask(device):
 
 
 if __name__ == "__main__":
-    (release := STORED / tomllib.loads((STORED.parents[1] / "pyproject.toml").read_text())["project"]["version"]).mkdir(
-        parents=True
-    )
+    release = STORED / tomllib.loads((STORED.parents[1] / "pyproject.toml").read_text())["project"]["version"]
+    release.mkdir()
     torch.save(modules().state_dict(), release / "state_dict.pt")
     torch.save(modules(), release / "modules.pt")
+    nv.patch(patched := torch.nn.Sequential(torch.nn.ReLU6()))
+    torch.save(patched, release / "patched.pt")
     (release / "schemas.txt").write_text("\n".join(schemas()) + "\n")
     stored = exported(program)
     for node in stored.graph.nodes:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._internals import is_view
 from .._program.dtypes import computed_in
+from . import backend
 from .bits import pack, unpack
 from .evaluation import ONE_PASS, Evaluation
 from .pages import on_huge_pages
@@ -86,7 +87,7 @@ def prepare(task: Task) -> Runner:
 
     def run(tensors: Sequence[Any], numbers: Sequence[Any], *given: Tensor) -> list[Tensor]:
         inputs = {slot: unpack(tensors[slot], b) if b.packed else tensors[slot] for slot, b in task.inputs.items()}
-        with torch.no_grad():
+        with torch.no_grad(), backend("eager"):  # backward may run on another thread, and dropout's mask asks again
             evaluation = Evaluation(task.code, inputs, numbers, task.input_shapes, task.device)
             if not blocked or (one_pass and not given):
                 return _whole(task, evaluation, given)

@@ -23,7 +23,8 @@ def linspace(alpha: Tensor, steps: Tensor, ranges: Sequence[tuple[int, int]]) ->
     """alpha + Σ steps[d]·i_d, for the i_d from each range's start up to its end."""
     value = alpha
     for d, (start, end) in enumerate(ranges):
-        value = value[..., None] + steps[d] * torch.arange(start, end, dtype=alpha.dtype, device=alpha.device)
+        index = torch.arange(start, end, device=alpha.device) | 0  # or Inductor folds it all into 32-bit indexing
+        value = value[..., None] + steps[d] * index.to(alpha.dtype)
     return value
 
 

@@ -49,6 +49,13 @@ def as_tensor(number: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     return (torch.ones((), dtype=wide, device=device) * number).to(dtype)
 
 
+def moved(tensor: Tensor, device: torch.device) -> Tensor:
+    """`tensor.to(device)`. One value on the CPU travels as a kernel's argument: a copy would wait for the device."""
+    if tensor.is_cpu and device.type != "cpu" and tensor.numel() == 1:
+        return torch.ones(tensor.shape, dtype=tensor.dtype, device=device) * tensor.reshape(())
+    return tensor.to(device)
+
+
 @lru_cache(maxsize=1024)
 def _last_uses(code: Code) -> list[list[int]]:
     """For each position, the values that it is the last to read."""

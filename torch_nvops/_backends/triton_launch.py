@@ -96,7 +96,7 @@ def _aligned(argument: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[int, .
         yield path
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=2**14)  # hours of compiling: Triton unloads a dropped kernel, which a CUDA graph may still hold
 def load(kernel: Kernel, device: torch.device) -> Launch:
     """Compile the kernel for the device. It launches there, on the current stream, whichever device is current."""
     constants = kernel.constants

@@ -5,11 +5,13 @@ compiler's trace) evaluates the same derived code with torch operations, which t
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._backends import backend
 from .._backends.bits import pack, unpack
 from .._backends.evaluation import Evaluation
 from .._internals import (
@@ -82,7 +84,8 @@ def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
 
     tensors[gradient.first_bit :] = [unpack(bits, plan.bits) for bits in tensors[gradient.first_bit :]]
     code, slots = gradient.code(tuple(grad is not None for grad in grads[: len(gradient.dtypes)]))
-    values = Evaluation(code, tensors, numbers, shapes, given[0].device, differentiable=True).whole()
+    with backend(plan.backend) if plan else nullcontext():
+        values = Evaluation(code, tensors, numbers, shapes, given[0].device, differentiable=True).whole()
     results: list[Tensor | None] = [None] * len(shapes)
     for slot, value in zip(slots, values, strict=True):
         if value.shape != given[0].shape:  # a constant

@@ -10,7 +10,7 @@ import torch
 import torch.compiler.config
 from torch import Tensor
 
-from .._backends.evaluation import Evaluation
+from .._backends.evaluation import Evaluation, moved
 from .._backends.strides import broadcast
 from .._internals import FakeTensorMode, FunctionalTensorMode, OpOverload, hidden_from_dynamo
 from .._program.dtypes import computed_in
@@ -75,7 +75,7 @@ def on_one_device(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     if len(devices) > 1:
         raise RuntimeError(f"nvops: expected all tensors on one device, but got {', '.join(sorted(map(str, devices)))}")
     device = devices.pop()
-    return [tensor.to(device) for tensor in tensors]
+    return [moved(tensor, device) for tensor in tensors]
 
 
 def _by_formulas(program: Program, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> list[Tensor]:

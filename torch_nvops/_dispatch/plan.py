@@ -57,7 +57,7 @@ class Plan:
         *tensors: Geometry,
     ) -> None:
         self.device = tensors[0][-1]
-        self._triton = uses_triton(self.device, forced)
+        self.backend = "triton" if uses_triton(self.device, forced) else "eager"
         inputs = [*map(_buffer, tensors)]
         self.shapes = [buffer.shape for buffer in inputs]
         results = _results(program, inputs)
@@ -94,7 +94,7 @@ class Plan:
         task = Task(
             code, device, self.shape, self._order, {slot: inputs[slot] for slot in code.slots()}, outputs, self.shapes
         )
-        if not self._triton:
+        if self.backend == "eager":
             return eager.prepare(task)
         from .._backends import triton_pointwise  # Triton is slow to import, and may not be installed
 

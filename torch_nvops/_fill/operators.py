@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.compiler import is_compiling, is_exporting
 
 from .._backends.eager_fill import linspace
-from .._backends.evaluation import as_tensor
+from .._backends.evaluation import as_tensor, moved
 from .._backends.fill_task import exact_type
 from .._backends.philox import draw_seed
 from .._dispatch.destination import is_writable, overlap
@@ -99,7 +99,9 @@ def overwrite(operation: str, tensor: Tensor, *arguments: Any) -> Tensor:
 
 def lowered(fill: Fill) -> Tensor:
     """The fill in operations that can be differentiated, batched and compiled, with no number baked in."""
-    alpha, beta = (_as_tensor(each, fill).to(fill.device, exact_type(fill.dtype)) for each in (fill.alpha, fill.beta))
+    alpha, beta = (
+        moved(_as_tensor(each, fill), fill.device).to(exact_type(fill.dtype)) for each in (fill.alpha, fill.beta)
+    )
     if fill.name == LINSPACE:
         sizes = fill.shape if beta.numel() > 1 else (math.prod(fill.shape),)
         return linspace(alpha.reshape(()), beta.reshape(-1), [(0, n) for n in sizes]).view(fill.shape).to(fill.dtype)

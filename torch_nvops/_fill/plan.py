@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._backends import eager_fill, forced_backend, uses_triton
+from .._backends.evaluation import moved
 from .._backends.fill_task import LinspaceRunner, LinspaceTask, RandomRunner, RandomTask
 from .._backends.philox import draw_seed
 from .._backends.strides import Shape, dense
@@ -53,7 +54,7 @@ def _linspace_plan(
 
 def _beside(out: Tensor, value: Any) -> tuple[Any, torch.dtype | None]:
     """A parameter where a kernel that writes `out` can read it, with its dtype if it is a tensor."""
-    return (value.to(out.device).contiguous(), value.dtype) if isinstance(value, Tensor) else (value, None)
+    return (moved(value, out.device).contiguous(), value.dtype) if isinstance(value, Tensor) else (value, None)
 
 
 @hidden_from_dynamo

@@ -72,7 +72,7 @@ def hard_swish(x: Tensor) -> Tensor:
 
 def hard_swish_slope(x: Tensor) -> Tensor:
     x = F.hardtanh(x, -3, 3)
-    return torch.sub((x + 1.5) / 3, (x / 3).trunc(), alpha=0.5)  # the slope jumps by ½ at each end
+    return torch.sub(x + 1.5, (x / 3).trunc(), alpha=1.5) / 3  # it jumps by ½ at each end; dividing last keeps 0 exact
 
 
 def sigmoid(x: Tensor) -> Tensor:
