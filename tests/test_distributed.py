@@ -382,10 +382,11 @@ def test_compiled_fills_and_maxout():
 @on_ranks
 def test_one_compile_serves_every_length():
     def ours(x, bias, up):
-        return torch.ops.nvops.elu(nv.fuse(gated)(x, bias, up), 0.5) + nv.swiglu(x, up)
+        # Only our operator broadcasts: on torch 2.14, torch's own `x + bias` fails to compile with dynamic DTensors.
+        return torch.ops.nvops.elu(nv.leaky_relu(x, bias), 0.5) + nv.swiglu(x, up)
 
     def plain(x, bias, up):
-        return F.elu(gated(x, bias, up), 0.5) + F.silu(x) * up
+        return F.elu(torch.where(x > 0, x, x * bias), 0.5) + F.silu(x) * up
 
     compiled = torch.compile(ours, backend="aot_eager", fullgraph=True, dynamic=True)
     placements = [Shard(0), Partial(), Shard(0)]

@@ -240,3 +240,14 @@ def test_each_replay_of_a_cuda_graph_draws_anew(name):
     torch.manual_seed(1)
     alpha.fill_(100)
     torch.testing.assert_close(replayed(), 100 + (first / 2 if name == "fill_uniform" else first), rtol=0, atol=1e-3)
+
+
+def test_the_operators_take_a_number_beside_a_tensor(device):
+    steps, deviation = torch.tensor([100, 10], device=device), torch.zeros((), device=device, requires_grad=True)
+    assert torch.ops.nvops.fill_linspace((2, 2), 1, steps, device=device).tolist() == [[1, 11], [101, 111]]
+    assert torch.ops.nvops.fill((2,), 0, steps[0], 2, device=device).tolist() == [100, 102]
+    sample = torch.ops.nvops.fill_normal((2,), 3.0, deviation, device=device)
+    assert sample.requires_grad
+    assert (
+        sample.tolist() == torch.ops.nvops.normal_(torch.empty(2, device=device), steps[0] - 97, 0).tolist() == [3, 3]
+    )

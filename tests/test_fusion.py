@@ -1,11 +1,12 @@
 """What `nv.fuse` promises beyond values: launches, memory, fresh state, errors and plain Python behaviour."""
 
 import copy
+import dataclasses
 import inspect
 import operator
 import pickle
 import weakref
-from collections import namedtuple
+from collections import OrderedDict, namedtuple
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -183,6 +184,13 @@ def test_results_keep_their_structure():
     assert result["rest"][1] == 7
 
 
+def test_results_in_dataclasses_and_other_dicts():
+    Output = dataclasses.make_dataclass("Output", ["hidden", "extras"], frozen=True)
+    x = torch.randn(3)
+    output = nv.fuse(lambda x: Output(x * 2, OrderedDict(shifted=[x + 1])))(x)
+    assert_close((output.hidden, output.extras["shifted"][0]), (x * 2, x + 1))
+
+
 def test_new_numbers_compile_nothing(launches, triton_device):
     scaled = nv.fuse(lambda x, scale: nv.relu(x) * scale + 1 / scale)
     for scale in (0.5, 1.0, 2.0, 16.0):
@@ -206,6 +214,27 @@ def test_outside_values_are_followed(device):
         module.weight = nn.Parameter(torch.randn(4, device=device))
         assert_same_both_ways(module(x), x * module.weight + module.shift, module.weight)
     assert_close(module.eval()(x), -x)
+
+
+def test_a_fused_method_compiles_exports_and_can_be_patched():
+    class Assigned(nn.Module):
+        def forward(self, x):
+            return F.silu(x) * x
+
+    Assigned.forward = nv.fuse(Assigned.forward)
+    model, x = nn.Sequential(Scaled(), Assigned()), torch.randn(3, 4)
+    scaled = x * model[0].weight + 1
+    expected = F.silu(scaled) * scaled
+    assert_close(torch.compile(model, fullgraph=True, backend="aot_eager")(x), expected)
+    assert_close(torch.export.export(model, (x,)).module()(x), expected)
+    nv.patch(model)
+    assert_close(model(x), expected)
+
+
+def test_a_sequential_keeps_its_hooks():
+    plain, x = nn.Sequential(nn.Tanh()), torch.randn(3)
+    plain.register_forward_hook(lambda module, inputs, output: output.sum())
+    assert_close(nv.fuse(plain)(x), x.tanh().sum())
 
 
 def test_work_on_outside_tensors_alone_keeps_its_gradient(device):
@@ -288,6 +317,10 @@ def without_grad(x):
         (lambda x: torch.exp(x, out=torch.empty(2, 2)), "exp with out="),
         (lambda x: nv.maxout(x, 2), "maxout"),
         (without_grad, "no_grad"),
+        (lambda x: (x * 2).detach().clamp_(0, 1), "in-place clamp_ .* through detach"),
+        (lambda x, buffer=torch.ones(2): (x * buffer, buffer.mul_(5)), "a write to a tensor"),  # noqa: B008
+        (lambda x: torch.zeros_like(x, requires_grad=True), "zeros_like with the argument 'requires_grad'"),
+        (lambda x: x.trace(), "trace"),
     ],
 )
 def test_what_cannot_be_fused_is_named(function, named):

@@ -268,3 +268,10 @@ def test_more_than_2_to_the_31_elements(grouping):
     y = nv.maxout(x.requires_grad_(), 2, grouping=grouping)
     y.backward(y.detach())
     assert y[-2:].tolist() == x.grad[-2:].tolist() == [0, 2]
+
+
+@pytest.mark.parametrize("grouping", ["adjacent", "strided"])
+def test_batched_gradients(device, grouping):
+    x = torch.tensor([1.0, 4, 3, 2], device=device)
+    jacobian = torch.autograd.functional.jacobian(lambda x: nv.maxout(x, 2, grouping=grouping), x, vectorize=True)
+    assert jacobian.argmax(1).tolist() == ([1, 2] if grouping == "adjacent" else [2, 1])

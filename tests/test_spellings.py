@@ -32,6 +32,12 @@ def augmented(x, y):
     return alias
 
 
+def cast_to_its_own_type(x):
+    doubled = x * 2
+    doubled.to(doubled.dtype).add_(1)
+    return doubled
+
+
 EXPRESSIONS = {
     "reflected": lambda x, y: (2 + x) * (3 - y) + 4 / (1 + x * x) + 1.1**y + (-x) * (+y) * abs(x),
     "augmented": augmented,
@@ -52,6 +58,13 @@ EXPRESSIONS = {
     "in place": lambda x, y: F.relu(F.hardtanh(x * y, -2, 2, True).mul_(x).clamp_(max=4), inplace=True),
     "like": lambda x, y: torch.maximum(x, torch.zeros_like(x)) + torch.ones_like(y) * torch.full_like(x, 2.5),
     "casts": lambda x, y: (x / 3).half().double() + (y / 7).to(torch.bfloat16).type_as(x) + x.long() + y.bool(),
+    "keywords": lambda x, y: (
+        torch.ones_like(x, device=x.device) + torch.rsub(x, y, alpha=2).clone(memory_format=torch.preserve_format)
+    ),
+    "same cast": lambda x, y: cast_to_its_own_type(x.half()).double() + y,
+    "our operators": lambda x, y: (
+        torch.ops.nvops.elu_(torch.ops.nvops.activation(x, 3, 0.5)) + torch.ops.nvops.unary(y, 6)
+    ),
     "detach": lambda x, y: x + (x.round() - x).detach() * y,
     "metadata": lambda x, y: x * x.shape[-1] / (y + 1).size(0) * x.dim() + (y.to(x.device, x.dtype) * 2).numel(),
     "modules": lambda x, y: nn.Sequential(nn.SiLU(), nn.Identity(), nn.ReLU6(inplace=True))(x) + nn.GELU()(y),
@@ -123,6 +136,36 @@ def test_promotion(device, dtype):
     tensors = [torch.full(shape, 3, device=device).to(each) for each, shape in itertools.product(DTYPES, [(), (4,)])]
     for y in [True, 3, 2.5, *(tensors if device.type == "cpu" else tensors[::5])]:
         assert_close(nv.fuse(mixed)(x, y), mixed(x, y))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "number"), [(torch.bfloat16, 0.1), (torch.float16, 0.3), (torch.float32, 0.1), (torch.uint8, -1)], ids=str
+)
+def test_a_number_is_compared_in_the_tensors_type(device, dtype, number):
+    def comparisons(x, scalar):
+        return x == number, x > number, x.abs() <= number, x != scalar
+
+    scalar = torch.tensor(number, dtype=torch.float64 if dtype.is_floating_point else torch.int64, device=device)
+    x = scalar.to(dtype).expand(3)
+    assert_close(nv.fuse(comparisons)(x, scalar), comparisons(x, scalar))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: (x > y) * x,
+        lambda x, y: (x >= y) * x,
+        lambda x, y: x.masked_fill(y > 0, 1) * 2,
+        lambda x, y: (x * 2).masked_fill_(y > 0, 1),
+        lambda x, y: torch.where(x < 0, y, x),
+        lambda x, y: 1 - x.clamp(min=y),
+        lambda x, y: x.clone(memory_format=torch.contiguous_format) + y,
+    ],
+)
+def test_results_have_torchs_strides(function):
+    rows, columns = torch.randn(3, 4), torch.randn(4, 3).T
+    for x, y in itertools.product((rows, columns), repeat=2):
+        assert nv.fuse(function)(x, y).stride() == function(x, y).stride()
 
 
 def test_integers_stay_exact(device):

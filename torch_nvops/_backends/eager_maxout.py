@@ -38,7 +38,8 @@ class Groups(NamedTuple):
 
     def split(self, x: Tensor) -> Tensor:
         count = x.shape[self.dim] // self.pieces
-        return x.unflatten(self.dim, (count, self.pieces) if self.adjacent else (self.pieces, count))
+        sizes = (count, self.pieces) if self.adjacent else (self.pieces, count)
+        return x.view(*x.shape[: self.dim], *sizes, *x.shape[self.dim + 1 :])  # batched gradients lack `unflatten`
 
 
 def largest(groups: Groups, x: Tensor) -> Tensor:
@@ -67,7 +68,8 @@ def routed(groups: Groups, grad: Tensor, winners: Tensor) -> Tensor:
     """The input's gradient."""
     numbers = torch.arange(groups.pieces, device=grad.device).view(-1, *[1] * (grad.dim() - groups.axis))
     wins = winners.unsqueeze(groups.axis) == numbers
-    return grad.unsqueeze(groups.axis).where(wins, 0).flatten(groups.dim, groups.dim + 1)
+    shape = [size * groups.pieces if d == groups.dim else size for d, size in enumerate(grad.shape)]
+    return grad.unsqueeze(groups.axis).where(wins, 0).reshape(shape)
 
 
 def picked(groups: Groups, tangent: Tensor, winners: Tensor) -> Tensor:

@@ -39,7 +39,7 @@ def _results(program: Program, inputs: Sequence[Buffer]) -> list[Buffer]:
             layouts.append(next(unread)[1:3])
         elif known:
             shape = broadcast(shape for shape, _ in known)
-            layouts.append((shape, result_strides(shape, known)))
+            layouts.append((shape, dense(shape) if step.name == "contiguous" else result_strides(shape, known)))
         else:
             layouts.append(None)
     return [Buffer(dtype, *(layouts[r] or ((), ()))) for r, dtype in zip(program.results, program.dtypes, strict=True)]

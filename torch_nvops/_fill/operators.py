@@ -29,6 +29,7 @@ _PARAMETERS = {
     ".Tensor": "Tensor alpha, Tensor beta",
     ".steps": "Scalar alpha, Scalar[] beta",
 }
+_MIXED = {".Tensor_Scalar": "Tensor alpha, Scalar beta=1", ".Scalar_Tensor": "Scalar alpha, Tensor beta"}
 _SOURCE = "SymInt? seed=None, Generator? generator=None"
 _PLACE = "ScalarType? dtype=None, Device? device=None"
 _RANDOM = torch.Tag.nondeterministic_seeded
@@ -115,11 +116,7 @@ def _given(operation: str, name: str, shape: Any, alpha: Any = 0, beta: Any = 1,
     return checked(operation, name, shape, alpha, beta, *map(named.get, ("seed", "generator", "dtype", "device")))
 
 
-def _define_factory(name: str, overload: str) -> None:
-    keywords, tags = (_PLACE, ()) if name == LINSPACE else (f"{_SOURCE}, {_PLACE}", (_RANDOM,))
-    op = define(f"{name}{overload}(SymInt[] shape, {_PARAMETERS[overload]}, *, {keywords}) -> Tensor", *tags)
-    _OPERATORS[name + overload] = op
-
+def _implemented(op: OpOverload, name: str) -> OpOverload:
     def taking_arguments(body: Callable[[Fill], Tensor]) -> Callable[..., Tensor]:
         return hidden_from_dynamo(lambda *args, **kwargs: body(_given(name, name, *args, **kwargs)))
 
@@ -139,6 +136,7 @@ def _define_factory(name: str, overload: str) -> None:
     LIBRARY.impl(op.name(), taking_arguments(lowered), "FuncTorchVmapMode")  # a factory has no batched argument
     torch.library.register_fake(op.name(), taking_arguments(Fill.empty), lib=LIBRARY)
     step_aside(op, taking_arguments(lowered))
+    return op
 
 
 @hidden_from_dynamo
@@ -147,20 +145,31 @@ def _by_enum(shape: Any, op: int, *parameters: Any, **named: Any) -> Tensor:
 
 
 @hidden_from_dynamo
+def _by_name(name: str, *args: Any, **named: Any) -> Tensor:
+    return create(_given(name, name, *args, **named))
+
+
+@hidden_from_dynamo
 def _in_place(operation: str, tensor: Tensor, *parameters: Any, **named: Any) -> Tensor:
     return _overwrite(tensor, _checked_overwrite(operation, tensor, *parameters, **named))
 
 
-for _overload, _parameters in _PARAMETERS.items():
-    _define_factory(LINSPACE, _overload)
-    define_composite(
-        f"fill{_overload}(SymInt[] shape, int op, {_parameters}, *, {_SOURCE}, {_PLACE}) -> Tensor", _by_enum, _RANDOM
-    )
-for _overload in ("", ".Tensor"):
-    for _name, _operation in ((UNIFORM, "uniform_"), (NORMAL, "normal_")):
-        _define_factory(_name, _overload)
-        _OPERATORS[_operation + _overload] = define_composite(
-            f"{_operation}{_overload}(Tensor(a!) tensor, {_PARAMETERS[_overload]}, *, {_SOURCE}) -> Tensor(a!)",
-            partial(_in_place, _operation),
-            _RANDOM,
-        )
+def _define(overload: str, parameters: str) -> None:
+    schema = f"fill{overload}(SymInt[] shape, int op, {parameters}, *, {_SOURCE}, {_PLACE}) -> Tensor"
+    define_composite(schema, _by_enum, _RANDOM)
+    for name, in_place in ((LINSPACE, None), (UNIFORM, "uniform_"), (NORMAL, "normal_")):
+        if in_place and overload == ".steps":
+            continue
+        keywords, tags = (f"{_SOURCE}, {_PLACE}", (_RANDOM,)) if in_place else (_PLACE, ())
+        schema = f"{name}{overload}(SymInt[] shape, {parameters}, *, {keywords}) -> Tensor"
+        if overload in _MIXED:  # the number becomes a tensor too
+            define_composite(schema, partial(_by_name, name), *tags)
+        else:
+            _OPERATORS[name + overload] = _implemented(define(schema, *tags), name)
+        if in_place:
+            schema = f"{in_place}{overload}(Tensor(a!) tensor, {parameters}, *, {_SOURCE}) -> Tensor(a!)"
+            _OPERATORS[in_place + overload] = define_composite(schema, partial(_in_place, in_place), _RANDOM)
+
+
+for _overload, _parameters in (_PARAMETERS | _MIXED).items():
+    _define(_overload, _parameters)

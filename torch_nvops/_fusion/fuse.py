@@ -1,11 +1,12 @@
 """The callables that `nv.fuse` returns."""
 
+import copy
+import dataclasses
 import functools
 import inspect
 import pkgutil
 import threading
 import types
-from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
@@ -14,10 +15,10 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from .._dispatch.run import run
-from .._internals import children, is_jit_tracing
+from .._internals import is_jit_tracing, version_of
 from . import spellings  # noqa: F401 (it fills the table that proxies look up)
 from .printing import describe
-from .trace import Proxy, Refusal, Trace
+from .trace import Proxy, Refusal, Trace, refuse
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -30,22 +31,47 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def _mapped(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """`function` applied to the tensors in nested tuples, lists and dicts."""
+def _mapped(function: Callable[[Any], Any], value: Any, leaf: type = Tensor) -> Any:
+    """`function` applied to the leaves of nested tuples, lists and dicts."""
     if isinstance(value, Tensor):
         return function(value)
     if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return type(value)(*[_mapped(function, item) for item in value])
+        return type(value)(*[_mapped(function, item, leaf) for item in value])
     if type(value) in (tuple, list):
-        return type(value)([_mapped(function, item) for item in value])
-    return {key: _mapped(function, item) for key, item in value.items()} if type(value) is dict else value
+        return type(value)([_mapped(function, item, leaf) for item in value])
+    if type(value) is dict:
+        return {key: _mapped(function, item, leaf) for key, item in value.items()}
+    return function(value) if isinstance(value, leaf) else value
+
+
+def _in_results(function: Callable[[Tensor], Any], returned: Any) -> Any:
+    """The same for tensors, also in dataclasses and in other kinds of dict. As arguments, those are not copied."""
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return function(value)
+        if isinstance(value, dict):
+            value = copy.copy(value)
+            for key, item in list(value.items()):
+                value[key] = _in_results(function, item)
+        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+            value = copy.copy(value)
+            for field in dataclasses.fields(value):
+                object.__setattr__(value, field.name, _in_results(function, getattr(value, field.name)))
+        return value
+
+    return _mapped(visit, returned, object)
 
 
 def _traced(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Trace, Any]:
     trace, before, _thread.is_tracing = Trace(), _thread.is_tracing, True
     try:
         proxies = [trace.argument(arg) if type(arg) is Tensor else _mapped(trace.argument, arg) for arg in args]
-        return trace, function(*proxies, **(kwargs and _mapped(trace.argument, kwargs)))
+        returned = function(*proxies, **(kwargs and _mapped(trace.argument, kwargs)))
+        for tensor, version in trace.outside:
+            if version_of(tensor) != version:
+                refuse("a write to a tensor that an earlier step reads: the steps run only when the function returns")
+        return trace, returned
     except Refusal as refusal:
         raise TypeError(*refusal.args).with_traceback(refusal.__traceback__) from None
     finally:
@@ -54,7 +80,7 @@ def _traced(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
 
 def _positions(trace: Trace, returned: Any) -> list[int]:
     found: list[Tensor] = []
-    _mapped(found.append, returned)
+    _in_results(lambda tensor: found.append(tensor) or tensor, returned)  # type: ignore[func-returns-value]
     return [each.position for each in found if isinstance(each, Proxy) and each.owning_trace is trace]
 
 
@@ -66,7 +92,9 @@ def call_fused(function: Callable[..., R], args: tuple[Any, ...], kwargs: dict[s
     if type(returned) is Proxy and returned.owner is trace.owner and returned.position not in trace.sources:
         return run(*trace.call((returned.position,)))[0]  # type: ignore[return-value]
     values = trace.evaluate(_positions(trace, returned))
-    return _mapped(lambda t: values[t.position] if isinstance(t, Proxy) and t.owning_trace is trace else t, returned)
+    return _in_results(
+        lambda t: values[t.position] if isinstance(t, Proxy) and t.owning_trace is trace else t, returned
+    )
 
 
 def expression_of(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
@@ -75,6 +103,17 @@ def expression_of(function: Callable[..., Any], args: tuple[Any, ...], kwargs: d
     names = {id(value): name for name, value in inspect.signature(function).bind(*args, **kwargs).arguments.items()}
     program, tensors, numbers = trace.call(tuple(_positions(trace, returned)))
     return describe(program, [names.get(id(tensor), f"input{i}") for i, tensor in enumerate(tensors)], numbers)
+
+
+def _method(function: Any) -> Any:
+    """A plain function, since that is the only kind of method that torch.compile and torch.export take."""
+
+    @functools.wraps(function)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return call_fused(function, args, kwargs)
+
+    method.expression = FusedFunction(function).expression  # type: ignore[attr-defined]
+    return method
 
 
 class FusedFunction(Generic[P, R]):
@@ -93,8 +132,9 @@ class FusedFunction(Generic[P, R]):
         """What a call with these arguments fuses, as text. No kernel runs."""
         return expression_of(self._function, args, kwargs)
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+    def __set_name__(self, owner: type, name: str) -> None:
+        if isinstance(self._function, types.FunctionType):
+            setattr(owner, name, _method(self._function))
 
     def __repr__(self) -> str:
         return f"fuse({getattr(self, '__qualname__', self._function)})"
@@ -109,7 +149,7 @@ class FusedFunction(Generic[P, R]):
 
 
 class FusedSequential(nn.Sequential):
-    """What `nv.fuse` makes of a module. It shares the children, so a Sequential's `state_dict` keys stay."""
+    """What `nv.fuse` makes of a module. It shares a Sequential's children and hooks, so `state_dict` keys stay."""
 
     def _steps(self, input: Tensor, *others: Any, **named: Any) -> Any:
         if any(getattr(module, "inplace", False) for module in self.modules()):
@@ -142,11 +182,15 @@ def fuse(function: Any) -> Any:
     >>> print(gated.expression(x, bias, up))
     relu(x + bias) * up
     """
+    if type(function) in (nn.Sequential, FusedSequential):
+        fused = copy.copy(function)
+        fused.__class__ = FusedSequential
+        return fused
     if isinstance(function, nn.Module):
-        is_chain = type(function) in (nn.Sequential, FusedSequential)
-        fused = FusedSequential(OrderedDict(children(function))) if is_chain else FusedSequential(function)
+        fused = FusedSequential(function)
         fused.training = function.training
         return fused
     if not callable(function):
         raise TypeError(f"fuse: expected a function or a module, not {type(function).__name__}")
-    return FusedFunction(function)
+    is_method = isinstance(function, types.FunctionType) and function.__code__.co_varnames[:1] == ("self",)
+    return _method(function) if is_method else FusedFunction(function)

@@ -6,7 +6,7 @@ from typing import Any
 from .._program.program import Program
 
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
-_SIGNS |= {"bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"}
+_SIGNS |= {"gt": ">", "ge": ">=", "bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"}
 
 
 def describe(program: Program, names: Sequence[str], numbers: Sequence[Any]) -> str:
@@ -22,6 +22,8 @@ def describe(program: Program, names: Sequence[str], numbers: Sequence[Any]) -> 
             text = next(leaves[name])
         elif name in _SIGNS:
             text = f" {_SIGNS[name]} ".join(nested[operand] for operand in operands)
+        elif name == "contiguous":
+            text = arguments[0]
         elif name == "power":
             text = f"{nested[operands[0]]} ** {detail}"
         elif name == "dropout":

@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import _activations, _unary  # noqa: F401 (they register the operators)
+from .._activations import activation
 from .._dispatch.operator import OPERATORS
 from .._dropout import dropout
 from .._program.dtypes import HALVES, check_dtype
+from .._unary import unary
 from .trace import SPELLINGS, Proxy, is_autocast, record, refuse, reshaped
 
 Spelling = Callable[..., Any]
@@ -70,7 +71,7 @@ def _as_proxy(tensor: Tensor, *others: Any) -> Proxy:
     if isinstance(tensor, Proxy):
         return tensor
     trace = next(other.owning_trace for other in others if isinstance(other, Proxy))
-    return trace.argument(tensor)
+    return trace.proxy(trace.lift(tensor, "fuse"))
 
 
 def _of_one(name: str) -> Spelling:
@@ -79,10 +80,6 @@ def _of_one(name: str) -> Spelling:
 
 def _of_two(name: str) -> Spelling:
     return lambda input, other: record(name, input, other)
-
-
-def _swapped(name: str) -> Spelling:
-    return lambda input, other: record(name, other, input)
 
 
 def _scaled(name: str) -> Spelling:
@@ -149,7 +146,19 @@ def _where(condition: Tensor, input: Any = None, other: Any = None) -> Tensor:
 
 
 def _masked_fill(input: Tensor, mask: Tensor, value: Any) -> Tensor:
-    return _retyped(record("where", mask, value, input), input.dtype)
+    return record("masked_fill", input, mask, value)
+
+
+def _detach(input: Proxy) -> Tensor:
+    detached = record("detach", input)
+    input.owning_trace.aliased += input.position, detached.position
+    return detached
+
+
+def _clone(input: Tensor, *, memory_format: torch.memory_format = torch.preserve_format) -> Tensor:
+    if memory_format not in (torch.preserve_format, torch.contiguous_format):
+        refuse(f"clone to {memory_format}")
+    return record("copy" if memory_format == torch.preserve_format else "contiguous", input)
 
 
 def _retyped(value: Proxy, dtype: torch.dtype) -> Tensor:
@@ -193,9 +202,19 @@ def _prelu(input: Tensor, weight: Tensor) -> Tensor:
 
 def _cast(input: Proxy, dtype: torch.dtype) -> Tensor:
     check_dtype("fuse", "the dtype of a cast", dtype)
-    if dtype == input.dtype and (dtype not in HALVES or input.source is not None):
-        return input
-    return record("cast", input, detail=dtype)
+    if dtype != input.dtype:
+        return record("cast", input, detail=dtype)
+    if dtype in HALVES and input.source is None:  # it still rounds; and as in torch, it gives the same tensor
+        rounded = record("cast", input, detail=dtype).position
+        input.owning_trace.aliased += (rounded,) * (input.position in input.owning_trace.aliased)
+        input.position = rounded
+    return input
+
+
+def _check_device(operation: str, input: Tensor, device: Any) -> None:
+    is_device = isinstance(device, str | torch.device)
+    if device is not None and not (is_device and torch.empty(0, device=device).device == input.device):
+        refuse(f"{operation} with {device}: only the dtype may change")
 
 
 def _to(input: Tensor, *args: Any, copy: bool = False, non_blocking: bool = False, **kwargs: Any) -> Tensor:
@@ -206,9 +225,7 @@ def _to(input: Tensor, *args: Any, copy: bool = False, non_blocking: bool = Fals
         if isinstance(argument, torch.dtype):
             dtype = argument
         elif isinstance(input, Proxy) and argument not in (None, torch.preserve_format):
-            is_device = isinstance(argument, str | torch.device)
-            if not is_device or torch.empty(0, device=argument).device != input.device:
-                refuse(f"to({argument}): only the dtype may change")
+            _check_device("to", input, argument)
         elif isinstance(argument, torch.device):
             input = input.to(argument)
     if not isinstance(input, Proxy):
@@ -217,14 +234,8 @@ def _to(input: Tensor, *args: Any, copy: bool = False, non_blocking: bool = Fals
     return record("copy", input) if copy and result is input else result
 
 
-def _filled_like(value: Any) -> Spelling:
-    def spelling(input: Tensor, *, dtype: torch.dtype | None = None) -> Tensor:
-        return _full_like(input, value, dtype=dtype)
-
-    return spelling
-
-
-def _full_like(input: Tensor, fill_value: Any, *, dtype: torch.dtype | None = None) -> Tensor:
+def _full_like(input: Tensor, fill_value: Any, *, dtype: torch.dtype | None = None, device: Any = None) -> Tensor:
+    _check_device("a tensor like another", input, device)
     anywhere = record("lt", input, input)
     return record("cast", record("where", anywhere, fill_value, fill_value), detail=dtype or input.dtype)
 
@@ -240,35 +251,33 @@ spelled("sigmoid expit", _of_one("sigmoid"))
 spelled("tanh", _of_one("tanh"))
 spelled("softsign", _of_one("softsign"))
 spelled("bitwise_not", _of_one("bitwise_not"))
-spelled("detach", _of_one("detach"))
-spelled("clone", _of_one("copy"))
+spelled("detach", _detach)
+spelled("clone", _clone)
 spelled("round", _round)
 spelled("sign sgn", _sign)
 spelled("square", lambda input: record("power", input, detail=2))
 
 spelled("add", _scaled("add"))
 spelled("sub subtract", _scaled("sub"))
-spelled("rsub", _swapped("sub"))
+spelled("rsub", lambda input, other, *, alpha=1: _scaled("sub")(other, input, alpha=alpha))
 spelled("mul multiply", _of_two("mul"))
 spelled("div divide true_divide", _div)
 spelled("pow", _pow)
 spelled("lt less", _of_two("lt"))
 spelled("le less_equal", _of_two("le"))
-spelled("gt greater", _swapped("lt"))
-spelled("ge greater_equal", _swapped("le"))
+spelled("gt greater", _of_two("gt"))
+spelled("ge greater_equal", _of_two("ge"))
 spelled("eq", _of_two("eq"))
 spelled("ne not_equal", _of_two("ne"))
 for _name in ("and", "or", "xor"):
     spelled(f"bitwise_{_name}", _of_two(f"bitwise_{_name}"))
     spelled(f"logical_{_name}", _logical(f"bitwise_{_name}"))
     operator(_name, _of_two(f"bitwise_{_name}"))
-for _name in ("add", "sub", "mul", "lt", "le", "eq", "ne"):
+for _name in ("add", "sub", "mul", "lt", "le", "gt", "ge", "eq", "ne"):
     operator(_name, _of_two(_name))
 operator("truediv", _of_two("div"))
 Proxy.__rtruediv__ = SPELLINGS[Tensor.__rtruediv__] = _dividing  # type: ignore[method-assign,assignment]
 operator("pow", _pow)
-operator("gt", _swapped("lt"))
-operator("ge", _swapped("le"))
 operator("neg", _of_one("neg"))
 operator("abs", _of_one("abs"))
 operator("invert", _of_one("bitwise_not"))
@@ -280,8 +289,9 @@ spelled("clamp clip", _clamp)
 spelled("clamp_min", lambda input, min: _clamp(input, min=min))
 spelled("clamp_max", lambda input, max: _clamp(input, max=max))
 spelled("masked_fill", _masked_fill)
-spelled("zeros_like", _filled_like(0))
-spelled("ones_like", _filled_like(1))
+_install("masked_fill", lambda *args, **kwargs: record("contiguous", _masked_fill(*args, **kwargs)), (torch, Tensor))
+spelled("zeros_like", partial(_full_like, fill_value=0))
+spelled("ones_like", partial(_full_like, fill_value=1))
 spelled("full_like", _full_like)
 SPELLINGS[torch.where] = _where
 SPELLINGS[Tensor.where] = lambda input, condition, other: record("where", condition, input, other)
@@ -308,6 +318,11 @@ spelled("to type_as", _to)
 SPELLINGS[Tensor.type] = lambda input, dtype=None: _cast(input, dtype)
 for _name in ("float", "double", "half", "bfloat16", "int", "long", "short", "bool"):
     SPELLINGS[getattr(Tensor, _name)] = partial(_cast, dtype=getattr(torch, _name))
+_OURS: dict[str, Spelling] = {"activation": activation, "unary": unary, "dropout": dropout}
 for _name, _operator in OPERATORS.items():
-    for _form in (getattr(torch.ops.nvops, _name), _operator.on_numbers, _operator.on_tensors):
-        SPELLINGS[_form] = _operator.spelling
+    _OURS[_name] = _operator.spelling
+    if not _operator.gives_bool:
+        _OURS[f"{_name}_"] = _in_place(_operator.spelling, f"{_name}_")
+for _name, _spelling in _OURS.items():
+    _packet = getattr(torch.ops.nvops, _name)
+    SPELLINGS |= dict.fromkeys([_packet, *(getattr(_packet, each) for each in _packet.overloads())], _spelling)

@@ -15,7 +15,7 @@ from torch import Tensor
 from .._backends.strides import Shape, broadcast
 from .._dispatch.destination import check_cast
 from .._dispatch.run import run
-from .._internals import as_subclass
+from .._internals import as_subclass, version_of
 from .._program.dtypes import NUMBER_KINDS, TENSOR_KINDS, Kind, check_tensor
 from .._program.program import Program
 from .._program.steps import WIDENED_BY_AUTOCAST
@@ -41,7 +41,14 @@ class Proxy(Tensor):
             name = getattr(func, "__name__", str(func))
             name = func.__self__.__name__ if name in ("__get__", "__set__") else name
             refuse(f"{name} with out=" if spelling else _EXPLAINED.get(name, name))
-        return spelling(*args, **kwargs) if kwargs else spelling(*args)
+        if not kwargs:
+            return spelling(*args)
+        try:
+            return spelling(*args, **kwargs)
+        except TypeError as error:
+            if keyword := str(error).partition("unexpected keyword argument ")[2]:
+                refuse(f"{func.__name__} with the argument {keyword}")
+            raise
 
     @property
     def owning_trace(self) -> Trace:
@@ -86,6 +93,8 @@ class Proxy(Tensor):
         """An in-place operation: from now on this proxy stands for `value`, in the type that it had."""
         if not isinstance(self, Proxy) or self.source is not None:
             refuse(f"in-place {name} on an input: only an intermediate may be changed")
+        if self.position in self.owning_trace.aliased:
+            refuse(f"in-place {name} on a tensor that shares its memory with another through detach()")
         assert isinstance(value, Proxy)
         if value.kind.dtype != self.kind.dtype:
             check_cast(name, "its first operand", value.kind.dtype, self)
@@ -133,7 +142,8 @@ _thread = _Thread()
 class Trace:
     """The steps of one call of a fused function, with the tensors and numbers that they read."""
 
-    __slots__ = ("__weakref__", "grad_mode", "history", "numbers", "owner", "positions", "sources", "spares")
+    aliased: tuple[int, ...] = ()  # the positions that detach() has joined
+    outside: tuple[tuple[Tensor, int], ...] = ()  # the tensors that came as no argument, each with its version
 
     def __init__(self) -> None:
         self.history = EMPTY[torch.get_default_dtype()]
@@ -168,7 +178,9 @@ class Trace:
         """The position of an operand that is not one of this trace's proxies."""
         if type(value) not in NUMBER_KINDS:
             if isinstance(value, Tensor):
-                return self._lift_tensor(value, operation)
+                position = self._lift_tensor(value, operation)
+                self.outside += () if value.is_inference() else ((value, version_of(value)),)
+                return position
             if not isinstance(value, numbers.Real | torch.SymInt | torch.SymFloat):
                 raise TypeError(
                     f"{operation}: an operand must be a tensor or a real number, not {type(value).__name__}"
@@ -229,7 +241,6 @@ def is_autocast(trace: Trace) -> bool:
 def reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     """A parameter in another shape. Only a real tensor can take one, so a proxy is evaluated first."""
     if isinstance(tensor, Proxy):
-        return tensor.owning_trace.argument(
-            tensor.owning_trace.evaluate([tensor.position])[tensor.position].reshape(shape)
-        )
+        trace = tensor.owning_trace
+        return trace.argument(trace.evaluate([tensor.position])[tensor.position].reshape(shape))
     return tensor.reshape(shape)

@@ -41,12 +41,14 @@ _ON_INTEGERS: dict[str, Callable[..., Node]] = {
 }
 _TESTS: dict[str, Callable[..., Node]] = {
     **{name: partial(compare, name) for name in ("lt", "le", "eq", "ne")},
+    "gt": lambda a, b: a > b,
+    "ge": lambda a, b: a >= b,
     "logical_not": lambda x: compare("eq", x, 0),
     "isnan": lambda x: compare("ne", x, x),
     "isinf": lambda x: compare("eq", apply("abs", x), math.inf) if x.dtype.is_floating_point else x < x,
 }
 _BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not")
-_KEEP_TYPE = (*_ON_INTEGERS, *_BITWISE, "power", "copy", "first_half", "detach")
+_KEEP_TYPE = (*_ON_INTEGERS, *_BITWISE, "power", "copy", "contiguous", "first_half", "detach")
 
 # CUDA autocast gives these in float32, as it does torch's operators of the same meaning.
 WIDENED_BY_AUTOCAST = frozenset(
@@ -78,6 +80,10 @@ def result_kind(name: str, kinds: tuple[Kind, ...], detail: Any, default: torch.
         return Kind(detail, weight)
     if name in _TESTS or name == "keep":
         return Kind(torch.bool, weight)
+    if name == "masked_fill":
+        if kinds[1].dtype != torch.bool:
+            raise RuntimeError(f"masked_fill: the mask must be bool, not {kinds[1].dtype}")
+        return Kind(kinds[0].dtype, weight)
     if name == "where":
         if kinds[0].dtype != torch.bool:
             raise RuntimeError(f"where: the condition must be bool, not {kinds[0].dtype}")
@@ -92,6 +98,14 @@ def result_kind(name: str, kinds: tuple[Kind, ...], detail: Any, default: torch.
     return Kind(dtype if dtype.is_floating_point or name in _KEEP_TYPE else default, weight)
 
 
+def _in_common_type(kinds: list[Kind], operand: Callable[[int, torch.dtype], Node]) -> list[Node]:
+    """As torch compares: in bfloat16, x == 0.1 holds where x is the nearest number to 0.1."""
+    common = promote(kinds, torch.float32)
+    work = torch.int64 if common == torch.bool else computed_in(common)
+    nodes = [operand(i, work) for i in range(len(kinds))]
+    return [node if kind.dtype == common else node.to(common).to(work) for node, kind in zip(nodes, kinds, strict=True)]
+
+
 def lower(step: Step, kinds: list[Kind], operand: Callable[[int, torch.dtype], Node]) -> Node:
     """The step's value, in the type that it is computed in. `operand(i, dtype)` gives an operand in that dtype."""
     name, _, (dtype, _), detail = step
@@ -103,16 +117,17 @@ def lower(step: Step, kinds: list[Kind], operand: Callable[[int, torch.dtype], N
         return seed.graph.add("keep", (seed, operand(2, torch.int64)), torch.bool, detail)
     if name == "where":
         return where(operand(0, torch.bool), operand(1, work), operand(2, work))
+    if name == "masked_fill":
+        filling = operand(2, computed_in(kinds[2].dtype) if not dtype.is_floating_point else work).to(work)
+        return where(operand(1, torch.bool), filling, operand(0, work))
     if name == "dropout":  # a product, so that NaN stays NaN
         return operand(0, work) * where(operand(1, torch.bool), operand(2, work), 0)
     if name in _TESTS:
-        work = computed_in(promote(kinds, torch.float32))
+        return _TESTS[name](*_in_common_type(kinds, operand))
     if work == torch.bool and name not in _BITWISE:
         work = torch.int64
     nodes = [operand(i, work) for i in range(len(kinds))]
-    if name in _TESTS:
-        return _TESTS[name](*nodes)
-    if name in ("copy", "first_half", "retype"):
+    if name in ("copy", "contiguous", "first_half", "retype"):
         result = nodes[0]
     elif name == "detach":
         result = apply("convert", *nodes, detail="detach")
