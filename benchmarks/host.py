@@ -1,14 +1,21 @@
 """What a forward call costs on the host, on a tensor so small that the device always waits."""
 
+import importlib.util
+import json
+import os
+import tempfile
 from functools import partial
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 
 import torch_nvops as nv
 
+from . import mock_driver
 from .jobs import Job, Row
 from .settings import Settings
+from .startup import in_fresh_process
 from .timing import Call, wall_times
 
 ELEMENTS = 256
@@ -40,13 +47,20 @@ def _warm(settings: Settings) -> None:
         call()
 
 
-def _measure(settings: Settings) -> list[Row]:
-    without, with_grad = (
-        wall_times(_calls(settings.device, needs_grad), settings.device, 3 * settings.rounds, batch=5e-3)
-        for needs_grad in (False, True)
-    )
+def _measure(device: torch.device, rounds: int) -> list[Row]:
+    without, with_grad = (wall_times(_calls(device, needs), device, rounds, batch=5e-3) for needs in (False, True))
     return [{"route": route, "no_grad": without[route], "grad": with_grad[route]} for route in without]
 
 
+def print_over_the_mock(rounds: int) -> None:
+    os.environ["TRITON_INTERPRET"] = "0"
+    with tempfile.TemporaryDirectory() as folder, nv.backend("triton"):
+        mock_driver.install(Path(folder))
+        print(json.dumps([row | {"is_mocked": True} for row in _measure(torch.device("cpu"), rounds)]))
+
+
 def jobs(settings: Settings) -> list[Job]:
-    return [Job("elu", partial(_measure, settings), partial(_warm, settings))] if settings.on_triton else []
+    if settings.on_triton:
+        return [Job("elu", partial(_measure, settings.device, 3 * settings.rounds), partial(_warm, settings))]
+    code = "from benchmarks.host import print_over_the_mock; print_over_the_mock(45)"
+    return [Job("elu", partial(in_fresh_process, code))] if importlib.util.find_spec("triton") else []

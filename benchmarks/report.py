@@ -66,7 +66,12 @@ def _throughput(rows: list[Row], image: str) -> Iterator[str]:
 
 
 def _host(rows: list[Row]) -> Iterator[str]:
-    yield f"Wall time in µs of a forward call on {host.ELEMENTS} float32 elements, among many in a row, with launch."
+    yield f"Wall time in µs of a forward call on {host.ELEMENTS} float32 elements, among many in a row."
+    if rows and rows[0].get("is_mocked"):
+        yield (
+            "With no GPU, Triton's launcher calls a mock of the driver, so the driver's own time is left out. "
+            "The rows of plain PyTorch compute on the CPU."
+        )
     lines = [[f"`{row['route']}`", f"{row['no_grad']:.1f}", f"{row['grad']:.1f}"] for row in rows]
     yield table(["route", "no grad", "grad"], lines)
 

@@ -21,7 +21,7 @@ _IN_ORDER = ("bias_gelu_dropout", "chain")  # the second finds the compiler load
 _IMPORT = "import time, torch; t = time.perf_counter(); import torch_nvops; print(time.perf_counter() - t)"
 
 
-def _in_fresh_process(code: str) -> object:
+def in_fresh_process(code: str) -> object:
     """What the code prints last, as JSON."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cold:
         environment = os.environ | {"TRITON_CACHE_DIR": f"{cold}/triton", "TORCHINDUCTOR_CACHE_DIR": cold}
@@ -36,7 +36,7 @@ def _in_fresh_process(code: str) -> object:
 
 def _in_fresh_processes(codes: list[str]) -> list:
     with ThreadPoolExecutor(max(1, cores() // 4)) as pool:  # each has four cores to itself
-        return list(pool.map(_in_fresh_process, codes))
+        return list(pool.map(in_fresh_process, codes))
 
 
 def print_first_calls(contender: str, device: str) -> None:

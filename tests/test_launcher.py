@@ -4,21 +4,19 @@ import ctypes
 import multiprocessing
 import re
 import struct
-import subprocess
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
 import triton
 
 import torch_nvops as nv
+from benchmarks import mock_driver
 from benchmarks.assembly import TARGETS, replaced_loader
 from torch_nvops._backends import triton_launch
 
 from .conftest import GPU
 
-STREAM = 0x5EED
 FORMATS = {torch.float32: "f", torch.float64: "d", torch.int32: "i", torch.int64: "q", torch.bool: "?"}
 
 
@@ -40,15 +38,9 @@ def call_everything():
     nv.fill_linspace((5, 3), 2**53 + 1, (3, -1), dtype=torch.int64)
 
 
-def launches_over_the_mock(library, listening):
+def launches_over_the_mock(folder, listening):
     """For each launch: what the driver got, and what it should have."""
-    from triton.backends.nvidia.driver import CudaDriver
-
-    cuda, driver, received, expected = ctypes.CDLL(library), CudaDriver(), [], []
-    driver.get_current_device, driver.get_current_stream = lambda: 0, lambda _: STREAM
-    driver.get_device_capability = lambda _: (9, 0)
-    triton.runtime.driver.set_active(driver)
-    heard = []
+    cuda, received, expected, heard = mock_driver.install(folder), [], [], []
     if listening:
         triton.knobs.runtime.launch_enter_hook.add(heard.append)
 
@@ -64,7 +56,9 @@ def launches_over_the_mock(library, listening):
         sizes = [-(-int(bits) // 8) for bits in declared[:-2]]  # Triton adds two pointers to scratch memory
 
         def noted(blocks, *arguments):
-            expected.append([blocks, 32 * kernel.warps, STREAM, list(packed(kernel.arguments, arguments)), sizes])
+            expected.append(
+                [blocks, 32 * kernel.warps, mock_driver.STREAM, list(packed(kernel.arguments, arguments)), sizes]
+            )
             launch(blocks, *arguments)
 
         return noted
@@ -78,13 +72,9 @@ def launches_over_the_mock(library, listening):
 @pytest.mark.skipif(GPU, reason="every other test launches for real")
 @pytest.mark.parametrize("listening", [False, True], ids=["alone", "under Triton's profiler"])
 def test_the_driver_gets_our_arguments(tmp_path, monkeypatch, listening):
-    library = str(tmp_path / "libcuda.so.1")
-    source = Path(__file__).with_name("mock_cuda.c")
-    subprocess.check_call(["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", library, source])
     monkeypatch.setenv("TRITON_INTERPRET", "0")
-    monkeypatch.setenv("TRITON_LIBCUDA_PATH", str(tmp_path))
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        received, expected, heard = pool.submit(launches_over_the_mock, library, listening).result()
+        received, expected, heard = pool.submit(launches_over_the_mock, tmp_path, listening).result()
     assert len(received) == 9
     assert received == expected
     assert heard == 9 * listening

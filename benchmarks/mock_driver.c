@@ -1,10 +1,10 @@
-/* Stands in for libcuda. Everything succeeds, and a launch goes to `on_launch`. */
+/* Stands in for libcuda. Everything succeeds, and a launch goes to `on_launch`, if that is set. */
 #include <stdint.h>
 
 void (*on_launch)(const unsigned *config, void **parameters);
 
 int cuLaunchKernelEx(const unsigned *config, void *function, void **parameters, void **extra) {
-    on_launch(config, parameters);
+    if (on_launch) on_launch(config, parameters);
     return 0;
 }
 
