@@ -22,7 +22,7 @@ def _measure(name: str, settings: Settings) -> list[Row]:
         sample = x[: 2**18]
         check(case, case.ours, [sample], sample)
         calls = {"ours": partial(case.ours, x), "eager": partial(case.eager, x)}
-        return [{"case": name} | wall_times(calls, _CPU, min(settings.rounds, 5))]
+        return [{"case": name} | wall_times(calls, _CPU, 15 if name == "chain" else 5)]
 
 
 def jobs(settings: Settings) -> list[Job]:

@@ -115,7 +115,7 @@ class Pointwise(torch.autograd.Function):
         if len(produced) > 1 or not gradient.differentiable[0]:
             return _save(ctx, gradient, tensors, produced, gradient.differentiable)
         ctx.save_for_backward(*gradient.pick_kept(tensors))  # the usual case, spared a tenth of its time
-        return (produced[0],)
+        return produced[0]
 
     backward = staticmethod(_backward)
 
@@ -163,7 +163,10 @@ _apply_direct, _apply_dispatched = applier(Pointwise), applier(DispatchedPointwi
 
 def run_directly(plan: Plan, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> Sequence[Tensor]:
     """The program's results, perhaps with more after them."""
-    return _apply_direct((plan, numbers, None), *tensors) if plan.gradient else plan.forward(tensors, numbers)
+    if plan.gradient is None:
+        return plan.forward(tensors, numbers)
+    results = _apply_direct((plan, numbers, None), *tensors)
+    return results if type(results) is tuple else (results,)
 
 
 def run_into(program: Program, tensors: Sequence[Tensor], numbers: Sequence[Any], out: Tensor) -> None:

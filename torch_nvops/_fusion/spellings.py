@@ -13,7 +13,7 @@ from .._dispatch.operator import OPERATORS
 from .._dropout import dropout
 from .._program.dtypes import HALVES, check_dtype
 from .._unary import unary
-from .trace import SPELLINGS, Proxy, is_autocast, record, refuse, reshaped
+from .trace import SPELLINGS, Proxy, binary, is_autocast, record, refuse, reshaped
 
 Spelling = Callable[..., Any]
 _SELU = tuple(OPERATORS["selu"].defaults.values())
@@ -44,10 +44,10 @@ def with_inplace_flag(name: str, arity: int, spelling: Spelling) -> None:
     """The same for a function of `F` whose last argument, after `arity` others, is `inplace`."""
 
     def flagged(input: Tensor, *args: Any, inplace: bool = False, **kwargs: Any) -> Tensor:
-        result = spelling(input, *args[:arity], **kwargs)
-        return (
-            Proxy.overwrite(input, result, name) if (inplace or any(args[arity:])) and result is not input else result
-        )
+        if len(args) > arity:
+            args, inplace = args[:arity], args[arity]
+        result = spelling(input, *args, **kwargs)
+        return Proxy.overwrite(input, result, name) if inplace and result is not input else result
 
     spelled(name, spelling)
     _install(name, flagged, (F,))
@@ -76,10 +76,6 @@ def _as_proxy(tensor: Tensor, *others: Any) -> Proxy:
 
 def _of_one(name: str) -> Spelling:
     return lambda input: record(name, input)
-
-
-def _of_two(name: str) -> Spelling:
-    return lambda input, other: record(name, input, other)
 
 
 def _scaled(name: str) -> Spelling:
@@ -260,22 +256,22 @@ spelled("square", lambda input: record("power", input, detail=2))
 spelled("add", _scaled("add"))
 spelled("sub subtract", _scaled("sub"))
 spelled("rsub", lambda input, other, *, alpha=1: _scaled("sub")(other, input, alpha=alpha))
-spelled("mul multiply", _of_two("mul"))
+spelled("mul multiply", binary("mul"))
 spelled("div divide true_divide", _div)
 spelled("pow", _pow)
-spelled("lt less", _of_two("lt"))
-spelled("le less_equal", _of_two("le"))
-spelled("gt greater", _of_two("gt"))
-spelled("ge greater_equal", _of_two("ge"))
-spelled("eq", _of_two("eq"))
-spelled("ne not_equal", _of_two("ne"))
+spelled("lt less", binary("lt"))
+spelled("le less_equal", binary("le"))
+spelled("gt greater", binary("gt"))
+spelled("ge greater_equal", binary("ge"))
+spelled("eq", binary("eq"))
+spelled("ne not_equal", binary("ne"))
 for _name in ("and", "or", "xor"):
-    spelled(f"bitwise_{_name}", _of_two(f"bitwise_{_name}"))
+    spelled(f"bitwise_{_name}", binary(f"bitwise_{_name}"))
     spelled(f"logical_{_name}", _logical(f"bitwise_{_name}"))
-    operator(_name, _of_two(f"bitwise_{_name}"))
+    operator(_name, binary(f"bitwise_{_name}"))
 for _name in ("add", "sub", "mul", "lt", "le", "gt", "ge", "eq", "ne"):
-    operator(_name, _of_two(_name))
-operator("truediv", _of_two("div"))
+    operator(_name, binary(_name))
+operator("truediv", binary("div"))
 Proxy.__rtruediv__ = SPELLINGS[Tensor.__rtruediv__] = _dividing  # type: ignore[method-assign,assignment]
 operator("pow", _pow)
 operator("neg", _of_one("neg"))

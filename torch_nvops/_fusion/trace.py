@@ -169,8 +169,11 @@ class Trace:
             return self.positions[id(tensor)]
         if type(tensor) is Proxy:
             refuse(f"{operation} of a value from another call of a fused function")
-        check_tensor(operation, "an operand", tensor)
-        self.history = history = with_leaf(self.history, "tensor", TENSOR_KINDS[tensor.dtype][tensor.ndim > 0])
+        kinds = TENSOR_KINDS.get(tensor.dtype)
+        if kinds is None or tensor.layout is not torch.strided or tensor.is_nested:
+            check_tensor(operation, "an operand", tensor)
+        assert kinds is not None
+        self.history = history = with_leaf(self.history, "tensor", kinds[tensor.ndim > 0])
         self.sources[history.last], self.positions[id(tensor)] = tensor, history.last
         return history.last
 
@@ -232,6 +235,20 @@ def record(name: str, *operands: Any, detail: Any = None) -> Proxy:
     widened = name in WIDENED_BY_AUTOCAST and is_autocast(trace)
     trace.history = history = with_step(trace.history, name, detail, widened, *positions)
     return trace.proxy(history.last)
+
+
+def binary(name: str) -> Callable[[Any, Any], Proxy]:
+    """`record` for arithmetic and comparisons, which most steps are, without its loops."""
+
+    def spelling(input: Any, other: Any) -> Proxy:
+        trace = input.owner() if type(input) is Proxy else None
+        if trace is None or trace.grad_mode is not torch.is_grad_enabled():
+            return record(name, input, other)
+        second = other.position if type(other) is Proxy and other.owner is input.owner else trace.lift(other, name)
+        trace.history = history = with_step(trace.history, name, None, False, input.position, second)
+        return trace.proxy(history.last)
+
+    return spelling
 
 
 def is_autocast(trace: Trace) -> bool:
