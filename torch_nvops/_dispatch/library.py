@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +14,8 @@ from .._backends.strides import broadcast
 from .._internals import FakeTensorMode, FunctionalTensorMode, OpOverload, hidden_from_dynamo
 from .._program.dtypes import computed_in
 from .._program.program import Program, parse
-from .autograd import run_dispatched
-from .plan import plan_for
+from .autograd import run_directly, run_dispatched
+from .plan import direct_plan, plan_for
 
 LIBRARY = torch.library.Library("nvops", "DEF")
 Call = tuple[Program, Sequence[Tensor], Sequence[Any]]
@@ -113,7 +112,14 @@ def define_pointwise(schema: str, call_of: Callable[..., Call], *tags: torch.Tag
 
     @hidden_from_dynamo
     def with_autograd(*args: Any) -> Any:
-        return shaped(partial(run_dispatched, op=op, args=args), *args)
+        program, tensors, numbers = call_of(*args)
+        plan = direct_plan(program, tensors)
+        results = (
+            run_directly(plan, tensors, numbers)
+            if plan
+            else run_dispatched(program, on_one_device(tensors), numbers, op, args)
+        )
+        return list(results[: len(program.results)]) if returns_list else results[0]
 
     @hidden_from_dynamo
     def formulas(*args: Any) -> Any:

@@ -40,6 +40,7 @@ class Operator:
         self.function, self.name = function, function.__name__
         parameters = [p for p in inspect.signature(function).parameters.values() if p.name in ("alpha", "beta")]
         self.defaults = {p.name: None if p.default is p.empty else p.default for p in parameters}
+        self._default_values = tuple(self.defaults.values())
         self.widens = self.name in WIDENED_BY_AUTOCAST
         self.gives_bool = self.name in ("logical_not", "isinf", "isnan")
 
@@ -60,16 +61,17 @@ class Operator:
             self._in_place.append(define_composite(schema, self._inplace_overload))
         return op
 
-    def _completed(self, parameters: Sequence[Any]) -> tuple[Any, ...]:
+    def _completed(self, parameters: tuple[Any, ...]) -> tuple[Any, ...]:
         """The dispatcher leaves out trailing arguments that equal their defaults."""
-        return *parameters, *list(self.defaults.values())[len(parameters) :]
+        return parameters + self._default_values[len(parameters) :]
 
     def _call_on_numbers(self, x: Tensor, *parameters: Any) -> Call:
         parameters = self._completed(parameters)
-        types = [SYMBOLIC.get(type(parameter), type(parameter)) for parameter in parameters]
-        program = _on_numbers(self.name, x.dtype, torch.get_default_dtype(), *types)
-        if program is None or x.layout != torch.strided or x.is_nested:
+        program = _on_numbers(self.name, x.dtype, torch.get_default_dtype(), *map(type, parameters))
+        if program is None or x.layout is not torch.strided or x.is_nested:
             self._checked(x, parameters)
+            types = [SYMBOLIC.get(type(parameter), type(parameter)) for parameter in parameters]
+            program = _on_numbers(self.name, x.dtype, torch.get_default_dtype(), *types)
         assert program is not None
         return program, (x,), parameters
 
