@@ -66,8 +66,10 @@ def _in_results(function: Callable[[Tensor], Any], returned: Any) -> Any:
 def _traced(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Trace, Any]:
     trace, before, _thread.is_tracing = Trace(), _thread.is_tracing, True
     try:
-        proxies = [trace.argument(arg) if type(arg) is Tensor else _mapped(trace.argument, arg) for arg in args]
-        returned = function(*proxies, **(kwargs and _mapped(trace.argument, kwargs)))
+        proxies = []
+        for arg in args:
+            proxies.append(trace.argument(arg) if type(arg) is Tensor else _mapped(trace.argument, arg))
+        returned = function(*proxies, **_mapped(trace.argument, kwargs)) if kwargs else function(*proxies)
         for tensor, version in trace.outside:
             if version_of(tensor) != version:
                 refuse("a write to a tensor that an earlier step reads: the steps run only when the function returns")

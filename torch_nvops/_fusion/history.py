@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .._program.dtypes import HALVES, SUPPORTED, Kind
+from .._program.dtypes import HALVES, NUMBER_KINDS, SUPPORTED, TENSOR_KINDS, Kind, check_dtype
 from .._program.program import Program, extract
 from .._program.steps import Step, result_kind
 
@@ -25,8 +25,19 @@ EMPTY = {default: History((), default) for default in SUPPORTED}  # by torch's d
 
 
 @lru_cache(maxsize=2048)
-def with_leaf(history: History, name: str, kind: Kind) -> History:
-    return History((*history.steps, Step(name, (), kind)), history.default)
+def with_tensor(history: History, dtype: torch.dtype, rank: int) -> History:
+    check_dtype("fuse", "an operand", dtype)
+    return _with_leaf(history, Step("tensor", (), TENSOR_KINDS[dtype][rank > 0]))
+
+
+@lru_cache(maxsize=2048)
+def with_number(history: History, number_type: type) -> History:
+    return _with_leaf(history, Step("number", (), NUMBER_KINDS[number_type]))
+
+
+@lru_cache(maxsize=2048)
+def _with_leaf(history: History, leaf: Step) -> History:
+    return History((*history.steps, leaf), history.default)
 
 
 @lru_cache(maxsize=4096)
@@ -38,6 +49,11 @@ def with_step(history: History, name: str, detail: Any, widened: bool, *operands
     if widened and kind.dtype in HALVES:
         kind = Kind(torch.float32, kind.weight)
     return History((*steps, Step(name, operands, kind, detail)), history.default)
+
+
+@lru_cache(maxsize=2048)
+def with_step_on_number(history: History, name: str, operand: int, number_type: type) -> History:
+    return with_step(with_number(history, number_type), name, None, False, operand, history.last + 1)
 
 
 @lru_cache(maxsize=1024)

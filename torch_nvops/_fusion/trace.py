@@ -16,10 +16,10 @@ from .._backends.strides import Shape, broadcast
 from .._dispatch.destination import check_cast
 from .._dispatch.run import run
 from .._internals import as_subclass, version_of
-from .._program.dtypes import NUMBER_KINDS, TENSOR_KINDS, Kind, check_tensor
+from .._program.dtypes import NUMBER_KINDS, Kind, check_tensor
 from .._program.program import Program
 from .._program.steps import WIDENED_BY_AUTOCAST
-from .history import EMPTY, program_of, with_leaf, with_step
+from .history import EMPTY, program_of, with_number, with_step, with_step_on_number, with_tensor
 
 _NOTHING = torch.empty(0, device="meta")
 
@@ -155,9 +155,10 @@ class Trace:
 
     def proxy(self, position: int) -> Proxy:
         """Making a tensor takes as long as the rest of a step, so one that nobody holds any more is used again."""
-        if getrefcount(self.spares.get(position)) > 2:
-            self.spares[position] = as_subclass(Proxy, _NOTHING)  # type: ignore[arg-type]
-        proxy = self.spares[position]
+        spares = self.spares
+        if getrefcount(spares.get(position)) > 2:
+            spares[position] = as_subclass(Proxy, _NOTHING)  # type: ignore[arg-type]
+        proxy = spares[position]
         proxy.owner, proxy.position = self.owner, position
         return proxy
 
@@ -169,13 +170,12 @@ class Trace:
             return self.positions[id(tensor)]
         if type(tensor) is Proxy:
             refuse(f"{operation} of a value from another call of a fused function")
-        kinds = TENSOR_KINDS.get(tensor.dtype)
-        if kinds is None or tensor.layout is not torch.strided or tensor.is_nested:
+        if tensor.layout is not torch.strided or tensor.is_nested:
             check_tensor(operation, "an operand", tensor)
-        assert kinds is not None
-        self.history = history = with_leaf(self.history, "tensor", kinds[tensor.ndim > 0])
-        self.sources[history.last], self.positions[id(tensor)] = tensor, history.last
-        return history.last
+        self.history = with_tensor(self.history, tensor.dtype, tensor.ndim)
+        self.positions[id(tensor)] = position = self.history.last
+        self.sources[position] = tensor
+        return position
 
     def lift(self, value: Any, operation: str) -> int:
         """The position of an operand that is not one of this trace's proxies."""
@@ -189,7 +189,7 @@ class Trace:
                     f"{operation}: an operand must be a tensor or a real number, not {type(value).__name__}"
                 )
             value = int(value) if isinstance(value, numbers.Integral | torch.SymInt) else float(value)
-        self.history = with_leaf(self.history, "number", NUMBER_KINDS[type(value)])
+        self.history = with_number(self.history, type(value))
         self.numbers.append(value)
         return self.history.last
 
@@ -244,8 +244,12 @@ def binary(name: str) -> Callable[[Any, Any], Proxy]:
         trace = input.owner() if type(input) is Proxy else None
         if trace is None or trace.grad_mode is not torch.is_grad_enabled():
             return record(name, input, other)
-        second = other.position if type(other) is Proxy and other.owner is input.owner else trace.lift(other, name)
-        trace.history = history = with_step(trace.history, name, None, False, input.position, second)
+        if type(other) in NUMBER_KINDS:
+            trace.history = history = with_step_on_number(trace.history, name, input.position, type(other))
+            trace.numbers.append(other)
+        else:
+            second = other.position if type(other) is Proxy and other.owner is input.owner else trace.lift(other, name)
+            trace.history = history = with_step(trace.history, name, None, False, input.position, second)
         return trace.proxy(history.last)
 
     return spelling
