@@ -189,7 +189,7 @@ class Trace:
                     f"{operation}: an operand must be a tensor or a real number, not {type(value).__name__}"
                 )
             value = int(value) if isinstance(value, numbers.Integral | torch.SymInt) else float(value)
-        self.history = with_number(self.history, type(value))
+        self.history = with_number(self.history, type(value))  # type: ignore[arg-type]
         self.numbers.append(value)
         return self.history.last
 
@@ -245,7 +245,7 @@ def binary(name: str) -> Callable[[Any, Any], Proxy]:
         if trace is None or trace.grad_mode is not torch.is_grad_enabled():
             return record(name, input, other)
         if type(other) in NUMBER_KINDS:
-            trace.history = history = with_step_on_number(trace.history, name, input.position, type(other))
+            trace.history = history = with_step_on_number(trace.history, name, input.position, type(other))  # type: ignore[arg-type]
             trace.numbers.append(other)
         else:
             second = other.position if type(other) is Proxy and other.owner is input.owner else trace.lift(other, name)
