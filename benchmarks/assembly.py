@@ -17,7 +17,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import torch_nvops as nv
-from torch_nvops._backends.triton_launch import Kernel
+from torch_nvops._backends import triton as triton_back_end
+from torch_nvops._backends.triton.launch import Kernel
 
 from .plans import forget_plans
 
@@ -61,8 +62,8 @@ class Code(NamedTuple):
 @contextmanager
 def replaced_loader(load: Callable[..., Callable[..., None]]) -> Iterator[None]:
     """Force Triton, with `load` in the place of the one that compiles a kernel and gives its launch."""
-    names = [each.name for each in pkgutil.iter_modules(nv._backends.__path__) if each.name.startswith("triton_")]
-    back_ends = [pkgutil.resolve_name(f"torch_nvops._backends.{name}") for name in names]
+    names = [each.name for each in pkgutil.iter_modules(triton_back_end.__path__)]
+    back_ends = [pkgutil.resolve_name(f"{triton_back_end.__name__}.{name}") for name in names]
     with ExitStack() as stack, nv.backend("triton"):
         for back_end in back_ends:
             if hasattr(back_end, "load"):

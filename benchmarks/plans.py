@@ -1,8 +1,8 @@
 """Plans hold loaded kernels, so they must go when the tuning or the loader is changed."""
 
-from torch_nvops._dispatch import plan as pointwise
-from torch_nvops._fill import plan as fill
-from torch_nvops._maxout import plan as maxout
+from torch_nvops._api.fill import plan as fill
+from torch_nvops._api.maxout import plan as maxout
+from torch_nvops._runtime import plan as pointwise
 
 
 def forget_plans() -> None:

@@ -43,7 +43,7 @@ class _Trial(NamedTuple):
 @contextmanager
 def tuned(kernel: str, changes: Changes) -> Iterator[Row]:
     """Gives the whole tuning that is then in force."""
-    tuning = pkgutil.resolve_name(f"torch_nvops._backends.triton_{kernel}:TUNING")
+    tuning = pkgutil.resolve_name(f"torch_nvops._backends.triton.{kernel}:TUNING")
     before = dataclasses.asdict(tuning)
     vars(tuning).update(vars(dataclasses.replace(tuning, **changes)))  # which refuses a knob that is not there
     forget_plans()

@@ -9,7 +9,7 @@ os.environ.setdefault("TRITON_INTERPRET", "0" if GPU else "1")  # before Triton 
 INTERPRETED = os.environ["TRITON_INTERPRET"] == "1"
 
 import torch_nvops as nv  # noqa: E402
-from torch_nvops._backends import triton_launch  # noqa: E402
+from torch_nvops._backends.triton import launch as triton_launch  # noqa: E402
 
 if INTERPRETED:
     from . import interpreter

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import torch_nvops as nv
-from torch_nvops._backends.triton_pointwise import TUNING
+from torch_nvops._backends.triton.pointwise import TUNING
 
 from .conftest import INTERPRETED
 from .operators import BY_NAME, DIFFERENTIABLE, INF, NAN, PREDICATES, Operator, mp, rounded

@@ -16,8 +16,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import torch_nvops as nv
-from torch_nvops._backends import evaluation
-from torch_nvops._dispatch import library
+from torch_nvops._backends.eager import evaluation as evaluation
+from torch_nvops._runtime import library
 
 from .conftest import TRITON_DEVICE, needs_gpu
 from .operators import BY_NAME, OPERATORS

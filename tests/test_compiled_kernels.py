@@ -12,7 +12,7 @@ import triton
 import torch_nvops as nv
 from benchmarks.assembly import compile_for, disassemble, launches_of, resources
 from benchmarks.cases import CASES, OPERATORS
-from torch_nvops._backends.triton_pointwise import TUNING
+from torch_nvops._backends.triton.pointwise import TUNING
 from torch_nvops.triton_kernels import activations, arithmetic, short, unary
 
 BF16, FP32, FP64 = torch.bfloat16, torch.float32, torch.float64

@@ -19,7 +19,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import torch_nvops as nv
-from torch_nvops._backends import eager_fill
+from torch_nvops._backends.eager import fill as eager_fill
 
 from . import conftest
 from .operators import OPERATORS

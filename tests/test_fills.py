@@ -11,8 +11,8 @@ import scipy.stats
 import torch
 
 import torch_nvops as nv
-from torch_nvops._backends import eager_fill
-from torch_nvops._fill.plan import fill_shard
+from torch_nvops._api.fill.plan import fill_shard
+from torch_nvops._backends.eager import fill as eager_fill
 
 from .conftest import TRITON_DEVICE, needs_gpu
 from .layouts import LAYOUTS

@@ -13,7 +13,7 @@ import triton
 import torch_nvops as nv
 from benchmarks import mock_driver
 from benchmarks.assembly import TARGETS, replaced_loader
-from torch_nvops._backends import triton_launch
+from torch_nvops._backends.triton import launch as triton_launch
 
 from .conftest import GPU
 

@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 
 import torch_nvops as nv
-from torch_nvops._backends.philox import philox
-from torch_nvops._fill.plan import fill_shard
+from torch_nvops._api.fill.plan import fill_shard
+from torch_nvops._backends.eager.philox import philox
 from torch_nvops.triton_kernels.philox import philox as philox_on_device
 
 WORD = 2**32

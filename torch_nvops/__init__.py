@@ -1,7 +1,7 @@
 """TensorRT's activation, unary and fill layers, maxout and eager elementwise fusion for PyTorch."""
 
 from . import nn, onnx
-from ._activations import (
+from ._api.activations import (
     activation,
     clip,
     elu,
@@ -22,15 +22,12 @@ from ._activations import (
     tanh,
     thresholded_relu,
 )
-from ._backends import backend
-from ._dropout import dropout
-from ._enums import ActivationType, FillOperation, UnaryOperation
-from ._fill import fill, fill_linspace, fill_normal, fill_uniform, normal_, uniform_
-from ._fusion.fuse import fuse
-from ._gated import bias_activation, geglu, reglu, swiglu
-from ._maxout import maxout
-from ._patch import PatchReport, patch, unpatch
-from ._unary import (
+from ._api.dropout import dropout
+from ._api.enums import ActivationType, FillOperation, UnaryOperation
+from ._api.fill import fill, fill_linspace, fill_normal, fill_uniform, normal_, uniform_
+from ._api.gated import bias_activation, geglu, reglu, swiglu
+from ._api.maxout import maxout
+from ._api.unary import (
     abs,
     acos,
     acosh,
@@ -58,6 +55,9 @@ from ._unary import (
     tan,
     unary,
 )
+from ._backends import backend
+from ._fuse.fuse import fuse
+from ._patch import PatchReport, patch, unpatch
 
 __all__ = [
     "ActivationType",

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .strides import Strides
+from .._ir.shapes import Strides
 from .task import Buffer
 
 

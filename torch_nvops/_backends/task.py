@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from .._program.graph import Code
-from .strides import Shape, Strides, broadcast
+from .._ir.graph import Code
+from .._ir.shapes import Shape, Strides, broadcast
 
 
 class Buffer(NamedTuple):

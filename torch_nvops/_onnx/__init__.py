@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from .._dispatch.operator import OPERATORS
-from .._fill.arguments import NORMAL, UNIFORM
+from .._api.fill.arguments import NORMAL, UNIFORM
+from .._api.operator import OPERATORS
 from . import fills
 from .maxout import maxout
 from .pointwise import translation

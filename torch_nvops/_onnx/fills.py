@@ -8,10 +8,10 @@ from onnx_ir import DataType
 from onnx_ir.tensor_adapters import from_torch_dtype, to_torch_dtype
 from onnxscript import opset18 as op
 
-from .._backends.eager_fill import bounds
+from .._api.fill.arguments import NORMAL, UNIFORM, signed
+from .._api.fill.plan import write_random
+from .._backends.eager.fill import bounds
 from .._backends.fill_task import exact_type
-from .._fill.arguments import NORMAL, UNIFORM, signed
-from .._fill.plan import write_random
 from .values import Value, cast, constant, is_value, typed, wide
 
 

@@ -7,9 +7,9 @@ import torch
 from onnxscript import opset18 as op
 from onnxscript.onnx_opset import all_opsets
 
-from .._dispatch.operator import Operator
-from .._program.dtypes import NUMBER_KINDS, TENSOR_KINDS, Kind, Weight
-from .._program.steps import result_kind
+from .._api.operator import Operator
+from .._ir.dtypes import NUMBER_KINDS, TENSOR_KINDS, Kind, Weight
+from .._ir.steps import result_kind
 from . import compositions
 from .values import Value, cast, dtype_of, is_value, typed, usual, wide
 

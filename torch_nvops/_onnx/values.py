@@ -7,7 +7,7 @@ import torch
 from onnx_ir.tensor_adapters import TorchTensor, from_torch_dtype, to_torch_dtype
 from onnxscript import opset18 as op
 
-from .._program.dtypes import computed_in
+from .._ir.dtypes import computed_in
 
 Value = Any  # an `ir.Value`
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from .._backends import backend
-from .._backends.strides import broadcast
-from .._internals import shares_storage, version_of
+from .._compat import shares_storage, version_of
+from .._ir.shapes import broadcast
 from .nodes import Declined, Node
 from .programs import Fused
 

@@ -14,7 +14,7 @@ from torch import nn
 from torch.compiler import is_compiling
 from torch.nn.utils.parametrize import is_parametrized
 
-from .._internals import is_in_backward, is_jit_tracing, is_transforming
+from .._compat import is_in_backward, is_jit_tracing, is_transforming
 from .nodes import Registers
 from .report import Notes
 from .rewrite import ORIGINAL, Variant, rewrite, survey

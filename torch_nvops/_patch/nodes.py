@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._dispatch.operator import OPERATORS
-from .._fusion.trace import SPELLINGS
+from .._api.operator import OPERATORS
+from .._fuse.trace import SPELLINGS
 
 Registers = list[Any]
 

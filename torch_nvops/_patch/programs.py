@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._backends.philox import draw_seed
-from .._backends.strides import broadcast
-from .._dispatch.autograd import run_into
-from .._dispatch.destination import is_writable
-from .._dispatch.plan import needs_of, plan_for
-from .._dispatch.run import run
-from .._dropout import record_dropout
-from .._fusion.printing import describe
-from .._fusion.trace import Proxy, Trace
-from .._internals import is_direct, is_view, shares_storage
-from .._program.program import Program
+from .._api.dropout import record_dropout
+from .._backends.eager.philox import draw_seed
+from .._compat import is_direct, is_view, shares_storage
+from .._fuse.printing import describe
+from .._fuse.trace import Proxy, Trace
+from .._ir.program import Program
+from .._ir.shapes import broadcast
+from .._runtime.autograd import run_into
+from .._runtime.destination import is_writable
+from .._runtime.plan import needs_of, plan_for
+from .._runtime.run import run
 from .guards import MODULE
 from .nodes import Declined, Node, Registers
 

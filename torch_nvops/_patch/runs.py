@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._internals import are_plain, shares_storage
-from .._program.dtypes import SUPPORTED
+from .._compat import are_plain, shares_storage
+from .._ir.dtypes import SUPPORTED
 from .gain import Behaviour, bits_saved, observe
 from .guards import is_constant
 from .nodes import FUSIBLE, Declined, Effect, Registers, names_of

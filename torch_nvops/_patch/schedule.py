@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from .._internals import are_plain, shares_storage
+from .._compat import are_plain, shares_storage
 from .guards import is_constant
 from .nodes import Effect, Node, Registers
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._internals import calls_only_forward, children
+from .._compat import calls_only_forward, children
 from .bytecode import UNDECIDED
 from .guards import ARGS, KWARGS, MODULE, NUMBERS, Guards, is_constant
 from .nodes import DROPOUTS, FUSIBLE, Effect, Refusal, effect_of, method, torch_dropout

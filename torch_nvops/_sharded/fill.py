@@ -5,12 +5,12 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
-from .._backends.philox import draw_seed
-from .._dispatch.destination import is_writable
-from .._dispatch.plan import needs_of
-from .._fill.arguments import LINSPACE, Fill
-from .._fill.operators import lowered
-from .._fill.plan import fill_shard
+from .._api.fill.arguments import LINSPACE, Fill
+from .._api.fill.operators import lowered
+from .._api.fill.plan import fill_shard
+from .._backends.eager.philox import draw_seed
+from .._runtime.destination import is_writable
+from .._runtime.plan import needs_of
 from .boxes import boxes
 from .internals import awaited
 from .seeds import seed_of_shard

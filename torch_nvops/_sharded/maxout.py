@@ -5,8 +5,8 @@ import math
 from torch import Tensor
 from torch.distributed.tensor import Replicate
 
-from .._backends.eager_maxout import Groups
-from .._maxout import maxout
+from .._api.maxout import maxout
+from .._backends.eager.maxout import Groups
 from .internals import cut_of
 from .shards import from_shard, on_one_mesh, to_shard
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch.distributed.tensor import DTensor, Placement, Replicate
 
-from .._backends.strides import Shape, broadcast
+from .._ir.shapes import Shape, broadcast
 from .internals import cut_of, placement_of
 from .shards import Placements
 

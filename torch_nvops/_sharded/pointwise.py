@@ -6,11 +6,11 @@ from typing import Any
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from .._dispatch.plan import needs_of, plan_for
-from .._dispatch.run import run
-from .._internals import are_plain
-from .._program.program import Program, extract
-from .._program.steps import Step
+from .._compat import are_plain
+from .._ir.program import Program, extract
+from .._ir.steps import Step
+from .._runtime.plan import needs_of, plan_for
+from .._runtime.run import run
 from .placing import Placed, result_of
 from .seeds import seed_of_shard
 from .shards import from_shard, on_one_mesh, to_shard

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from .._dispatch.library import FUSED, LIBRARY
-from .._internals import OpOverload
+from .._compat import OpOverload
+from .._runtime.library import FUSED, LIBRARY
 
 _AUTOGRAD = torch.DispatchKeySet(torch.DispatchKey.AutogradCPU)  # one kernel serves every device
 

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
-from .._dispatch.library import LIBRARY, define
+from .._runtime.library import LIBRARY, define
 from .internals import awaited
 from .shards import Placements
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
-from .._backends.strides import dense, memory_order
+from .._ir.shapes import dense, memory_order
 from .internals import awaited, replicates_implicitly
 
 Placements = tuple[Placement, ...]

@@ -1,6 +1,6 @@
 """Modules."""
 
-from .._fusion.fuse import FusedSequential
+from .._fuse.fuse import FusedSequential
 from ._drop_ins import (
     ELU,
     GELU,

@@ -3,10 +3,10 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .. import _activations as nv
-from .._fusion.fuse import fuse
-from .._gated import gelu_form
-from .._halves import gate_halves
+from .._api import activations as nv
+from .._api.gated import gelu_form
+from .._api.halves import gate_halves
+from .._fuse.fuse import fuse
 
 _prelu, _softplus, _hardsigmoid = fuse(F.prelu), fuse(F.softplus), fuse(F.hardsigmoid)
 

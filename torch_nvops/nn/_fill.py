@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from .._dispatch.operator import Parameter
-from .._enums import FILLS, FillOperation, member
-from .._fill import Device, Size, Steps, fill
-from .._fill.arguments import checked
+from .._api.enums import FILLS, FillOperation, member
+from .._api.fill import Device, Size, Steps, fill
+from .._api.fill.arguments import checked
+from .._api.operator import Parameter
 from ._layers import Layer
 
 

@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .. import _activations as nv
-from .._dispatch.operator import Parameter
-from .._enums import ActivationType, UnaryOperation, member
-from .._gated import geglu, gelu_form, swiglu
-from .._halves import gate_halves
-from .._unary import unary
+from .._api import activations as nv
+from .._api.enums import ActivationType, UnaryOperation, member
+from .._api.gated import geglu, gelu_form, swiglu
+from .._api.halves import gate_halves
+from .._api.operator import Parameter
+from .._api.unary import unary
 
 
 class Layer(nn.Module):

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from .._maxout import check_arguments, maxout
+from .._api.maxout import check_arguments, maxout
 from ._layers import Layer
 
 

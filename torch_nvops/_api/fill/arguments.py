@@ -1,0 +1,182 @@
+"""Checks a fill's arguments, and brings them to one form."""
+
+import math
+import numbers
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._fuse.trace import Proxy, refuse
+from ..._ir.dtypes import FLOATS, INTEGERS, computed_in
+from ..operator import checked_number
+
+LINSPACE, UNIFORM, NORMAL = "fill_linspace", "fill_uniform", "fill_normal"
+_LINSPACE_TYPES = (*FLOATS, torch.int32, torch.int64)
+_INTEGRAL = (int, torch.SymInt, numbers.Integral)
+_LARGEST = {dtype: torch.finfo(dtype).max for dtype in FLOATS}
+
+
+class Fill(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    alpha: Any  # a number, which is an int exactly if `dtype` is an integer type; or a tensor of one element
+    beta: Any  # the same; or, for linspace, a tuple or a 1-D tensor with a step for each dimension
+    seed: int | Tensor | None  # signed; a tensor only where the ranks of a DTensor have agreed on it
+    generator: torch.Generator | None
+    dtype: torch.dtype
+    device: torch.device
+
+    def tensors(self) -> list[Tensor]:
+        return [each for each in (self.alpha, self.beta) if isinstance(each, Tensor)]
+
+    def empty(self) -> Tensor:
+        return torch.empty(self.shape, dtype=self.dtype, device=self.device)
+
+
+def checked(
+    operation: str, name: str, shape: Any, alpha: Any, beta: Any, seed: Any, generator: Any, dtype: Any, device: Any
+) -> Fill:
+    """The fill `name`, as `operation` was asked for it."""
+    shape, dtype = checked_shape(operation, shape), checked_dtype(operation, name, dtype)
+    alpha = _parameter(operation, "alpha", alpha, dtype)
+    if name == LINSPACE:
+        beta = _steps(operation, beta, len(shape), dtype)
+        if seed is not None or generator is not None:
+            raise ValueError(f"{operation}: seed and generator must be None, since LINSPACE is not random")
+    else:
+        beta = _parameter(operation, "beta", beta, dtype)
+        seed = _seed(operation, seed, generator)
+    fill = Fill(name, shape, alpha, beta, seed, generator, dtype, _device(device, alpha, beta))
+    if not torch.compiler.is_dynamo_compiling():  # Dynamo would guard on the values. The operator checks them again.
+        _check_values(operation, fill)
+    return fill
+
+
+def check_unfused(operation: str, tensor: Tensor) -> None:
+    if type(tensor) is Proxy:
+        refuse(operation)
+
+
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, _INTEGRAL) and not isinstance(value, bool)
+
+
+def _as_int(value: Any) -> Any:
+    return value if isinstance(value, (int, torch.SymInt)) else int(value)
+
+
+def checked_shape(operation: str, shape: Any) -> tuple[int, ...]:
+    sizes = shape.tolist() if isinstance(shape, Tensor) and shape.dim() == 1 and shape.dtype in INTEGERS else shape
+    if not isinstance(sizes, (tuple, list, range)) or not all(_is_integer(size) for size in sizes):
+        raise TypeError(f"{operation}: shape must be a sequence of ints or a 1-D integer tensor, not {shape!r}")
+    sizes = tuple([_as_int(size) for size in sizes])
+    if not torch.compiler.is_dynamo_compiling() and any(type(size) is int and size < 0 for size in sizes):
+        raise ValueError(f"{operation}: shape must have no negative size, but is {sizes}")
+    return sizes
+
+
+def checked_dtype(operation: str, name: str, dtype: Any) -> torch.dtype:
+    if dtype is None:
+        return torch.get_default_dtype()
+    if dtype not in (_LINSPACE_TYPES if name == LINSPACE else FLOATS):
+        last = ", float64, int32 or int64" if name == LINSPACE else " or float64"
+        raise TypeError(f"{operation}: dtype must be float16, bfloat16, float32{last}, not {dtype!r}")
+    return dtype
+
+
+def _converted(operation: str, argument: str, value: Any, dtype: torch.dtype) -> Any:
+    value = checked_number(operation, argument, value)
+    if isinstance(value, Tensor):
+        check_unfused(operation, value)
+        if value.is_floating_point() and not dtype.is_floating_point:
+            raise TypeError(f"{operation}: {argument} must be an integer tensor for {dtype}, not a {value.dtype} one")
+        return value
+    if dtype.is_floating_point:
+        if not torch.compiler.is_dynamo_compiling() and type(value) is int and abs(value) > _LARGEST[torch.float64]:
+            raise ValueError(f"{operation}: {argument} must fit in torch.float64, but has {value.bit_length()} bits")
+        return torch.sym_float(value)
+    if not _is_integer(value) and value % 1 != 0:
+        raise ValueError(f"{operation}: {argument} must be a whole number for {dtype}, not {value}")
+    return torch.sym_int(value)
+
+
+def _parameter(operation: str, argument: str, value: Any, dtype: torch.dtype) -> Any:
+    value = _converted(operation, argument, value, dtype)
+    if isinstance(value, Tensor) and value.numel() != 1:
+        raise ValueError(f"{operation}: {argument} must have one element, not shape {tuple(value.shape)}")
+    return value
+
+
+def _steps(operation: str, beta: Any, rank: int, dtype: torch.dtype) -> Any:
+    if isinstance(beta, (tuple, list)):
+        if any(isinstance(step, Tensor) for step in beta):
+            raise TypeError(f"{operation}: beta must be one tensor or a sequence of numbers, not a sequence of tensors")
+        steps, found = tuple([_converted(operation, "beta", step, dtype) for step in beta]), (len(beta),)
+    else:
+        steps = _converted(operation, "beta", beta, dtype)
+        if not isinstance(steps, Tensor) or steps.numel() == 1:
+            return steps
+        found = tuple(steps.shape)  # type: ignore[assignment]
+    if found != (rank,):
+        raise ValueError(f"{operation}: beta must be one step, or one for each of {rank} dimensions, not shape {found}")
+    return steps if rank else _converted(operation, "beta", 0, dtype)
+
+
+def _seed(operation: str, seed: Any, generator: Any) -> int | None:
+    if generator is not None and not isinstance(generator, torch.Generator):
+        raise TypeError(f"{operation}: generator must be a torch.Generator, not {type(generator).__name__}")
+    if seed is None:
+        return None
+    if not _is_integer(seed):
+        raise TypeError(f"{operation}: seed must be an integer, not {type(seed).__name__}")
+    if generator is not None:
+        raise ValueError(f"{operation}: generator must be None, since seed is given")
+    return signed(_as_int(seed))
+
+
+def signed(seed: int) -> int:
+    """The int64 that equals `seed` modulo 2⁶⁴."""
+    return seed if isinstance(seed, torch.SymInt) or -(2**63) <= seed < 2**63 else (seed + 2**63) % 2**64 - 2**63
+
+
+def _device(device: Any, alpha: Any, beta: Any) -> torch.device:
+    if device is not None:
+        return torch.device(device)
+    for parameter in (alpha, beta):
+        if isinstance(parameter, Tensor) and not parameter.is_cpu:
+            return parameter.device
+    # Dynamo cannot trace the plain question, and any other tracer would keep the empty tensor in its graph.
+    if torch.compiler.is_dynamo_compiling():
+        return torch.empty(0).device
+    return torch.get_default_device()
+
+
+def _check_values(operation: str, fill: Fill) -> None:
+    """Only Python's own numbers are checked: a tensor would need a wait, and a symbol a guard."""
+    name, _, alpha, beta, _, _, dtype, _ = fill
+    if name == UNIFORM:
+        for argument, value in (("alpha", alpha), ("beta", beta)):
+            if type(value) is float and not abs(value) <= _LARGEST[dtype]:
+                raise ValueError(f"{operation}: {argument} must be finite in {dtype}, not {value}")
+        if type(alpha) is type(beta) is float and not 0 <= beta - alpha <= _LARGEST[computed_in(dtype)]:
+            expected = "alpha must be at most beta" if alpha > beta else f"beta - alpha must be finite in {dtype}"
+            raise ValueError(f"{operation}: {expected}, but they are {alpha} and {beta}")
+    elif name == NORMAL:
+        if type(beta) is float and not beta >= 0:
+            raise ValueError(f"{operation}: beta, the deviation, must be at least 0, not {beta}")
+    elif not dtype.is_floating_point:
+        _check_range(operation, fill)
+
+
+def _check_range(operation: str, fill: Fill) -> None:
+    sizes, steps = (fill.shape, fill.beta) if isinstance(fill.beta, tuple) else ([math.prod(fill.shape)], [fill.beta])
+    if any(type(each) is int and not -(2**63) <= each < 2**63 for each in (fill.alpha, *steps)):
+        raise ValueError(f"{operation}: alpha and beta must fit in torch.int64, but are {fill.alpha} and {fill.beta}")
+    if all(type(each) is int for each in (fill.alpha, *steps, *sizes)) and 0 not in sizes:
+        spans = [step * (size - 1) for step, size in zip(steps, sizes, strict=True)]
+        low, high = (fill.alpha + sum(pick(span, 0) for span in spans) for pick in (min, max))
+        if low < torch.iinfo(fill.dtype).min or high > torch.iinfo(fill.dtype).max:
+            raise ValueError(
+                f"{operation}: alpha and beta must give values that fit in {fill.dtype}, not {low} to {high}"
+            )

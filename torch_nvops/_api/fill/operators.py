@@ -1,0 +1,175 @@
+"""The fills in `torch.ops.nvops`, and the ways from a checked fill to its result."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling, is_exporting
+
+from ..._backends.eager.evaluation import as_tensor, moved
+from ..._backends.eager.fill import linspace
+from ..._backends.eager.philox import draw_seed
+from ..._backends.fill_task import exact_type
+from ..._compat import OpOverload, below_autograd, hidden_from_dynamo, is_direct, is_watched
+from ..._ir.dtypes import FLOATS, check_tensor
+from ..._runtime.destination import is_writable, overlap
+from ..._runtime.library import LIBRARY, define, define_composite, step_aside
+from ..._runtime.plan import needs_of
+from ..._runtime.sharding import load_sharding_rules
+from ..enums import FillOperation, operator_name
+from .arguments import LINSPACE, NORMAL, UNIFORM, Fill, check_unfused, checked
+from .plan import write
+from .pure import SEEDED
+
+_PARAMETERS = {
+    "": "Scalar alpha=0, Scalar beta=1",
+    ".Tensor": "Tensor alpha, Tensor beta",
+    ".steps": "Scalar alpha, Scalar[] beta",
+}
+_MIXED = {".Tensor_Scalar": "Tensor alpha, Scalar beta=1", ".Scalar_Tensor": "Scalar alpha, Tensor beta"}
+_SOURCE = "SymInt? seed=None, Generator? generator=None"
+_PLACE = "ScalarType? dtype=None, Device? device=None"
+_RANDOM = torch.Tag.nondeterministic_seeded
+_OPERATORS: dict[str, OpOverload] = {}
+
+
+def _is_direct(fill: Fill) -> bool:
+    tensors = fill.tensors()
+    return not is_compiling() and is_direct(tensors) and not (tensors and needs_of(tensors))
+
+
+def _as_tensor(value: Any, fill: Fill) -> Tensor:
+    if isinstance(value, tuple):
+        return torch.stack([_as_tensor(step, fill) for step in value])
+    return value if isinstance(value, Tensor) else as_tensor(value, exact_type(fill.dtype), fill.device)
+
+
+def _dispatch(name: str, first: Any, fill: Fill, **place: Any) -> Tensor:
+    """Call the overload of the operator `name` that takes the fill's parameters."""
+    source = {} if fill.name == LINSPACE else {"seed": fill.seed, "generator": fill.generator}
+    if fill.tensors():
+        overload, parameters = ".Tensor", (_as_tensor(fill.alpha, fill), _as_tensor(fill.beta, fill))
+    else:
+        overload, parameters = ".steps" if isinstance(fill.beta, tuple) else "", (fill.alpha, fill.beta)
+    return _OPERATORS[name + overload](first, *parameters, **source, **place)
+
+
+def create(fill: Fill) -> Tensor:
+    if _is_direct(fill) and not is_watched():
+        return write(fill, fill.empty())
+    load_sharding_rules(fill.tensors())
+    return _dispatch(fill.name, fill.shape, fill, dtype=fill.dtype, device=fill.device)
+
+
+def _checked_overwrite(
+    operation: str, tensor: Tensor, alpha: Any = 0, beta: Any = 1, seed: Any = None, generator: Any = None
+) -> Fill:
+    check_tensor(operation, "tensor", tensor)
+    check_unfused(operation, tensor)
+    if tensor.dtype not in FLOATS:
+        raise TypeError(f"{operation}: tensor must be a floating-point tensor, not a {tensor.dtype} one")
+    if not is_compiling() and tensor.is_inference() and not torch.is_inference_mode_enabled():
+        raise RuntimeError(f"{operation}: tensor is an inference tensor, which only inference mode may overwrite")
+    name = UNIFORM if operation == "uniform_" else NORMAL
+    return checked(operation, name, tensor.shape, alpha, beta, seed, generator, tensor.dtype, tensor.device)
+
+
+def _overwrite(tensor: Tensor, fill: Fill) -> Tensor:
+    if load_sharding_rules((tensor,)):
+        from ..._sharded.fill import overwrite_sharded
+
+        return overwrite_sharded(tensor, fill)
+    is_plain = _is_direct(fill) and is_writable(tensor) and not needs_of((tensor,))
+    if not is_plain or any(overlap(tensor, each) for each in fill.tensors()):
+        return tensor.copy_(create(fill))
+    write(fill, tensor)
+    torch.autograd.graph.increment_version(tensor)
+    return tensor
+
+
+def overwrite(operation: str, tensor: Tensor, *arguments: Any) -> Tensor:
+    """The body of `nv.uniform_` and `nv.normal_`."""
+    fill = _checked_overwrite(operation, tensor, *arguments)
+    if is_compiling() or is_watched():
+        return _dispatch(operation, tensor, fill)
+    return _overwrite(tensor, fill)
+
+
+def lowered(fill: Fill) -> Tensor:
+    """The fill in operations that can be differentiated, batched and compiled, with no number baked in."""
+    alpha, beta = (
+        moved(_as_tensor(each, fill), fill.device).to(exact_type(fill.dtype)) for each in (fill.alpha, fill.beta)
+    )
+    if fill.name == LINSPACE:
+        sizes = fill.shape if beta.numel() > 1 else (math.prod(fill.shape),)
+        return linspace(alpha.reshape(()), beta.reshape(-1), [(0, n) for n in sizes]).view(fill.shape).to(fill.dtype)
+    seed = draw_seed(fill.device, fill.generator) if fill.seed is None else fill.seed
+    seed = seed if isinstance(seed, Tensor) else as_tensor(seed, torch.int64, fill.device)
+    return SEEDED(seed, alpha.reshape(()), beta.reshape(()), fill.name, fill.shape, fill.dtype, fill.dtype)
+
+
+def _given(operation: str, name: str, shape: Any, alpha: Any = 0, beta: Any = 1, **named: Any) -> Fill:
+    """The dispatcher leaves out the arguments that equal their defaults."""
+    return checked(operation, name, shape, alpha, beta, *map(named.get, ("seed", "generator", "dtype", "device")))
+
+
+def _implemented(op: OpOverload, name: str) -> OpOverload:
+    def taking_arguments(body: Callable[[Fill], Tensor]) -> Callable[..., Tensor]:
+        return hidden_from_dynamo(lambda *args, **kwargs: body(_given(name, name, *args, **kwargs)))
+
+    @hidden_from_dynamo
+    def with_autograd(*args: Any, **kwargs: Any) -> Tensor:
+        if is_exporting():  # the graph keeps the public operator, which is differentiated when the graph runs
+            return below_autograd(op, *args, **kwargs)()
+        fill = _given(name, name, *args, **kwargs)
+        if load_sharding_rules(fill.tensors()):
+            from ..._sharded.fill import create_sharded
+
+            return create_sharded(fill)
+        return write(fill, fill.empty()) if _is_direct(fill) else lowered(fill)
+
+    LIBRARY.impl(op.name(), taking_arguments(lambda fill: write(fill, fill.empty())), "CompositeExplicitAutograd")
+    LIBRARY.impl(op.name(), with_autograd, "Autograd")
+    LIBRARY.impl(op.name(), taking_arguments(lowered), "FuncTorchVmapMode")  # a factory has no batched argument
+    torch.library.register_fake(op.name(), taking_arguments(Fill.empty), lib=LIBRARY)
+    step_aside(op, taking_arguments(lowered))
+    return op
+
+
+@hidden_from_dynamo
+def _by_enum(shape: Any, op: int, *parameters: Any, **named: Any) -> Tensor:
+    return create(_given("fill", operator_name("fill", op, FillOperation), shape, *parameters, **named))
+
+
+@hidden_from_dynamo
+def _by_name(name: str, *args: Any, **named: Any) -> Tensor:
+    return create(_given(name, name, *args, **named))
+
+
+@hidden_from_dynamo
+def _in_place(operation: str, tensor: Tensor, *parameters: Any, **named: Any) -> Tensor:
+    return _overwrite(tensor, _checked_overwrite(operation, tensor, *parameters, **named))
+
+
+def _define(overload: str, parameters: str) -> None:
+    schema = f"fill{overload}(SymInt[] shape, int op, {parameters}, *, {_SOURCE}, {_PLACE}) -> Tensor"
+    define_composite(schema, _by_enum, _RANDOM)
+    for name, in_place in ((LINSPACE, None), (UNIFORM, "uniform_"), (NORMAL, "normal_")):
+        if in_place and overload == ".steps":
+            continue
+        keywords, tags = (f"{_SOURCE}, {_PLACE}", (_RANDOM,)) if in_place else (_PLACE, ())
+        schema = f"{name}{overload}(SymInt[] shape, {parameters}, *, {keywords}) -> Tensor"
+        if overload in _MIXED:  # the number becomes a tensor too
+            define_composite(schema, partial(_by_name, name), *tags)
+        else:
+            _OPERATORS[name + overload] = _implemented(define(schema, *tags), name)
+        if in_place:
+            schema = f"{in_place}{overload}(Tensor(a!) tensor, {parameters}, *, {_SOURCE}) -> Tensor(a!)"
+            _OPERATORS[in_place + overload] = define_composite(schema, partial(_in_place, in_place), _RANDOM)
+
+
+for _overload, _parameters in (_PARAMETERS | _MIXED).items():
+    _define(_overload, _parameters)

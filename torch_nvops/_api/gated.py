@@ -1,0 +1,81 @@
+"""Ready-made fused functions."""
+
+from typing import Any
+
+from torch import Tensor
+
+from .._compat import is_stand_in
+from .._fuse.fuse import fuse
+from .._fuse.trace import reshaped
+from .._ir.dtypes import check_tensor
+from .activations import resolve
+from .enums import ActivationType
+from .operator import OPERATORS, Parameter
+
+
+def gelu_form(operation: str, approximate: str) -> str:
+    if approximate not in ("none", "tanh"):
+        raise ValueError(f"{operation}: approximate must be 'none' or 'tanh', not {approximate!r}")
+    return "gelu_erf" if approximate == "none" else "gelu_tanh"
+
+
+@fuse
+def _gated(name: str, gate: Tensor, up: Tensor) -> Tensor:
+    return OPERATORS[name].call(gate, (), False, None) * up
+
+
+@fuse
+def _biased(name: str, x: Tensor, bias: Tensor, parameters: tuple[Any, ...]) -> Tensor:
+    return OPERATORS[name].call(x + bias, parameters, False, None)
+
+
+def _gate(operation: str, name: str, gate: Tensor, up: Tensor) -> Tensor:
+    for argument, value in (("gate", gate), ("up", up)):
+        if not is_stand_in(value):
+            check_tensor(operation, argument, value)
+    return _gated(name, gate, up)
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """silu(gate) · up.
+
+    >>> nv.swiglu(torch.tensor([0.0, 1.0]), torch.tensor([3.0, 2.0]))
+    tensor([0.0000, 1.4621])
+    """
+    return _gate("swiglu", "silu", gate, up)
+
+
+def geglu(gate: Tensor, up: Tensor, approximate: str = "none") -> Tensor:
+    """gelu(gate) · up, where `approximate` is "none" or "tanh" as in torch."""
+    return _gate("geglu", gelu_form("geglu", approximate), gate, up)
+
+
+def reglu(gate: Tensor, up: Tensor) -> Tensor:
+    """relu(gate) · up."""
+    return _gate("reglu", "relu", gate, up)
+
+
+def bias_activation(
+    x: Tensor,
+    bias: Tensor,
+    op: ActivationType | int | str,
+    alpha: Parameter | None = None,
+    beta: Parameter | None = None,
+    dim: int = -1,
+) -> Tensor:
+    """The activation `op` of x + bias, where `bias` has one value for each index along `dim`.
+
+    >>> nv.bias_activation(torch.zeros(2, 3), torch.tensor([-1.0, 1.0]), "relu", dim=0)
+    tensor([[0., 0., 0.],
+            [1., 1., 1.]])
+    """
+    name, parameters = resolve("bias_activation", op, alpha, beta)
+    check_tensor("bias_activation", "x", x)
+    check_tensor("bias_activation", "bias", bias)
+    rank = x.dim()
+    if not -rank <= dim < rank:
+        raise IndexError(f"bias_activation: dim must be in [{-rank}, {rank - 1}], not {dim}")
+    if bias.shape != (x.shape[dim],):
+        raise ValueError(f"bias_activation: bias must have shape ({x.shape[dim]},), not {tuple(bias.shape)}")
+    trailing = rank - 1 - dim % rank
+    return _biased(name, x, reshaped(bias, [x.shape[dim]] + [1] * trailing) if trailing else bias, parameters)

@@ -1,0 +1,68 @@
+"""An activation's parameters: each is a number or a tensor, and an operator's overload takes only one of the kinds."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._backends.eager.evaluation import as_tensor
+from .._compat import OpOverload
+from .._ir.dtypes import NUMBER_KINDS, check_tensor, computed_in
+from .._runtime.sharding import load_sharding_rules
+
+Parameter = float | Tensor
+SYMBOLIC = {torch.SymFloat: float, torch.SymInt: int, torch.SymBool: bool}
+
+
+def checked_number(operation: str, argument: str, value: Any) -> Any:
+    """A real number as one of Python's own; a tensor as it is."""
+    if isinstance(value, np.ndarray) and value.ndim == 0:  # how torch.compile sees NumPy's scalars
+        value = torch.as_tensor(value)
+    if isinstance(value, Tensor):
+        check_tensor(operation, argument, value)
+    elif type(value) not in NUMBER_KINDS and type(value) not in SYMBOLIC:
+        if not isinstance(value, numbers.Real):
+            raise TypeError(f"{operation}: {argument} must be a real number or a tensor, not {type(value).__name__}")
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    return value
+
+
+def check_joins(operation: str, argument: str, tensor: Tensor, others: Sequence[Tensor]) -> None:
+    """Refuse a tensor that cannot be an operand beside `others`."""
+    for other in others:
+        if tensor.device != other.device and all(each.dim() or not each.is_cpu for each in (tensor, other)):
+            raise RuntimeError(f"{operation}: {argument} must be on {other.device}, not on {tensor.device}")
+        for size, other_size in zip(reversed(tensor.shape), reversed(other.shape), strict=False):
+            if size != 1 and other_size != 1 and size != other_size:
+                raise RuntimeError(
+                    f"{operation}: {argument} must broadcast with shape {tuple(other.shape)}, "
+                    f"but has shape {tuple(tensor.shape)}"
+                )
+
+
+def tensors_among(values: Sequence[Any]) -> list[Tensor]:
+    return [value for value in values if isinstance(value, Tensor)]
+
+
+def dispatch(on_numbers: OpOverload, on_tensors: OpOverload, x: Tensor, parameters: Sequence[Any]) -> Tensor:
+    """Call the overload that takes these parameters."""
+    load_sharding_rules([x, *parameters])
+    tensors = tensors_among(parameters)
+    if len(tensors) in (0, len(parameters)):
+        return (on_tensors if tensors else on_numbers)(x, *parameters)
+    # A number beside a tensor becomes one, in the type of the computation. That must not widen the result.
+    floats = [tensor for tensor in (x, *tensors) if tensor.is_floating_point()]
+    dtypes = [tensor.dtype for tensor in floats] or [torch.get_default_dtype()]
+    wide = torch.float64 if torch.float64 in dtypes else computed_in(dtypes[0])
+    y = on_tensors(x, *[_lifted(parameter, wide, x.device) for parameter in parameters])
+    is_widened = y is not x and floats and all(t.dim() == 0 and t.dtype == dtypes[0] for t in floats)
+    return y.to(dtypes[0]) if is_widened else y
+
+
+def _lifted(parameter: Any, floating: torch.dtype, device: torch.device) -> Tensor:
+    if isinstance(parameter, Tensor):
+        return parameter
+    return as_tensor(parameter, floating if isinstance(parameter, float | torch.SymFloat) else torch.int64, device)

@@ -1,0 +1,154 @@
+"""Registers operators in `torch.ops.nvops`."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.compiler.config
+from torch import Tensor
+
+from .._backends.eager.evaluation import Evaluation, moved
+from .._compat import FakeTensorMode, FunctionalTensorMode, OpOverload, hidden_from_dynamo
+from .._ir.dtypes import computed_in
+from .._ir.program import Program, parse
+from .._ir.shapes import broadcast
+from .autograd import run_directly, run_dispatched
+from .plan import direct_plan, plan_for
+
+LIBRARY = torch.library.Library("nvops", "DEF")
+Call = tuple[Program, Sequence[Tensor], Sequence[Any]]
+
+
+def _tag_of(package: Path) -> str:
+    sources = b"".join(path.read_bytes() for path in sorted(package.rglob("*.py")))
+    return f"nvops-{hashlib.sha256(sources).hexdigest()[:16]}"
+
+
+_CACHE_TAG = _tag_of(Path(__file__).parents[1])
+
+
+def define(schema: str, *tags: torch.Tag) -> OpOverload:
+    LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
+    name, _, overload = schema.partition("(")[0].partition(".")
+    return getattr(getattr(torch.ops.nvops, name), overload or "default")
+
+
+def define_composite(schema: str, body: Callable[..., Any], *tags: torch.Tag) -> OpOverload:
+    """An operator made of others. Autograd, vmap and compilers look through it."""
+    op = define(schema, *tags)
+    kernel = hidden_from_dynamo(lambda *args, **kwargs: body(*args, **kwargs))  # `body` may be a public function
+    LIBRARY.impl(op.name(), kernel, "CompositeImplicitAutograd")
+    LIBRARY.impl(op.name(), kernel, "FuncTorchBatched")
+    if "!" in schema:
+        LIBRARY.impl(op.name(), kernel, "Functionalize")
+    return op
+
+
+def step_aside(op: OpOverload, formula: Callable[..., Any]) -> None:
+    """Have torch.compile trace `formula`, so that it can fuse `op` with its neighbours. Export keeps the one node."""
+
+    def rule(mode: Any, func: OpOverload, types: Any, args: Any, kwargs: Any) -> Any:
+        if torch.compiler.is_exporting():
+            return mode.__torch_dispatch__(func, types, args, kwargs)
+        with mode:
+            return formula(*args, **kwargs)
+
+    def tag_caches(mode: Any, *call: Any) -> Any:
+        # The compiler's caches know our operators by name, not by the formulas. It calls them on fake tensors before
+        # it looks there. At import would be too early: the setting may be replaced, or be local to a thread.
+        if _CACHE_TAG not in torch.compiler.config.cache_key_tag:
+            torch.compiler.config.cache_key_tag += _CACHE_TAG
+        return mode.__torch_dispatch__(*call)
+
+    torch.library.register_torch_dispatch(op.name(), FunctionalTensorMode, rule, lib=LIBRARY)
+    torch.library.register_torch_dispatch(op.name(), FakeTensorMode, tag_caches, lib=LIBRARY)
+
+
+def on_one_device(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """As in torch, a 0-dimensional CPU tensor may join tensors on another device."""
+    if len(tensors) == 1 or len({tensor.device for tensor in tensors}) == 1:
+        return tensors
+    devices = {tensor.device for tensor in tensors if tensor.dim() or not tensor.is_cpu}
+    if len(devices) > 1:
+        raise RuntimeError(f"nvops: expected all tensors on one device, but got {', '.join(sorted(map(str, devices)))}")
+    device = devices.pop()
+    return [moved(tensor, device) for tensor in tensors]
+
+
+def _by_formulas(program: Program, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> list[Tensor]:
+    shapes = [tensor.shape for tensor in tensors]
+    evaluation, shape = Evaluation(program.code, tensors, numbers, shapes, tensors[0].device), broadcast(shapes)
+    # Compilers drop the copy, which keeps a result from being an input or another result.
+    return [v.expand(shape).to(dtype, copy=True) for v, dtype in zip(evaluation.whole(), program.dtypes, strict=True)]
+
+
+def _one_example(tensor: Tensor, dim: int | None) -> Tensor:
+    """Its shape and type, without its values."""
+    return tensor.new_empty(()).expand([size for d, size in enumerate(tensor.shape) if d != dim])
+
+
+def _with_batch_first(tensors: Sequence[Tensor], dims: Sequence[int | None], size: int) -> list[Tensor]:
+    """Every tensor gets the batch, so that every result has it, whichever tensors it reads."""
+    batches = [t.expand(size, *t.shape) if d is None else t.movedim(d, 0) for t, d in zip(tensors, dims, strict=True)]
+    rank = max(batch.dim() for batch in batches)
+    return [batch[(slice(None), *[None] * (rank - batch.dim()))] for batch in batches]
+
+
+def define_pointwise(schema: str, call_of: Callable[..., Call], *tags: torch.Tag) -> OpOverload:
+    """An operator that runs a program. `call_of` takes the operator's arguments."""
+    op = define(schema, *tags)
+    returns_list = schema.endswith("[]")
+
+    def shaped(run: Callable[..., Sequence[Tensor]], *args: Any) -> Any:
+        program, tensors, numbers = call_of(*args)
+        results = run(program, on_one_device(tensors), numbers)
+        return list(results[: len(program.results)]) if returns_list else results[0]
+
+    @hidden_from_dynamo
+    def kernel(*args: Any) -> Any:
+        return shaped(lambda program, tensors, numbers: plan_for(program, tensors).forward(tensors, numbers), *args)
+
+    @hidden_from_dynamo
+    def with_autograd(*args: Any) -> Any:
+        program, tensors, numbers = call_of(*args)
+        plan = direct_plan(program, tensors)
+        results = (
+            run_directly(plan, tensors, numbers)
+            if plan
+            else run_dispatched(program, on_one_device(tensors), numbers, op, args)
+        )
+        return list(results[: len(program.results)]) if returns_list else results[0]
+
+    @hidden_from_dynamo
+    def formulas(*args: Any) -> Any:
+        return shaped(_by_formulas, *args)
+
+    @hidden_from_dynamo
+    def batched(info: Any, dims: Any, *args: Any) -> Any:
+        if returns_list:
+            text, tensors, numbers = args
+            results = op(text, _with_batch_first(on_one_device(tensors), dims[1], info.batch_size), numbers)
+            return results, [0] * len(results)
+        if len(args) == 1 or not isinstance(args[1], Tensor):
+            return op(*args), dims[0]
+        # Errors and promotion go by one example, whose operands may have no dimensions.
+        (dtype,) = call_of(*map(_one_example, args, dims))[0].dtypes
+        tensors = _with_batch_first(on_one_device(args), dims, info.batch_size)
+        if call_of(*tensors)[0].dtypes != (dtype,):
+            return op(*[tensor.to(computed_in(dtype)) for tensor in tensors]).to(dtype), 0
+        return op(*tensors), 0
+
+    LIBRARY.impl(op.name(), kernel, "CompositeExplicitAutograd")
+    LIBRARY.impl(op.name(), with_autograd, "Autograd")
+    LIBRARY.impl(op.name(), formulas, "Meta")
+    torch.library.register_vmap(op.name(), batched, lib=LIBRARY)
+    step_aside(op, formulas)
+    return op
+
+
+FUSED = define_pointwise(
+    "_fused(str program, Tensor[] tensors, Scalar[] numbers) -> Tensor[]",
+    lambda text, tensors, numbers: (parse(text), tensors, numbers),
+)

@@ -1,0 +1,22 @@
+"""Sends a fused program down the direct or the dispatched route."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from .._compat import is_watched
+from .._ir.program import Program
+from .autograd import run_directly
+from .library import FUSED, on_one_device
+from .plan import direct_plan
+from .sharding import load_sharding_rules, run_sharded
+
+
+def run(program: Program, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> Sequence[Tensor]:
+    """The program's results, perhaps with more after them."""
+    if not is_watched() and (plan := direct_plan(program, tensors)):
+        return run_directly(plan, tensors, numbers)
+    if load_sharding_rules(tensors):
+        return run_sharded(program, on_one_device(tensors), numbers)
+    return FUSED(program.text, list(tensors), list(numbers))
