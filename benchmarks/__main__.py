@@ -6,9 +6,9 @@ from pathlib import Path
 
 import torch
 
-from . import plots, report
+from .harness.settings import Settings
+from .reporting import plots, report
 from .run import PARTS, QUICK_PARTS, run
-from .settings import Settings
 
 
 def main() -> int:

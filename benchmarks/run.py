@@ -11,10 +11,11 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from . import cpu, host, models, report, sizes, startup, sweep, throughput
-from .jobs import Job, Row, failure
-from .settings import Settings, describe
-from .warming import use_caches, warm_caches
+from .harness.jobs import Job, Row, failure
+from .harness.settings import Settings, describe
+from .harness.warming import use_caches, warm_caches
+from .parts import cpu, host, models, sizes, startup, sweep, throughput
+from .reporting import report
 
 PARTS: dict[str, Callable[[Settings], list[Job]]] = {
     "fused": throughput.fused,

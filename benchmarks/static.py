@@ -8,10 +8,11 @@ import torch
 import triton
 from tqdm import tqdm
 
-from .assembly import TARGETS, compile_for, disassemble, launches_of, resources
-from .cases import CASES, Case, matrix
-from .figures import shown, table
-from .settings import MIB, name_of
+from .harness.settings import MIB, name_of
+from .kernels.assembly import TARGETS, compile_for, disassemble, resources
+from .kernels.launches import launches_of
+from .reporting.figures import shown, table
+from .workloads.cases import CASES, Case, matrix
 
 _SIZE = 256 * MIB  # never written, so it takes no memory
 _DTYPES = {name_of(dtype): dtype for dtype in (torch.bfloat16, torch.float16, torch.float32, torch.float64)}

@@ -8,13 +8,15 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import torch_nvops as nv
-from benchmarks import host, plots, report, sizes, sweep, throughput, timing
-from benchmarks.assembly import launches_of
-from benchmarks.cases import CASES, OPERATORS
-from benchmarks.contenders import WrongResult, check, phases
+from benchmarks.harness import timing
+from benchmarks.harness.settings import MIB, Settings, describe
+from benchmarks.kernels.launches import launches_of
+from benchmarks.parts import host, sizes, sweep, throughput
+from benchmarks.reporting import plots, report
+from benchmarks.reporting.targets import judge
 from benchmarks.run import run
-from benchmarks.settings import MIB, Settings, describe
-from benchmarks.targets import judge
+from benchmarks.workloads.cases import CASES, OPERATORS
+from benchmarks.workloads.contenders import WrongResult, check, phases
 
 from .operators import BY_NAME
 
@@ -129,10 +131,13 @@ def test_the_sweep_changes_the_kernel_and_puts_the_tuning_back():
 
 def test_the_sweep_turns_real_knobs():
     for kernel, cases, choices in sweep._SWEEPS:
-        assert set(cases) <= set(CASES)
+        case = CASES[cases[0]]
+        inputs = [torch.empty(shape, requires_grad="backward" in case.ways) for shape in case.shapes((8192, 8192))]
+        calls, seen = phases(case.ours, inputs, torch.empty(8192, 8192)).values(), set()
         for changes in choices:
-            with sweep.tuned(kernel, changes) as row:
-                assert changes.items() <= row["tuning"].items()
+            with sweep.tuned(kernel, changes):
+                seen.add(tuple(launch[:2] for launch in launches_of(lambda: [call() for call in calls])))  # noqa: B023
+        assert len(seen) == len(choices)
 
 
 def made_up_run(gpu):
@@ -176,7 +181,7 @@ def test_targets_are_judged(claim, verdict, figure, tmp_path):
     results = made_up_run("A GPU")
     (target,) = [target for target in judge(results) if claim in target.claim]
     assert target.verdict == verdict
-    assert figure in target.evidence
+    assert figure in target.evidence if figure else not target.evidence
     report.save(results, tmp_path)
     assert f"| {target.goal} | {verdict} | {target.evidence} |" in (tmp_path / report.MARKDOWN).read_text("utf-8")
 

@@ -10,8 +10,9 @@ import torch
 import triton
 
 import torch_nvops as nv
-from benchmarks.assembly import compile_for, disassemble, launches_of, resources
-from benchmarks.cases import CASES, OPERATORS
+from benchmarks.kernels.assembly import compile_for, disassemble, resources
+from benchmarks.kernels.launches import launches_of
+from benchmarks.workloads.cases import CASES, OPERATORS
 from torch_nvops._backends.triton.pointwise import TUNING
 from torch_nvops.triton_kernels import activations, arithmetic, short, unary
 

@@ -11,8 +11,9 @@ import torch
 import triton
 
 import torch_nvops as nv
-from benchmarks import mock_driver
-from benchmarks.assembly import TARGETS, replaced_loader
+from benchmarks.kernels import mock_driver
+from benchmarks.kernels.assembly import TARGETS
+from benchmarks.kernels.launches import replaced_loader
 from torch_nvops._backends.triton import launch as triton_launch
 
 from .conftest import GPU

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from ..harness.timing import Phases
 from .cases import DROPPED, Case
-from .timing import Phases
 
 Function = Callable[..., Tensor]
 NAMES = {"ours": "nvops", "eager": "eager", "compiled": "torch.compile", "liger": "Liger"}

@@ -1,13 +1,11 @@
-"""Collects the kernels that a call would launch, and reads what Triton compiles them to. No GPU is needed."""
+"""Compiles a kernel for a GPU that need not be there, and reads its machine code."""
 
 import os
-import pkgutil
 import re
 import subprocess
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -16,11 +14,7 @@ from unittest import mock
 import triton
 from triton.backends.compiler import GPUTarget
 
-import torch_nvops as nv
-from torch_nvops._backends import triton as triton_back_end
 from torch_nvops._backends.triton.launch import Kernel
-
-from .plans import forget_plans
 
 Forms = Mapping[str, Any]  # a compiled kernel at each stage: "ptx", "cubin", "amdgcn"
 TARGETS = {
@@ -32,12 +26,6 @@ TARGETS = {
 _SASS_LINE = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)([^;]*);", re.MULTILINE)
 _SASS_WIDTHS = {"128": 16, "64": 8, "U16": 2, "S16": 2, "U8": 1, "S8": 1}
 _AMD_WIDTHS = {"dwordx4": 16, "dwordx3": 12, "dwordx2": 8, "dword": 4, "short": 2, "byte": 1}
-
-
-class Launch(NamedTuple):
-    kernel: Kernel
-    blocks: int
-    arguments: tuple[Any, ...]
 
 
 class Resources(NamedTuple):
@@ -57,28 +45,6 @@ class Code(NamedTuple):
     @property
     def wide_share(self) -> float:
         return 16 * self.widths[16] / sum(width * count for width, count in self.widths.items())
-
-
-@contextmanager
-def replaced_loader(load: Callable[..., Callable[..., None]]) -> Iterator[None]:
-    """Force Triton, with `load` in the place of the one that compiles a kernel and gives its launch."""
-    names = [each.name for each in pkgutil.iter_modules(triton_back_end.__path__)]
-    back_ends = [pkgutil.resolve_name(f"{triton_back_end.__name__}.{name}") for name in names]
-    with ExitStack() as stack, nv.backend("triton"):
-        for back_end in back_ends:
-            if hasattr(back_end, "load"):
-                stack.enter_context(mock.patch.object(back_end, "load", load))
-        forget_plans()
-        stack.callback(forget_plans)
-        yield
-
-
-def launches_of(call: Callable[[], object]) -> list[Launch]:
-    """Nothing is compiled or run, so the call's tensors may be on the CPU and hold anything."""
-    launches: list[Launch] = []
-    with replaced_loader(lambda kernel, _: lambda blocks, *rest: launches.append(Launch(kernel, blocks, rest))):
-        call()
-    return launches
 
 
 def compile_for(kernel: Kernel, target: str) -> Forms:

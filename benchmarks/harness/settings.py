@@ -13,10 +13,10 @@ import torch
 
 from torch_nvops._backends import forced_backend, uses_triton
 
-from .cases import CASES, FUSED, MAXOUTS, Case
+from ..workloads.cases import CASES, FUSED, MAXOUTS, Case
 
 MIB = 2**20
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 _QUICK_CASES = ("relu", "gelu_erf", "tanh", "maxout", "fill_normal", "swiglu", "bias_gelu_dropout", "chain")
 # torch.compile takes seconds for each case, so of the single operators it gets only the commonest.
 _COMPILED_CASES = ("relu", "gelu_erf", "silu", "tanh", *(case.name for case in (*MAXOUTS, *FUSED)))

@@ -12,11 +12,11 @@ import torch.nn.functional as F
 
 import torch_nvops as nv
 
-from . import mock_driver
-from .jobs import Job, Row
-from .settings import Settings
+from ..harness.jobs import Job, Row
+from ..harness.settings import Settings
+from ..harness.timing import Call, wall_times
+from ..kernels import mock_driver
 from .startup import in_fresh_process
-from .timing import Call, wall_times
 
 ELEMENTS = 256
 FUNCTION, CUSTOM_OP = "autograd.Function around kernel[grid](...)", "custom_op around kernel[grid](...)"
@@ -62,5 +62,5 @@ def print_over_the_mock(rounds: int) -> None:
 def jobs(settings: Settings) -> list[Job]:
     if settings.on_triton:
         return [Job("elu", partial(_measure, settings.device, 3 * settings.rounds), partial(_warm, settings))]
-    code = "from benchmarks.host import print_over_the_mock; print_over_the_mock(45)"
+    code = "from benchmarks.parts.host import print_over_the_mock; print_over_the_mock(45)"
     return [Job("elu", partial(in_fresh_process, code))] if importlib.util.find_spec("triton") else []

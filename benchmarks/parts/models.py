@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 import torch_nvops as nv
 
-from .contenders import WrongResult, kept_for_backward
-from .jobs import Job, Row
-from .settings import MIB, Settings, name_of
-from .timing import wall_times
+from ..harness.jobs import Job, Row
+from ..harness.settings import MIB, Settings, name_of
+from ..harness.timing import wall_times
+from ..workloads.contenders import WrongResult, kept_for_backward
 
 # For each model type: its configuration and its batch of tokens, on a GPU and on the CPU.
 _LARGE = {

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import torch
 
+from ..harness.jobs import Job, Row
+from ..harness.settings import Settings, name_of
+from ..kernels.launches import forget_plans
 from . import throughput
-from .jobs import Job, Row
-from .plans import forget_plans
-from .settings import Settings, name_of
 
 Changes = dict[str, int]
 

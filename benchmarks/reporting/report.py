@@ -5,12 +5,12 @@ import statistics
 from collections.abc import Iterator
 from pathlib import Path
 
-from . import host
-from .cases import COLUMNS
-from .contenders import NAMES
+from ..harness.jobs import Row
+from ..parts import host
+from ..parts.sizes import overtakes_at
+from ..workloads.cases import COLUMNS
+from ..workloads.contenders import NAMES
 from .figures import WAYS, by_case, grouped, shown, speedup, table
-from .jobs import Row
-from .sizes import overtakes_at
 from .targets import judge
 
 JSON, MARKDOWN = "results.json", "results.md"
@@ -33,7 +33,7 @@ The contenders and a plain copy take turns, and each figure is the median of {ro
 - torch.compile runs in its default mode with static shapes. Liger's SwiGLU and GeGLU write their gradients over their
   inputs, which are restored outside the timing.
 
-`benchmarks/cases.py` defines every case."""
+`benchmarks/workloads/cases.py` defines every case."""
 
 
 def _machine(run: dict) -> str:

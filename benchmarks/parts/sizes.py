@@ -6,11 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .cases import CASES
-from .contenders import Function, compiled
-from .jobs import Job, Row
-from .settings import Settings, name_of
-from .timing import Call, wall_times
+from ..harness.jobs import Job, Row
+from ..harness.settings import Settings, name_of
+from ..harness.timing import Call, wall_times
+from ..workloads.cases import CASES
+from ..workloads.contenders import Function, compiled
 
 MODES = ("inference", "training")
 _SMALLEST = 12  # as a power of two

@@ -5,9 +5,9 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .contenders import NAMES
+from ..harness.jobs import Row
+from ..workloads.contenders import NAMES
 from .figures import WAYS, by_case, grouped, time_of
-from .jobs import Row
 
 _COLOURS = {"ours": "#0072b2", "eager": "#999999", "compiled": "#e69f00", "liger": "#009e73"}  # Okabe and Ito's
 

@@ -4,8 +4,8 @@ import statistics
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from . import host
-from .cases import CASES, FILLS, FUSED, MAXOUTS, OPERATORS, Case
+from ..parts import host
+from ..workloads.cases import CASES, FILLS, FUSED, MAXOUTS, OPERATORS, Case
 from .figures import WAYS, Contenders, by_case, speedup
 
 Figures = dict[str, float]  # by what each was measured on

@@ -12,10 +12,10 @@ from functools import partial
 
 import torch
 
-from .cases import CASES, COLUMNS
-from .jobs import Job, Row
-from .settings import ROOT, Settings, cores
-from .timing import synchronize
+from ..harness.jobs import Job, Row
+from ..harness.settings import ROOT, Settings, cores
+from ..harness.timing import synchronize
+from ..workloads.cases import CASES, COLUMNS
 
 _IN_ORDER = ("bias_gelu_dropout", "chain")  # the second finds the compiler loaded
 _IMPORT = "import time, torch; t = time.perf_counter(); import torch_nvops; print(time.perf_counter() - t)"
@@ -60,7 +60,7 @@ def print_first_calls(contender: str, device: str) -> None:
 
 def _first_calls(settings: Settings) -> list[Row]:
     contenders = ["ours", "compiled"] * (2 if cores() >= 16 else 1)
-    code = "from benchmarks.startup import print_first_calls; print_first_calls({!r}, {!r})"
+    code = "from benchmarks.parts.startup import print_first_calls; print_first_calls({!r}, {!r})"
     runs = _in_fresh_processes([code.format(contender, str(settings.device)) for contender in contenders])
     return [
         {"case": name, "is_first": not i, "way": way}

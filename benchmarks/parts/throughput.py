@@ -8,11 +8,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .cases import CASES, FILLS, FUSED, MAXOUTS, OPERATORS, Case, matrix, normal
-from .contenders import check, has_liger, implementation, kept_for_backward, phases
-from .jobs import Job, Row, failure
-from .settings import Settings, name_of
-from .timing import phase_times
+from ..harness.jobs import Job, Row, failure
+from ..harness.settings import Settings, name_of
+from ..harness.timing import phase_times
+from ..workloads.cases import CASES, FILLS, FUSED, MAXOUTS, OPERATORS, Case, matrix, normal
+from ..workloads.contenders import check, has_liger, implementation, kept_for_backward, phases
 
 
 def _data(case: Case, dtype: torch.dtype, settings: Settings) -> tuple[list[Tensor], Tensor]:

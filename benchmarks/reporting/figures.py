@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from .jobs import Row
+from ..harness.jobs import Row
 
 Contenders = dict[str, Row]  # one case's rows, by contender
 WAYS = ("forward", "backward")

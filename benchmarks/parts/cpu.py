@@ -6,11 +6,11 @@ import torch
 
 import torch_nvops as nv
 
-from .cases import CASES, FILLS, OPERATORS
-from .contenders import check
-from .jobs import Job, Row
-from .settings import Settings
-from .timing import wall_times
+from ..harness.jobs import Job, Row
+from ..harness.settings import Settings
+from ..harness.timing import wall_times
+from ..workloads.cases import CASES, FILLS, OPERATORS
+from ..workloads.contenders import check
 
 _CPU = torch.device("cpu")
 

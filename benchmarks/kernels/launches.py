@@ -1,0 +1,51 @@
+"""Collects the kernels that a call would launch, without compiling or running them."""
+
+import pkgutil
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
+from unittest import mock
+
+import torch_nvops as nv
+from torch_nvops._api.fill import plan as fill
+from torch_nvops._api.maxout import plan as maxout
+from torch_nvops._backends import triton as triton_back_end
+from torch_nvops._runtime import plan as pointwise
+
+if TYPE_CHECKING:  # Triton may be missing
+    from torch_nvops._backends.triton.launch import Kernel
+
+
+class Launch(NamedTuple):
+    kernel: "Kernel"
+    blocks: int
+    arguments: tuple[Any, ...]
+
+
+def forget_plans() -> None:
+    """Plans hold loaded kernels, so they must go when the tuning or the loader is changed."""
+    pointwise.forget_plans()
+    for cache in (maxout._cached_plan, fill._random_plan, fill._linspace_plan):
+        cache.cache_clear()
+
+
+@contextmanager
+def replaced_loader(load: Callable[..., Callable[..., None]]) -> Iterator[None]:
+    """Force Triton, with `load` in the place of the one that compiles a kernel and gives its launch."""
+    names = [each.name for each in pkgutil.iter_modules(triton_back_end.__path__)]
+    back_ends = [pkgutil.resolve_name(f"{triton_back_end.__name__}.{name}") for name in names]
+    with ExitStack() as stack, nv.backend("triton"):
+        for back_end in back_ends:
+            if hasattr(back_end, "load"):
+                stack.enter_context(mock.patch.object(back_end, "load", load))
+        forget_plans()
+        stack.callback(forget_plans)
+        yield
+
+
+def launches_of(call: Callable[[], object]) -> list[Launch]:
+    """Nothing is compiled or run, so the call's tensors may be on the CPU and hold anything."""
+    launches: list[Launch] = []
+    with replaced_loader(lambda kernel, _: lambda blocks, *rest: launches.append(Launch(kernel, blocks, rest))):
+        call()
+    return launches

@@ -1,0 +1,1 @@
+"""The parts of a run, one measurement each. `--only` picks among them."""

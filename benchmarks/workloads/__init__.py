@@ -1,0 +1,1 @@
+"""What is measured, and the implementations that compete on it."""
