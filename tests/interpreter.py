@@ -1,28 +1,103 @@
-"""Mends Triton's interpreter, so that the kernels need no branches for it."""
+"""Mends Triton's interpreter, and has it compute as an NVIDIA GPU does, so that the kernels need no branches for it."""
+
+from types import SimpleNamespace
 
 import numpy as np
 import scipy.special
 import torch
 import triton.language as tl
-from triton.language import core  # noqa: F401 (see `mend`)
+from triton.backends.compiler import GPUTarget
+from triton.language import core, target_info  # noqa: F401 (see `mend`)
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 
 LIBDEVICE = {
-    **{name: getattr(np, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "copysign")},
+    **{name: getattr(np, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt")},
+    **{name: getattr(np, name) for name in ("copysign", "trunc", "fmod")},
     **{name: getattr(np, name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
     **{f"a{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
     **{name: getattr(scipy.special, name) for name in ("erf", "erfc", "erfcx")},
     "nearbyint": np.rint,
     "rint": np.rint,
     "pow": np.power,
+    "atan2": np.arctan2,
     "rsqrt": lambda x: 1 / np.sqrt(x),
 }
 
 
+def ulps(count):
+    return lambda x, y: count * ulp_of(y)
+
+
+def ulp_of(y):
+    return np.ldexp(1.0, np.maximum(np.frexp(y)[1], -125) - 24)
+
+
+def approximate(function, bound):
+    """A float32 instruction that is off by up to `bound(x, exact)`, in a way that the operand's bits decide.
+
+    A result that is 0 or a power of two is exact, as in the hardware's tables.
+    """
+
+    def call(*operands):
+        exact = function(*(operand.astype(np.float64) for operand in operands))
+        share = (operands[-1].view(np.uint32) * np.uint32(0x9E3779B9)).view(np.int32) * 2.0**-31
+        error = share * (bound(operands[-1], exact) - ulp_of(exact) / 2)  # the rounding below adds the rest
+        return np.where(np.isfinite(exact) & (np.abs(np.frexp(exact)[0]) > 0.5), exact + error, exact).astype(
+            np.float32
+        )
+
+    return call
+
+
+def flushed(x):
+    return np.where(np.abs(x) < 2.0**-126, x * 0, x)
+
+
+# The bounds are those of NVIDIA's PTX manual and CUDA programming guide.
+INSTRUCTIONS = {
+    "ex2.approx": approximate(np.exp2, ulps(2)),
+    "lg2.approx": approximate(np.log2, lambda x, y: np.where((x > 0.5) & (x < 2), 2.0**-22, 2 * ulp_of(y))),
+    "rcp.approx": approximate(np.reciprocal, ulps(1)),
+    "sqrt.approx": approximate(np.sqrt, lambda x, y: y * 2.0**-23),
+    "div.full": approximate(np.divide, ulps(2)),
+}
+FAST_LIBDEVICE = {
+    "fast_sinf": approximate(np.sin, lambda x, y: np.where(np.abs(x) <= np.float32(np.pi), 2**-21.41, 1)),
+    "fast_cosf": approximate(np.cos, lambda x, y: np.where(np.abs(x) <= np.float32(np.pi), 2**-21.19, 1)),
+}
+# What Triton's own operations compile to in float32.
+OPERATIONS = {
+    "create_fdiv": INSTRUCTIONS["div.full"],
+    "create_sqrt": INSTRUCTIONS["sqrt.approx"],
+    "create_exp2": INSTRUCTIONS["ex2.approx"],
+    "create_exp": lambda x: INSTRUCTIONS["ex2.approx"](x * np.float32(np.log2(np.e))),
+}
+
+
+def inline_ptx(self, text, constraints, operands, *_):
+    (x,) = operands
+    result = flushed(INSTRUCTIONS[text.removesuffix(".ftz.f32 $0, $1;")](flushed(x.data)))
+    return SimpleNamespace(get_result=lambda _: TensorHandle(result, tl.float32))
+
+
+def in_float32(instruction, otherwise):
+    def mended(self, *operands):
+        if operands[0].data.dtype != np.float32:
+            return otherwise(self, *operands)
+        return TensorHandle(instruction(*(operand.data for operand in operands)), tl.float32)
+
+    return mended
+
+
+def on_tensors(function):
+    return lambda x: tl.tensor(TensorHandle(function(x.handle.data), x.dtype), x.type)
+
+
 def in_float64(function):
     def call(*operands):
+        operands = tl.broadcast(*operands) if len(operands) == 2 else operands
         data = function(*(operand.handle.data.astype(np.float64) for operand in operands))
         return tl.tensor(TensorHandle(data.astype(operands[0].handle.data.dtype), operands[0].dtype), operands[0].type)
 
@@ -75,6 +150,12 @@ def quietly(launch):
 def mend():
     for name, function in LIBDEVICE.items():
         setattr(libdevice, name, in_float64(function))
+    for name, function in FAST_LIBDEVICE.items():
+        setattr(libdevice, name, on_tensors(function))
+    for name, function in OPERATIONS.items():
+        setattr(InterpreterBuilder, name, in_float32(function, getattr(InterpreterBuilder, name)))
+    InterpreterBuilder.create_inline_asm = inline_ptx
+    target_info.current_target = lambda: GPUTarget("cuda", 90, 32)
     InterpreterBuilder.cast_impl = with_rounding_to_bfloat16(InterpreterBuilder.cast_impl)
     InterpreterBuilder.create_fp_to_fp = with_rounding_to_bfloat16(InterpreterBuilder.create_fp_to_fp)
     InterpreterBuilder.create_fma = fused_multiply_add

@@ -2,6 +2,7 @@
 
 import dataclasses
 import multiprocessing
+import re
 import runpy
 from concurrent.futures import ProcessPoolExecutor
 
@@ -15,6 +16,7 @@ from benchmarks.kernels.launches import launches_of
 from benchmarks.workloads.cases import CASES, OPERATORS
 from torch_nvops._backends.triton.pointwise import TUNING
 from torch_nvops.triton_kernels import activations, arithmetic, short, unary
+from torch_nvops.triton_kernels.steps import Step
 
 BF16, FP32, FP64 = torch.bfloat16, torch.float32, torch.float64
 ROWS = (512, 1024)
@@ -45,6 +47,7 @@ CALLS = {name: of_case(name) for name in CASES} | FORMULAS
 CALLS |= {
     "channels_last": (lambda x: nv.gelu_erf(x.permute(0, 3, 1, 2)), [(4, 7, 7, 64)]),
     "odd length": of_case("gelu_erf", (2**20 + 3,)),
+    "variance": (nv.fuse(lambda square, x: square - x * x), [ROWS] * 2),
     "transposed": (lambda a, b: nv.reglu(a, b.T), [(512, 512)] * 2),
 }
 
@@ -74,11 +77,11 @@ def narrow(widths):
     return widths.total() - widths[16]
 
 
-def uncompiled_formulas():
+def unused_formulas():
     kernels = [kernel for name in FORMULAS for dtype in (BF16, FP32) for kernel in kernels_of(name, dtype)]
     used = {step.formula for kernel in kernels for step in kernel.constants[0].steps}
     return [
-        f"{module.__name__}.{name}"
+        formula
         for module in (activations, arithmetic, short, unary)
         for name, formula in vars(module).items()
         if isinstance(formula, triton.JITFunction)
@@ -88,14 +91,26 @@ def uncompiled_formulas():
     ]
 
 
-def ptx_with_formula(path):
-    """Of GELU's forward kernel, with the file's `formula` in GELU's place."""
-    kernel = kernels_of("gelu_erf", FP32)[0]
+def compiled_chain(formulas, dtype):
+    """GELU's forward kernel, with these formulas in GELU's place. Each takes the last one's result, and the input."""
+    kernel = kernels_of("gelu_erf", dtype)[0]
     (program,) = kernel.constants
     (step,) = program.steps
-    step = dataclasses.replace(step, formula=runpy.run_path(path)["formula"])
-    kernel = dataclasses.replace(kernel, constants=(dataclasses.replace(program, steps=(step,)),))
-    return compile_for(kernel, "sm_90")["ptx"]
+    steps = tuple(Step(f, (i, 0, 0)[: len(f.arg_names)], step.dtype) for i, f in enumerate(formulas))
+    program = dataclasses.replace(program, steps=steps, results=(len(steps),))
+    return compile_for(dataclasses.replace(kernel, constants=(program,)), "sm_90")
+
+
+def spills_of_unused_formulas(dtype):
+    return resources(compiled_chain(unused_formulas(), dtype)).spilled
+
+
+def ptx_with_formula(path):
+    return compiled_chain([runpy.run_path(path)["formula"]], FP32)["ptx"]
+
+
+def ptx_of(name, dtype):
+    return compile_for(kernels_of(name, dtype)[0], "sm_90")["ptx"]
 
 
 @pytest.fixture(scope="module")
@@ -116,8 +131,16 @@ def test_kernels_compile_without_spills(compiler, name, dtype):
     assert not any(spills)
 
 
-def test_no_formula_is_left_out(compiler):
-    assert compiler(uncompiled_formulas) == []
+@pytest.mark.parametrize("dtype", [FP32, FP64], ids=str)
+def test_no_formula_is_left_out(compiler, dtype):
+    assert compiler(spills_of_unused_formulas, dtype) == 0
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP32, FP64], ids=str)
+def test_two_steps_are_never_contracted(compiler, dtype):
+    """PTX's assembler may contract a product and a sum too, unless they name their rounding."""
+    arithmetic = set(re.findall(r"\b(?:fma|mul|sub|add)(?:\.rn)?(?=\.b?f\d)", compiler(ptx_of, "variance", dtype)))
+    assert arithmetic == {"mul.rn", "sub.rn"}
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_100", "gfx942"])

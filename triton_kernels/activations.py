@@ -1,6 +1,6 @@
 """The activations in float32 and float64. NAME is the value, and NAME_slope its derivative with respect to x.
 
-All operands of a function have one shape and one type. Each comparison is turned so that a NaN takes the branch that
+All operands of a function have one type, and broadcast. Each comparison is turned so that a NaN takes the branch that
 computes with it. Slopes that are piecewise constant are not here, since they are comparisons.
 """
 
@@ -8,7 +8,20 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from .elementary import LOG2_E, at_least, at_most, fast_exp2, fast_recip, negate, polynomial, ramp, times, within
+from .elementary import (
+    LOG2_E,
+    at_least,
+    at_most,
+    constant,
+    fast_exp2,
+    fast_recip,
+    limited,
+    negate,
+    polynomial,
+    ramp,
+    times,
+    within,
+)
 
 # e^-FAR is 0 even in float64. Clamping x to it changes no finite result, and keeps inf · 0 out of the tails.
 FAR = tl.constexpr(1000.0)
@@ -60,7 +73,7 @@ def clip(x: tl.tensor, alpha: tl.tensor, beta: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def hard_sigmoid(x: tl.tensor, alpha: tl.tensor, beta: tl.tensor) -> tl.tensor:
-    return relu(at_most(times(alpha, x) + beta, 1.0))
+    return relu(at_most(tl.fma(alpha, limited(x, alpha), beta), 1.0))
 
 
 @triton.jit
@@ -105,7 +118,7 @@ def scaled_tanh(x: tl.tensor, alpha: tl.tensor, beta: tl.tensor) -> tl.tensor:
 @triton.jit
 def scaled_tanh_slope(x: tl.tensor, alpha: tl.tensor, beta: tl.tensor) -> tl.tensor:
     e = fast_exp2(tl.abs(times(beta, x)) * -LOG2_E)
-    sech = 2 * e * fast_recip(1 + e * e)
+    sech = 2 * e * fast_recip(tl.fma(e, e, 1.0))
     return (alpha * sech) * (beta * sech)  # sech² alone could underflow, and alpha · beta overflow
 
 
@@ -152,7 +165,7 @@ def softplus(x: tl.tensor, alpha: tl.tensor, beta: tl.tensor) -> tl.tensor:
     """log(1 + e^z) = max(z, 0) + log(1 + e^-|z|), where nothing overflows."""
     e = tl.exp(negate(tl.abs(times(beta, x))))  # with its subnormal values, which a large alpha scales back into view
     bend = e * polynomial(e, LOG1P) if x.dtype.is_fp32() else libdevice.log1p(e)
-    return alpha * bend + ramp(x, alpha, beta)
+    return tl.fma(alpha * beta, ramp(x, alpha, beta), alpha * bend)
 
 
 @triton.jit
@@ -160,7 +173,7 @@ def softplus_slope(x: tl.tensor, alpha: tl.tensor, beta: tl.tensor) -> tl.tensor
     z = times(beta, x)
     root = fast_exp2(tl.abs(z) * (-LOG2_E / 2))
     numerator = tl.where(z > 0, 1.0, root)  # sigmoid(z) underflows before alpha · beta · sigmoid(z) does
-    return (alpha * numerator) * (beta * numerator * fast_recip(1 + root * root))
+    return (alpha * numerator) * (beta * numerator * fast_recip(tl.fma(root, root, 1.0)))
 
 
 @triton.jit
@@ -171,7 +184,7 @@ def silu(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def silu_slope(x: tl.tensor) -> tl.tensor:
     p, q = _logistic(x * -LOG2_E)
-    return p * (1 + within(x, FAR) * q)
+    return p * tl.fma(within(x, FAR), q, 1.0)
 
 
 @triton.jit
@@ -184,8 +197,8 @@ def _normal_cdf(x: tl.tensor) -> tl.tensor:
     """Φ(x). As (1 + erf(x / √2)) / 2 it would cancel in the lower tail."""
     if x.dtype.is_fp32():  # a third of the instructions of libdevice's erfc
         a = at_most(tl.abs(x), 15.0)  # the bell is 0 from there on
-        tail = _bell(x) * polynomial(a * fast_recip(a + 3), MILLS)
-        return tl.where(x > 0, 1 - tail, tail)
+        bell, ratio = _bell(x), polynomial(a * fast_recip(a + 3), MILLS)
+        return tl.where(x > 0, tl.fma(negate(bell), ratio, 1.0), bell * ratio)
     else:
         return 0.5 * libdevice.erfc(x * -0.7071067811865476)
 
@@ -197,12 +210,12 @@ def gelu_erf(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def gelu_erf_slope(x: tl.tensor) -> tl.tensor:
-    return _normal_cdf(x) + within(x, FAR) * 0.3989422804014327 * _bell(x)  # 1 / √2π
+    return tl.fma(within(x, FAR) * 0.3989422804014327, _bell(x), _normal_cdf(x))  # 1 / √2π
 
 
 @triton.jit
 def _gelu_logistic(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    return _logistic(x * (x * x * (-LOG2_E * GELU_CUBIC) - LOG2_E * GELU_LINEAR))
+    return _logistic(x * tl.fma(x * x, constant(-LOG2_E * GELU_CUBIC, x), constant(-LOG2_E * GELU_LINEAR, x)))
 
 
 @triton.jit
@@ -215,24 +228,24 @@ def gelu_tanh(x: tl.tensor) -> tl.tensor:
 def gelu_tanh_slope(x: tl.tensor) -> tl.tensor:
     p, q = _gelu_logistic(x)
     x = within(x, FAR)
-    return p * (1 + x * (x * x * (3 * GELU_CUBIC) + GELU_LINEAR) * q)
+    return p * tl.fma(x * tl.fma(x * x, constant(3 * GELU_CUBIC, x), constant(GELU_LINEAR, x)), q, 1.0)
 
 
 @triton.jit
 def _mish_terms(x: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """e = eˣ, n = e · (e + 2) and r = 1 / (n + 2), so that tanh(softplus(x)) = n · r."""
     e = fast_exp2(at_most(x, 40.0) * LOG2_E)  # by 40, n · r is 1 in float64, and n still fits in float32
-    n = e * e + 2 * e
+    n = tl.fma(e, e, 2 * e)
     return e, n, fast_recip(n + 2)
 
 
 @triton.jit
 def mish(x: tl.tensor) -> tl.tensor:
     _, n, r = _mish_terms(x)
-    return at_least(x, -FAR) * tl.where(n > 2, 1 - 2 * r, n * r)  # so that it ends at exactly x
+    return at_least(x, -FAR) * tl.where(n > 2, tl.fma(r, -2.0, 1.0), n * r)  # so that it ends at exactly x
 
 
 @triton.jit
 def mish_slope(x: tl.tensor) -> tl.tensor:
     e, n, r = _mish_terms(x)
-    return r * (n + 4 * within(x, FAR) * ((e * e + e) * r))
+    return r * tl.fma(4 * within(x, FAR), tl.fma(e, e, e) * r, n)

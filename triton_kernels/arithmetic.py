@@ -26,6 +26,11 @@ def mul(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    return tl.fma(a, b, c) if a.dtype.is_floating() else a * b + c
+
+
+@triton.jit
 def div(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.div_rn(a, b) if a.dtype == tl.float32 else a / b
 
@@ -33,6 +38,20 @@ def div(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @triton.jit
 def short_div(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return a / b  # within 2 ulp of float32
+
+
+@triton.jit
+def fmod(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """The remainder with the sign of a. For integers it is 0 where b is 0, since a kernel cannot raise."""
+    if a.dtype.is_floating():
+        return libdevice.fmod(a, b)  # `%` rounds the quotient
+    else:
+        return a % tl.where((b == 0) | (b == -1), 1, b)  # the least integer over -1 would overflow
+
+
+@triton.jit
+def atan2(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return libdevice.atan2(a, b)
 
 
 @triton.jit

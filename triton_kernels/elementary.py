@@ -3,6 +3,9 @@
 Triton has no name for the bare special-function instructions of NVIDIA GPUs: its `exp2`, `/` and the rest wrap each in
 three or more others that rescale subnormal numbers. The `fast_` functions here are those instructions, for the places
 where no subnormal can occur or matter. In float64, and on other targets, they are Triton's own operations.
+
+The compiler may not contract a product and a sum, since they could be two steps of the user's. So a formula says
+`tl.fma` where it wants one. That rounds a Python number to float32; in float64, pass it through `constant`.
 """
 
 import triton
@@ -44,6 +47,11 @@ def fast_sqrt(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def constant(value: tl.constexpr, like: tl.tensor) -> tl.tensor:
+    return tl.full((), value, like.dtype)
+
+
+@triton.jit
 def negate(x: tl.tensor) -> tl.tensor:
     """Triton's `-x` is 0 − x, which loses the sign of zero and so costs an instruction. This is free."""
     return x * -1.0
@@ -76,25 +84,31 @@ def within(x: tl.tensor, bound: "tl.tensor | float") -> tl.tensor:
 
 
 @triton.jit
+def limited(x: tl.tensor, factor: tl.tensor) -> tl.tensor:
+    """x, made finite where the factor is 0."""
+    return within(x, tl.where(factor == 0, 1.0, float("inf")).to(x.dtype))
+
+
+@triton.jit
 def times(factor: tl.tensor, x: tl.tensor) -> tl.tensor:
     """factor · x, where 0 · ±inf is the limit in x, 0."""
-    return factor * within(x, tl.where(factor == 0, 1.0, float("inf")).to(x.dtype))
+    return factor * limited(x, factor)
 
 
 @triton.jit
 def ramp(x: tl.tensor, alpha: tl.tensor, beta: tl.tensor) -> tl.tensor:
-    """α · max(βx, 0), without βx, which could overflow alone. Like `times`, it is 0 at ±inf if αβ is 0."""
+    """What αβ multiplies to give α · max(βx, 0); βx could overflow alone. It is 0 at ±inf if αβ is 0."""
     reach = tl.where(alpha * beta == 0, 0.0, beta * float("inf"))
-    return alpha * beta * at_most(at_least(x, tl.minimum(reach, 0.0)), tl.maximum(reach, 0.0))
+    return at_most(at_least(x, tl.minimum(reach, 0.0)), tl.maximum(reach, 0.0))
 
 
 @triton.jit
 def polynomial(x: tl.tensor, coefficients: tl.constexpr) -> tl.tensor:
-    """Horner's rule. The constant term comes first."""
-    y = x * coefficients[len(coefficients.value) - 1]
-    for i in tl.static_range(len(coefficients.value) - 2, 0, -1):
-        y = (y + coefficients[i]) * x
-    return y + coefficients[0]
+    """Horner's rule, for float32. The constant term comes first."""
+    y = coefficients[len(coefficients.value) - 1]
+    for i in tl.static_range(len(coefficients.value) - 2, -1, -1):
+        y = tl.fma(y, x, coefficients[i])
+    return y
 
 
 @triton.jit

@@ -7,16 +7,14 @@ A *folded* launch cuts one dimension into `repeats` equal parts, and each block 
 An operand that is broadcast along that dimension is then read once, and its gradient is summed in registers.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import triton
 import triton.language as tl
 
+from .draws import dropout_bits
 from .indexing import offset_of, unravel
-from .philox import philox
-
-DROPOUT_STREAM = tl.constexpr(1)
+from .steps import Body, evaluate, tiles_of
 
 
 @dataclass(frozen=True)
@@ -36,21 +34,11 @@ class Operand:
 
 
 @dataclass(frozen=True)
-class Step:
-    formula: Callable[..., tl.tensor]
-    operands: tuple[int, ...]  # into the inputs, the numbers and the earlier steps, in that order
-    dtype: tl.dtype
-
-
-@dataclass(frozen=True)
-class Pointwise:
+class Pointwise(Body):
     """All that the kernel is specialised on."""
 
     inputs: tuple[Operand, ...]
     outputs: tuple[Operand, ...]
-    number_types: tuple[tl.dtype, ...]
-    steps: tuple[Step, ...]
-    results: tuple[int, ...]
     groups: int  # in a block
     index_type: tl.dtype
     grouped: bool  # no group straddles two rows
@@ -81,14 +69,6 @@ def locate(strides: tl.tuple, group: tl.tensor, coordinates: tl.tuple, K: tl.con
 
 
 @triton.jit
-def draw(seed: tl.tensor, group: tl.tensor, lane: tl.tensor) -> tl.tensor:
-    """32 random bits for each of 8 lanes from one Philox call: odd lanes swap the halves of their neighbour's word."""
-    w0, w1, w2, w3 = philox(seed, group, DROPOUT_STREAM)
-    word = tl.where(lane < 4, tl.where(lane < 2, w0, w1), tl.where(lane < 6, w2, w3))
-    return tl.where(lane % 2 == 0, word, (word << 16) | (word >> 16))
-
-
-@triton.jit
 def read(
     pointer: tl.tensor, place: tl.tensor, whole: tl.tensor, each: tl.tensor, K: tl.constexpr, i: tl.constexpr
 ) -> tl.tensor:
@@ -109,7 +89,7 @@ def read(
         if OPERAND.content == "bits":
             value = tl.load(pointer + group, exists).to(tl.int32) & (1 << lane) != 0
         else:
-            value = draw(tl.load(pointer), group, lane)
+            value = dropout_bits(tl.load(pointer), group, lane)
     return tl.broadcast_to(value, (K.groups, 8))
 
 
@@ -139,22 +119,6 @@ def write(
 
 
 @triton.jit
-def evaluate(values: tl.tuple, numbers: tl.tuple, K: tl.constexpr) -> tl.tuple:
-    """Unroll the program into straight-line code."""
-    for i in tl.static_range(len(K.number_types)):
-        values = values + (tl.full((K.groups, 8), numbers[i], K.number_types[i]),)
-    for i in tl.static_range(len(K.steps)):
-        operands = ()
-        for j in tl.static_range(len(K.steps[i].operands)):
-            operands = operands + (values[K.steps[i].operands[j]],)
-        values = values + (K.steps[i].formula(*operands).to(K.steps[i].dtype),)
-    results = ()
-    for i in tl.static_range(len(K.results)):
-        results = results + (values[K.results[i]],)
-    return results
-
-
-@triton.jit
 def visit(
     pointers: tl.tuple,
     places: tl.tuple,
@@ -168,7 +132,7 @@ def visit(
     values = ()
     for i in tl.static_range(len(K.inputs)):
         values = values + (held[i] if K.operands[i].fixed else read(pointers[i], places[i], whole, each, K, i),)
-    results = evaluate(values, numbers, K)
+    results = evaluate(values + tiles_of(numbers, K, K.groups, 8), K)
     updated = held[: len(K.inputs)]
     for i in tl.static_range(len(K.inputs), len(K.operands)):
         value = results[i - len(K.inputs)]

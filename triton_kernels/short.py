@@ -86,7 +86,7 @@ ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it rounds to an integer, and leave
 @triton.jit
 def _mend_near_zero(y: tl.tensor, x: tl.tensor, linear: tl.constexpr, cubic: tl.constexpr) -> tl.tensor:
     """y, an odd function of x whose formula cancels near 0, with its Taylor series in that place."""
-    return tl.where(tl.abs(x) < 1 / 16, x * (linear + cubic * (x * x)), y)
+    return tl.where(tl.abs(x) < 1 / 16, x * tl.fma(x * x, cubic, linear), y)
 
 
 @triton.jit
@@ -106,19 +106,19 @@ def exp(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def expm1(x: tl.tensor) -> tl.tensor:
-    return tl.where(tl.abs(x) < 1 / 128, x * (1 + 0.5 * x), exp(x) - 1)
+    return tl.where(tl.abs(x) < 1 / 128, x * tl.fma(x, 0.5, 1.0), exp(x) - 1)
 
 
 @triton.jit
 def _mend_near_one(logarithm: tl.tensor, excess: tl.tensor) -> tl.tensor:
     """The logarithm of 1 + excess, with its Taylor series where the hardware's absolute error would show."""
-    return tl.where(tl.abs(excess) < 1 / 32, excess * (1 + excess * (excess * (1 / 3) - 0.5)), logarithm)
+    return tl.where(tl.abs(excess) < 1 / 32, excess * tl.fma(excess, tl.fma(excess, 1 / 3, -0.5), 1.0), logarithm)
 
 
 @triton.jit
 def log(x: tl.tensor) -> tl.tensor:
     subnormal = x < 2.0**-126
-    logarithm = fast_log2(tl.where(subnormal, x * 2.0**32, x)) * LN_2 - tl.where(subnormal, 32 * LN_2, 0.0)
+    logarithm = tl.fma(fast_log2(tl.where(subnormal, x * 2.0**32, x)), LN_2, tl.where(subnormal, -32 * LN_2, 0.0))
     return _mend_near_one(logarithm, x - 1)
 
 
@@ -128,34 +128,41 @@ def log1p(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _half_exp(x: tl.tensor) -> tl.tensor:
+    return fast_exp2(tl.fma(x, LOG2_E, -1.0))  # halved in the exponent, not to overflow early
+
+
+@triton.jit
 def sinh(x: tl.tensor) -> tl.tensor:
-    return _mend_near_zero(fast_exp2(x * LOG2_E - 1) - fast_exp2(x * -LOG2_E - 1), x, 1.0, 1 / 6)
+    return _mend_near_zero(_half_exp(x) - _half_exp(negate(x)), x, 1.0, 1 / 6)
 
 
 @triton.jit
 def cosh(x: tl.tensor) -> tl.tensor:
-    return fast_exp2(x * LOG2_E - 1) + fast_exp2(x * -LOG2_E - 1)  # halved in the exponent, not to overflow early
+    return _half_exp(x) + _half_exp(negate(x))
 
 
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
-    return _mend_near_zero(1 - 2 * fast_recip(1 + fast_exp2(x * (2 * LOG2_E))), x, 1.0, -1 / 3)
+    return _mend_near_zero(tl.fma(fast_recip(1 + fast_exp2(x * (2 * LOG2_E))), -2.0, 1.0), x, 1.0, -1 / 3)
 
 
 @triton.jit
-def _arccosine_of_magnitude(x: tl.tensor) -> tl.tensor:
-    return fast_sqrt(1 - tl.abs(x)) * polynomial(tl.abs(x), ARCCOSINE)
+def _arccosine_factors(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Their product is acos |x|."""
+    return fast_sqrt(1 - tl.abs(x)), polynomial(tl.abs(x), ARCCOSINE)
 
 
 @triton.jit
 def asin(x: tl.tensor) -> tl.tensor:
-    return _mend_near_zero(with_sign_of(x, negate(_arccosine_of_magnitude(x)) + HALF_PI), x, 1.0, 1 / 6)
+    root, ratio = _arccosine_factors(x)
+    return _mend_near_zero(with_sign_of(x, tl.fma(negate(root), ratio, HALF_PI)), x, 1.0, 1 / 6)
 
 
 @triton.jit
 def acos(x: tl.tensor) -> tl.tensor:
-    angle = _arccosine_of_magnitude(x)
-    return tl.where(x < 0, negate(angle) + 2 * HALF_PI, angle)
+    root, ratio = _arccosine_factors(x)
+    return tl.where(x < 0, tl.fma(negate(root), ratio, 2 * HALF_PI), root * ratio)
 
 
 @triton.jit
@@ -165,13 +172,13 @@ def atan(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _log_of_sum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return fast_log2(0.5 * a + 0.5 * b) * LN_2 + LN_2  # a + b could overflow
+    return tl.fma(fast_log2(tl.fma(a, 0.5, 0.5 * b)), LN_2, LN_2)  # a + b could overflow
 
 
 @triton.jit
 def asinh(x: tl.tensor) -> tl.tensor:
     a = tl.abs(x)
-    root = at_most(fast_sqrt(1 + x * x), 1 + a)  # the bound takes over where x² overflows
+    root = at_most(fast_sqrt(tl.fma(x, x, 1.0)), 1 + a)  # the bound takes over where x² overflows
     return _mend_near_zero(with_sign_of(x, _log_of_sum(a, root)), x, 1.0, -1 / 6)
 
 
@@ -200,8 +207,8 @@ def _reduce_huge(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     for i in tl.static_range(len(TURNS.value)):
         product = x.to(tl.float64) * TURNS[i]
         turns += product - tl.floor(product)
-    k = tl.floor(4 * turns + 0.5)
-    return k.to(tl.float32), (4 * turns - k).to(tl.float32) * HALF_PI
+    k = tl.floor(tl.fma(turns, 4.0, 0.5))
+    return k.to(tl.float32), tl.fma(turns, 4.0, negate(k)).to(tl.float32) * HALF_PI
 
 
 @triton.jit
@@ -216,10 +223,10 @@ def _reduce(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
         largest = at_least(tl.max(tl.abs(x), -1, keep_dims=True), HUGE)
         k, r = _reduce_huge(largest)
         chosen, sign = tl.abs(x) == largest, tl.where(x < 0, -1.0, 1.0)
-        start, x = tl.where(chosen, start + sign * k, start), tl.where(chosen, sign * r, x)
-    rounded = x * (1 / HALF_PI) + start
+        start, x = tl.where(chosen, tl.fma(sign, k, start), start), tl.where(chosen, sign * r, x)
+    rounded = tl.fma(x, 1 / HALF_PI, start)
     for i in tl.static_range(len(QUARTER_TURN.value)):
-        x = tl.fma(rounded - start, tl.full(x.shape, -QUARTER_TURN[i], tl.float32), x)
+        x = tl.fma(rounded - start, -QUARTER_TURN[i], x)
     return rounded.to(tl.int32, bitcast=True), x
 
 
@@ -257,7 +264,7 @@ def cos_slope(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def tan_slope(x: tl.tensor) -> tl.tensor:
     y = tan(x)
-    return 1 + y * y
+    return tl.fma(y, y, 1.0)
 
 
 @triton.jit
@@ -278,13 +285,13 @@ def selu(x: tl.tensor, alpha: tl.tensor, beta: tl.tensor) -> tl.tensor:
 @triton.jit
 def softplus(x: tl.tensor, alpha: tl.tensor, beta: tl.tensor) -> tl.tensor:
     root = fast_exp2(negate(tl.abs(times(beta * (LOG2_E / 2), x))))  # e^-|βx| underflows before α · e^-|βx| does
-    return alpha * root * root * polynomial(root * root, LOG1P) + ramp(x, alpha, beta)
+    return tl.fma(alpha * beta, ramp(x, alpha, beta), alpha * root * root * polynomial(root * root, LOG1P))
 
 
 @triton.jit
 def gelu_erf(x: tl.tensor) -> tl.tensor:
     a = at_most(tl.abs(x), GELU_END)
-    return at_least(x, 0.0) - a * fast_exp2(polynomial(a, NORMAL_TAIL))  # gelu(x) - gelu(-x) = x
+    return tl.fma(negate(a), fast_exp2(polynomial(a, NORMAL_TAIL)), at_least(x, 0.0))  # gelu(x) - gelu(-x) = x
 
 
 @triton.jit

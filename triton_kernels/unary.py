@@ -41,6 +41,11 @@ def floor(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def trunc(x: tl.tensor) -> tl.tensor:
+    return libdevice.trunc(x)
+
+
+@triton.jit
 def round(x: tl.tensor) -> tl.tensor:
     return libdevice.nearbyint(x)  # to the even neighbour
 
@@ -83,6 +88,11 @@ def exp(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def exp2(x: tl.tensor) -> tl.tensor:
+    return libdevice.exp2(x)
+
+
+@triton.jit
 def expm1(x: tl.tensor) -> tl.tensor:
     return libdevice.expm1(x)
 
@@ -95,6 +105,16 @@ def log(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def log_slope(x: tl.tensor) -> tl.tensor:
     return 1 / x
+
+
+@triton.jit
+def log2(x: tl.tensor) -> tl.tensor:
+    return libdevice.log2(x)
+
+
+@triton.jit
+def log10(x: tl.tensor) -> tl.tensor:
+    return libdevice.log10(x)
 
 
 @triton.jit
@@ -170,7 +190,7 @@ def atan(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def atan_slope(x: tl.tensor) -> tl.tensor:
-    return fast_recip(1 + x * x)
+    return fast_recip(tl.fma(x, x, 1.0))
 
 
 @triton.jit
@@ -178,7 +198,7 @@ def asinh(x: tl.tensor) -> tl.tensor:
     if x.dtype.is_fp32():  # libdevice's exact division and square root would keep it from the memory limit
         a = tl.abs(x)
         far = a > 2.0**30  # where asinh a is log 2a, well before a² overflows
-        excess = tl.where(far, a, a + a * a * fast_recip(1 + fast_sqrt(1 + a * a)))
+        excess = tl.where(far, a, tl.fma(a * a, fast_recip(1 + fast_sqrt(tl.fma(a, a, 1.0))), a))
         return with_sign_of(x, libdevice.log1p(excess) + tl.where(far, LN_2, 0.0))
     else:
         return libdevice.asinh(x)
@@ -186,7 +206,7 @@ def asinh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def asinh_slope(x: tl.tensor) -> tl.tensor:
-    return tl.where(tl.abs(x) > 2.0**30, fast_recip(tl.abs(x)), rsqrt(1 + x * x))  # x² overflows
+    return tl.where(tl.abs(x) > 2.0**30, fast_recip(tl.abs(x)), rsqrt(tl.fma(x, x, 1.0)))  # x² overflows
 
 
 @triton.jit
@@ -217,6 +237,11 @@ def erf(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def erf_slope(x: tl.tensor) -> tl.tensor:
     return 1.1283791670955126 * fast_exp2(x * x * -LOG2_E)  # 2 / √π
+
+
+@triton.jit
+def erfc(x: tl.tensor) -> tl.tensor:
+    return libdevice.erfc(x)
 
 
 exp_slope, expm1_slope, sin_slope, sinh_slope, cosh_slope = exp, exp, cos, cosh, sinh

@@ -61,7 +61,8 @@ class Kernel:
             dict(zip(names[len(self.arguments) :], self.constants, strict=True)),
             {path: [["tt.divisibility", 16]] for path in _aligned(self.arguments)},
         )
-        options = {"num_warps": self.warps, "num_stages": 1, "enable_fp_fusion": True}
+        # Contracting two steps into an FMA would make `square - x * x` negative. Formulas ask for their own.
+        options = {"num_warps": self.warps, "num_stages": 1, "enable_fp_fusion": False}
         if target.backend == "cuda":
             options["enable_reflect_ftz"] = False  # or libdevice flushes subnormals
         return triton.compile(source, target, options)

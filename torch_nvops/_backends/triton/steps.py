@@ -8,7 +8,7 @@ import torch
 from ..._ir.dtypes import HALVES
 from ..._ir.graph import Code, Instruction
 from ...triton_kernels import activations, arithmetic, short, unary
-from ...triton_kernels.pointwise import Step
+from ...triton_kernels.steps import Step
 from .launch import TRITON_TYPES
 
 _FORMULAS = vars(activations) | vars(unary) | vars(arithmetic)

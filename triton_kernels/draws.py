@@ -1,0 +1,135 @@
+"""The random numbers of fills, noise and dropout. docs/fills.md and docs/fusion.md define these streams for good."""
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+from triton.language.target_info import is_cuda
+
+from .elementary import LOG2_E, at_least, at_most, fast_log2, fast_sqrt, negate, polynomial
+from .philox import philox
+
+FILL_STREAM = tl.constexpr(0)
+DROPOUT_STREAM = tl.constexpr(1)
+GOLDEN = tl.constexpr(0x9E3779B9)
+TURN = tl.constexpr(6.283185307179586)
+SQRT_2_LN_2 = tl.constexpr(1.1774100225154747)
+LOG2_SERIES = tl.constexpr(tuple(LOG2_E.value / n for n in range(1, 6)))  # of −log₂(1 − v) / v
+
+
+@triton.jit
+def rounded(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """As torch converts: to a 16-bit type by way of float32."""
+    return x.to(tl.float32).to(DTYPE) if DTYPE.primitive_bitwidth == 16 else x.to(DTYPE)
+
+
+@triton.jit
+def widened(x: tl.tensor) -> tl.tensor:
+    return x if x.dtype.is_fp64() else x.to(tl.float32)
+
+
+@triton.jit
+def neighbour(x: tl.tensor, DIRECTION: tl.constexpr) -> tl.tensor:
+    """The next number of x's type: upwards for 1, downwards for −1."""
+    WIDTH: tl.constexpr = x.dtype.primitive_bitwidth
+    bits = x.to(tl.int16 if WIDTH == 16 else tl.int32 if WIDTH == 32 else tl.int64, bitcast=True)
+    sign = tl.full((), -(2 ** (WIDTH - 1)), bits.dtype)
+    ordered = tl.where(bits < 0, sign - bits, bits) + DIRECTION
+    return tl.where(ordered < 0, sign - ordered, ordered).to(x.dtype, bitcast=True)
+
+
+@triton.jit
+def bounds(alpha: tl.tensor, beta: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
+    """The first and last numbers of a type that a uniform fill may give. No limits, if none lies in [alpha, beta)."""
+    nearest = rounded(alpha, DTYPE)
+    low = tl.where(widened(nearest) < alpha, widened(neighbour(nearest, 1)), widened(nearest))
+    high = tl.maximum(widened(neighbour(rounded(beta, DTYPE), -1)), low)
+    return tl.where(low < beta, low, float("-inf")), tl.where(low < beta, high, float("inf"))
+
+
+@triton.jit
+def words_of(seed: tl.tensor, counter: tl.tensor, LANES: tl.constexpr) -> tl.tuple:
+    """One word for each lane."""
+    words = philox(seed, counter, FILL_STREAM)
+    result = ()
+    for i in tl.static_range(4):
+        if LANES == 8:  # w and w·GOLDEN are a point of a lattice that covers the square evenly
+            result = result + (words[i], words[i] * GOLDEN)
+        elif LANES == 4:
+            result = result + (words[i],)
+        elif i % 2 == 0:
+            result = result + (words[i].to(tl.uint64) | (words[i + 1].to(tl.uint64) << 32),)
+    return result
+
+
+@triton.jit
+def polar(first: tl.tensor, second: tl.tensor, SHORT: tl.constexpr) -> tl.tuple:
+    """Box and Muller's radius over √(2 ln 2), their cosine and their sine, from two words."""
+    if first.dtype == tl.uint64:
+        radius = tl.sqrt(negate(libdevice.log2(tl.fma(first.to(tl.float64), 2.0**-64, 2.0**-65))))
+        angle = second.to(tl.int64, bitcast=True).to(tl.float64) * (TURN * 2.0**-64)
+        cosine, sine = libdevice.cos(angle), libdevice.sin(angle)
+    else:
+        u = tl.fma(first.to(tl.float32), 2.0**-32, 2.0**-33)
+        # Near 1 the logarithm's instruction has no relative accuracy. In 16 bits, one term of a series will do.
+        series = tl.fma(u, -LOG2_E, LOG2_E) if SHORT else (1 - u) * polynomial(1 - u, LOG2_SERIES)
+        radius = fast_sqrt(tl.where(u > 1 - (2.0**-11 if SHORT else 2.0**-4), series, negate(fast_log2(u))))
+        angle = second.to(tl.int32, bitcast=True).to(tl.float32) * (TURN * 2.0**-32)
+        if is_cuda():  # one instruction each, within 2⁻²¹ between −π and π
+            cosine, sine = libdevice.fast_cosf(angle), libdevice.fast_sinf(angle)
+        else:
+            cosine, sine = tl.cos(angle), tl.sin(angle)
+    return radius, cosine, sine
+
+
+@triton.jit
+def normal(words: tl.tuple, alpha: tl.tensor, beta: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
+    values = ()
+    for i in tl.static_range(0, len(words), 2):
+        radius, cosine, sine = polar(words[i], words[i + 1], DTYPE.primitive_bitwidth == 16)
+        mean, scale = alpha.to(radius.dtype), (beta * SQRT_2_LN_2).to(radius.dtype) * radius
+        values = values + (tl.fma(scale, cosine, mean).to(DTYPE), tl.fma(scale, sine, mean).to(DTYPE))
+    return values
+
+
+@triton.jit
+def uniform(words: tl.tuple, alpha: tl.tensor, beta: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
+    low, high = bounds(alpha, beta, DTYPE)
+    DIGITS: tl.constexpr = low.dtype.fp_mantissa_width + 1
+    start, step = alpha.to(low.dtype), ((beta - alpha) * 2.0**-DIGITS).to(low.dtype)
+    values = ()
+    for i in tl.static_range(len(words)):
+        leading = (words[i] >> (low.dtype.primitive_bitwidth - DIGITS)).to(low.dtype)
+        values = values + (at_most(at_least(tl.fma(step, leading, start), low), high).to(DTYPE),)
+    return values
+
+
+@triton.jit
+def pick(choices: tl.tuple, number: tl.tensor) -> tl.tensor:
+    chosen = choices[0]
+    for i in tl.static_range(1, len(choices)):
+        chosen = tl.where(number == i, choices[i], chosen)
+    return chosen
+
+
+@triton.jit
+def noise(seed: tl.tensor, group: tl.tensor, lane: tl.tensor, NORMAL: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """The standard fill's element 8 · group + lane. The compiler merges the Philox calls that lanes share."""
+    LANES: tl.constexpr = 128 // DTYPE.primitive_bitwidth
+    words = words_of(seed, group if LANES == 8 else group * (8 // LANES) + lane // LANES, LANES)
+    alpha, beta = tl.full((), 0, tl.float64), tl.full((), 1, tl.float64)
+    if NORMAL:
+        firsts, seconds = (), ()
+        for i in tl.static_range(0, LANES, 2):
+            firsts, seconds = firsts + (words[i],), seconds + (words[i + 1],)
+        pair = lane % LANES // 2
+        return pick(normal((pick(firsts, pair), pick(seconds, pair)), alpha, beta, DTYPE), lane % 2)
+    else:
+        return uniform((pick(words, lane % LANES),), alpha, beta, DTYPE)[0]
+
+
+@triton.jit
+def dropout_bits(seed: tl.tensor, group: tl.tensor, lane: tl.tensor) -> tl.tensor:
+    """32 random bits for each of 8 lanes from one Philox call: odd lanes swap the halves of their neighbour's word."""
+    w0, w1, w2, w3 = philox(seed, group, DROPOUT_STREAM)
+    word = tl.where(lane < 4, tl.where(lane < 2, w0, w1), tl.where(lane < 6, w2, w3))
+    return tl.where(lane % 2 == 0, word, (word << 16) | (word >> 16))
