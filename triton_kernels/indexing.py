@@ -3,6 +3,14 @@
 import triton
 import triton.language as tl
 
+from .lanes import log2_ceiling
+
+
+@triton.jit
+def aligned(offset: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
+    """Changes nothing, but shows the compiler that the offset is a multiple of LANES."""
+    return (offset >> log2_ceiling(LANES)) * LANES
+
 
 @triton.jit
 def divide(index: tl.tensor, divider: tl.tuple) -> tl.tensor:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from .indexing import offset_of, unravel
+from .indexing import aligned, offset_of, unravel
 from .lanes import columns_of, joined, log2_ceiling
 
 
@@ -25,12 +25,6 @@ class Maxout:
     interleaved: bool  # in operand 0, a group has the pieces of each of its elements side by side
     has_tail: bool  # elements may be left after the last whole group
     index_type: tl.dtype
-
-
-@triton.jit
-def aligned(offset: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
-    """Changes nothing, but shows the compiler that the offset is a multiple of LANES."""
-    return (offset >> log2_ceiling(LANES)) * LANES
 
 
 @triton.jit
