@@ -1,5 +1,6 @@
 """Every private name of torch that the package uses."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -157,3 +158,40 @@ def hidden_from_dynamo(function: Callable[..., Any]) -> Any:
     never = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(never, never))
     return function
+
+
+backward_pass_id = torch._C._current_graph_task_id  # -1 outside backward
+_innermost_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+
+
+def _hooks_of(kind: str) -> list[Any]:
+    """The pack hooks in force that torch's class `kind` made. Torch shows only the top of their stack."""
+    stack = []
+    while hooks := _innermost_hooks(True):
+        stack.append(hooks)
+        torch._C._autograd._pop_saved_tensors_default_hooks()
+    for hooks in reversed(stack):
+        torch._C._autograd._push_saved_tensors_default_hooks(*hooks)
+    return [pack for pack, _ in stack if getattr(pack, "__qualname__", "").startswith(f"{kind}.")]
+
+
+def enclosing_checkpoints() -> list[tuple[Any, str]]:
+    """The checkpoints whose forward is running, each with the attribute that holds the function to run again."""
+    found = []
+    if _innermost_hooks(True):
+        for pack in _hooks_of("_checkpoint_hook"):
+            found.append((pack.__closure__[pack.__code__.co_freevars.index("frame")].cell_contents, "recompute_fn"))
+    # A reentrant one is an autograd.Function, whose forward turns forward mode off. Only its frame tells of it.
+    if not is_forward_mode_enabled() and not torch.is_inference_mode_enabled():
+        frame = inspect.currentframe()
+        while frame := frame and frame.f_back:
+            code = frame.f_code
+            is_candidate = code.co_name == "forward" and "run_function" in code.co_names
+            if is_candidate and hasattr(ctx := frame.f_locals.get("ctx"), "run_function"):
+                found.append((ctx, "run_function"))
+    return found
+
+
+def is_recomputing() -> bool:
+    """Whether backward is running a checkpoint's function again."""
+    return hasattr(torch._C._current_autograd_node(), "run_function") or bool(_hooks_of("_recomputation_hook"))

@@ -2,28 +2,29 @@
 
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import lru_cache
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple
 
 import torch
 
+from .._compat import backward_pass_id, enclosing_checkpoints, is_recomputing
+
 _NAMES = ("triton", "eager")
-# Read at every call, where os.environ.get would take a tenth of the time.
-_ENVIRONMENT, _VARIABLE = os.environ._data, os.environ.encodekey("NVOPS_BACKEND")  # type: ignore[attr-defined]
 
 
 class _Forced(threading.local):
     name: str | None = None
+    backward_pass = -1  # the one during which the name was set, if any
 
 
 _forced = _Forced()
-_decoded = lru_cache(maxsize=8)(os.fsdecode)
 
 
-@contextmanager
-def backend(name: str) -> Iterator[None]:
-    """Force the "triton" or the "eager" back end in this thread. Backward uses the one that forward did.
+def backend(name: str) -> AbstractContextManager[None]:
+    """Force the "triton" or the "eager" back end in this thread.
+
+    Backward, with a checkpoint's recomputation, uses the one that forward did.
 
     >>> with nv.backend("eager"):
     ...     nv.relu(torch.tensor([-1.0, 2.0]))
@@ -31,16 +32,49 @@ def backend(name: str) -> Iterator[None]:
     """
     if name not in _NAMES:
         raise ValueError(f"backend: name must be 'triton' or 'eager', not {name!r}")
-    before, _forced.name = _forced.name, name
+    return _forcing(name)
+
+
+@contextmanager
+def _forcing(name: str | None) -> Iterator[None]:
+    before = _forced.name, _forced.backward_pass
+    if not torch.compiler.is_dynamo_compiling():
+        _pin_checkpoints()  # those that have begun already must not get the new name
+        _forced.backward_pass = backward_pass_id()
+    _forced.name = name
     try:
         yield
     finally:
-        _forced.name = before
+        _forced.name, _forced.backward_pass = before
+
+
+class _Pinned(NamedTuple):
+    """A checkpoint's function, with what was forced when the checkpoint began."""
+
+    function: Callable[..., Any]
+    name: str | None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with _forcing(self.name):
+            return self.function(*args, **kwargs)
+
+
+def _pin_checkpoints() -> str | None:
+    """Have the checkpoints around this call recompute under the name that holds now, and return it.
+
+    They recompute on autograd's thread, perhaps after the `with` has ended. Only a forced call pins them, so one
+    that recomputes unpinned ran unforced, whatever `with` stands around `backward()`.
+    """
+    name = None if _forced.backward_pass != backward_pass_id() and is_recomputing() else _forced.name
+    for checkpoint, attribute in enclosing_checkpoints():
+        if type(function := getattr(checkpoint, attribute)) is not _Pinned:
+            setattr(checkpoint, attribute, _Pinned(function, name))
+    return name
 
 
 def forced_backend() -> str:
     """Its name, or "" if none is."""
-    return _forced.name or _decoded(_ENVIRONMENT.get(_VARIABLE, ""))
+    return (_forced.name and _pin_checkpoints()) or os.environ.get("NVOPS_BACKEND", "")
 
 
 def uses_triton(device: torch.device, forced: str | None) -> bool:
