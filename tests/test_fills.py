@@ -40,6 +40,22 @@ def test_linspace_in_every_type(device, shape, dtype):
     torch.testing.assert_close(values.cpu(), expected, **tolerance)
 
 
+@each_float
+def test_an_infinite_step_adds_nothing_at_index_0(device, dtype):
+    inf, place = math.inf, {"dtype": dtype, "device": device}
+    for step in (inf, torch.tensor(inf, device=device), torch.tensor(inf, device=device, requires_grad=True)):
+        assert nv.fill_linspace((3,), 2, step, **place).tolist() == [2, inf, inf]
+    assert nv.fill_linspace((2, 8), 2, (-inf, 1), **place).tolist() == [list(range(2, 10)), [-inf] * 8]
+    assert nv.fill_linspace((2, 8), 2, (1, inf), **place).tolist() == [[2] + [inf] * 7, [3] + [inf] * 7]
+    assert nv.fill_linspace((), 2, inf, **place).tolist() == 2
+    assert nv.fill_linspace((2,), 2, math.nan, **place).isnan().all()
+
+
+def test_an_infinite_step_in_a_compiled_function():
+    function = torch.compile(lambda step: nv.fill_linspace((3,), 2, step), backend="aot_eager", fullgraph=True)
+    assert [function(step).tolist() for step in (1.0, math.inf)] == [[2, 3, 4], [2, math.inf, math.inf]]
+
+
 def test_linspace_is_exact_beyond_2_to_the_53(device):
     for alpha in (2**53 + 1, torch.tensor(2**53 + 1, device=device)):
         assert nv.fill_linspace((3,), alpha, dtype=torch.int64, device=device).tolist() == [

@@ -2,6 +2,9 @@
 
 import copy
 import inspect
+import math
+import re
+from functools import partial
 
 import pytest
 import torch
@@ -79,6 +82,36 @@ def test_a_drop_in_on_integers(name):
     assert_close(getattr(nv.nn, name)(*DROP_INS[name])(x), getattr(torch.nn, name)(*DROP_INS[name])(x))
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("layout", [torch.strided, torch.jagged])
+@pytest.mark.parametrize("name", DROP_INS)
+def test_a_drop_in_on_a_nested_tensor(name, layout):
+    x = torch.nested.nested_tensor([torch.randn(2, 4), torch.randn(3, 4)], layout=layout)
+    try:
+        expected = getattr(torch.nn, name)()(x)
+    except RuntimeError as error:
+        with pytest.raises(type(error), match=re.escape(str(error)[:40])):
+            getattr(nv.nn, name)()(x)
+    else:
+        assert_close(getattr(nv.nn, name)()(x).unbind(), expected.unbind())
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("name", ["GELU", "ReLU"])
+def test_a_hooked_transformer_encoder_in_eval_mode(name):
+    def encoded(layers):
+        torch.manual_seed(0)
+        layer = torch.nn.TransformerEncoderLayer(8, 2, 16, activation=getattr(layers, name)(), batch_first=True)
+        encoder, nested = torch.nn.TransformerEncoder(layer, 1).eval(), []
+        encoder.layers[0].linear1.register_forward_hook(lambda _, __, output: nested.append(output.is_nested))
+        with torch.no_grad():
+            y = encoder(torch.randn(2, 3, 8), src_key_padding_mask=torch.arange(3) > torch.tensor([[1], [2]]))
+        assert nested == [True]
+        return y
+
+    assert_close(encoded(nv.nn), encoded(torch.nn))
+
+
 @pytest.mark.parametrize("shape", [(), (5,), (3, 1), (0, 1, 2)])
 def test_prelu_of_any_rank(shape):
     x = torch.randn(shape, dtype=torch.float64, requires_grad=True)
@@ -108,6 +141,26 @@ def test_layers(module, name, parameters):
     for argument, value in doubled.items():
         setattr(changed, argument, value)
     assert_close(changed(x), op.reference(x, **doubled))
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("Activation", ("elu", 0.5)),
+        ("Unary", ("sin",)),
+        ("Clip", (-1, 2)),
+        ("ScaledTanh", ()),
+        ("ThresholdedReLU", ()),
+        ("LeakyReLUMax", ()),
+    ],
+)
+def test_a_layer_in_place(name, arguments, device):
+    x, layer = with_kinks(device), getattr(nv.nn, name)
+    in_place, plain = layer(*arguments, inplace=True), layer(*arguments, inplace=False)
+    assert in_place(y := x * 1) is y and plain(y) is not y
+    assert_same(outcome(in_place, x), outcome(plain, x))
+    assert_close(nv.fuse(in_place)(x), plain(x))
+    assert repr(in_place) == repr(plain)[:-1] + ", inplace=True)"
 
 
 def test_op_can_be_read_and_set():
@@ -158,12 +211,29 @@ def test_gated_layers_gate_with_the_first_half(module, activation, device):
         (lambda x: nv.nn.GeGLU()([1, 2]), TypeError, "GeGLU: input must be a tensor"),
         (lambda x: nv.nn.GLU()(x), RuntimeError, "GLU: the input's size along dim -1 must be even"),
         (lambda x: nv.nn.PReLU(2)(x), RuntimeError, "prelu: weight must hold 1 or 3 values"),
+        (lambda x: nv.nn.Hardtanh("a", "b")(x), TypeError, "Hardtanh: min_val must be a real number"),
+        (lambda x: nv.nn.Hardtanh(0, math.inf)(x.long()), RuntimeError, "Hardtanh: max_val must be finite"),
+        (lambda x: nv.nn.Fill((1,), 0, device=1.5), TypeError, "Fill: device must be"),
+        (lambda x: setattr(nv.nn.Fill((1,), 0), "dtype", "float32"), TypeError, "Fill: dtype must be"),
+        (lambda x: setattr(nv.nn.Fill((1,), 0), "op", "relu"), ValueError, "Fill: op must be one of"),
         (lambda x: nv.nn.ReLU6()(1.0), TypeError, "x must be a tensor"),
     ],
 )
 def test_errors(call, error, message):
     with pytest.raises(error, match=message):
         call(torch.ones(2, 3))
+
+
+@pytest.mark.parametrize("value", [None, 1.5, "1", True, [1]], ids=repr)
+@pytest.mark.parametrize("name", ["SwiGLU", "GeGLU", "GLU", "Maxout"])
+def test_a_dim_that_is_no_integer(name, value):
+    layer = partial(getattr(nv.nn, name), *[2] * (name == "Maxout"))
+    refused = partial(pytest.raises, TypeError, match=f"(?i)^{name}: dim must be an integer")
+    with refused():
+        layer(dim=value)(torch.ones(2, 2))
+    (changed := layer()).dim = value
+    with refused():
+        changed(torch.ones(2, 2))
 
 
 def test_a_model_of_drop_ins_can_be_traced_by_fx():

@@ -94,7 +94,10 @@ def linspace_at(group: tl.tensor, alpha: tl.tensor, beta: tl.tensor, dividers: t
     value = fetch(alpha, K.in_memory[0], K.computed_in)
     for d in tl.static_range(len(coordinates)):
         step = fetch(beta + d if K.in_memory[1] else beta[d], K.in_memory[1], K.computed_in)
-        value = fma(step, coordinates[len(coordinates) - 1 - d].to(K.computed_in), value)
+        index = coordinates[len(coordinates) - 1 - d]
+        if K.computed_in.is_floating():  # 0·∞ would be NaN
+            step = tl.where(index == 0, tl.where(tl.abs(step) == float("inf"), 0, step), step)
+        value = fma(step, index.to(K.computed_in), value)
     return value
 
 

@@ -1,105 +1,127 @@
 """Subclasses of torch's activation modules, with the same constructors, meaning and `state_dict`."""
 
+import math
+
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._api import activations as nv
 from .._api.gated import gelu_form
 from .._api.halves import gate_halves
+from .._api.integers import checked_integer
+from .._api.parameters import checked_number
 from .._fuse.fuse import fuse
 
 _prelu, _softplus, _hardsigmoid = fuse(F.prelu), fuse(F.softplus), fuse(F.hardsigmoid)
 
 
+def _is_nested(input: Tensor) -> bool:
+    """A TransformerEncoder makes nested tensors unasked. Our operators take none, so torch's own forward does."""
+    return isinstance(input, Tensor) and input.is_nested
+
+
+def _bound(module: nn.Hardtanh, argument: str, input: Tensor) -> float:
+    operation = type(module).__name__
+    value = checked_number(operation, argument, getattr(module, argument))
+    if not isinstance(input, Tensor) or input.is_floating_point():
+        return float(value)
+    if not math.isfinite(value):
+        raise RuntimeError(f"{operation}: {argument} must be finite for {input.dtype}, not {value}")
+    return int(value)  # torch keeps an integer's type
+
+
 def _hardtanh(module: nn.Hardtanh, input: Tensor) -> Tensor:
-    number = (
-        int if isinstance(input, Tensor) and not input.is_floating_point() else float
-    )  # torch keeps an integer's type
-    return nv.clip(input, number(module.min_val), number(module.max_val), inplace=module.inplace)
+    return nv.clip(input, _bound(module, "min_val", input), _bound(module, "max_val", input), inplace=module.inplace)
 
 
 class ReLU(nn.ReLU):
     def forward(self, input: Tensor) -> Tensor:
-        return nv.relu(input, inplace=self.inplace)
+        return super().forward(input) if _is_nested(input) else nv.relu(input, inplace=self.inplace)
 
 
 class ReLU6(nn.ReLU6):
     def forward(self, input: Tensor) -> Tensor:
-        return _hardtanh(self, input)
+        return super().forward(input) if _is_nested(input) else _hardtanh(self, input)
 
 
 class Hardtanh(nn.Hardtanh):
     def forward(self, input: Tensor) -> Tensor:
-        return _hardtanh(self, input)
+        return super().forward(input) if _is_nested(input) else _hardtanh(self, input)
 
 
 class LeakyReLU(nn.LeakyReLU):
     def forward(self, input: Tensor) -> Tensor:
+        if _is_nested(input):
+            return super().forward(input)
         return nv.leaky_relu(input, self.negative_slope, inplace=self.inplace)
 
 
 class PReLU(nn.PReLU):
     def forward(self, input: Tensor) -> Tensor:
-        return _prelu(input, self.weight)
+        return super().forward(input) if _is_nested(input) else _prelu(input, self.weight)
 
 
 class ELU(nn.ELU):
     def forward(self, input: Tensor) -> Tensor:
-        return nv.elu(input, self.alpha, inplace=self.inplace)
+        return super().forward(input) if _is_nested(input) else nv.elu(input, self.alpha, inplace=self.inplace)
 
 
 class SELU(nn.SELU):
     def forward(self, input: Tensor) -> Tensor:
-        return nv.selu(input, inplace=self.inplace)
+        return super().forward(input) if _is_nested(input) else nv.selu(input, inplace=self.inplace)
 
 
 class Sigmoid(nn.Sigmoid):
     def forward(self, input: Tensor) -> Tensor:
-        return nv.sigmoid(input)
+        return super().forward(input) if _is_nested(input) else nv.sigmoid(input)
 
 
 class Tanh(nn.Tanh):
     def forward(self, input: Tensor) -> Tensor:
-        return nv.tanh(input)
+        return super().forward(input) if _is_nested(input) else nv.tanh(input)
 
 
 class Softsign(nn.Softsign):
     def forward(self, input: Tensor) -> Tensor:
-        return nv.softsign(input)
+        return super().forward(input) if _is_nested(input) else nv.softsign(input)
 
 
 class Softplus(nn.Softplus):
     def forward(self, input: Tensor) -> Tensor:
-        return _softplus(input, self.beta, self.threshold)
+        return super().forward(input) if _is_nested(input) else _softplus(input, self.beta, self.threshold)
 
 
 class Hardsigmoid(nn.Hardsigmoid):
     def forward(self, input: Tensor) -> Tensor:
-        if self.inplace:
-            return nv.hard_sigmoid(input, 1 / 6, 0.5, inplace=True)
-        return _hardsigmoid(input)
+        if _is_nested(input):
+            return super().forward(input)
+        return nv.hard_sigmoid(input, 1 / 6, 0.5, inplace=True) if self.inplace else _hardsigmoid(input)
 
 
 class Hardswish(nn.Hardswish):
     def forward(self, input: Tensor) -> Tensor:
-        return nv.hard_swish(input, inplace=self.inplace)
+        return super().forward(input) if _is_nested(input) else nv.hard_swish(input, inplace=self.inplace)
 
 
 class GELU(nn.GELU):
     def forward(self, input: Tensor) -> Tensor:
+        if _is_nested(input):
+            return super().forward(input)
         return nv.activation(input, gelu_form("GELU", self.approximate))
 
 
 class SiLU(nn.SiLU):
     def forward(self, input: Tensor) -> Tensor:
-        return nv.silu(input, inplace=self.inplace)
+        return super().forward(input) if _is_nested(input) else nv.silu(input, inplace=self.inplace)
 
 
 class Mish(nn.Mish):
     def forward(self, input: Tensor) -> Tensor:
-        return nv.mish(input, inplace=self.inplace)
+        return super().forward(input) if _is_nested(input) else nv.mish(input, inplace=self.inplace)
 
 
 class GLU(nn.GLU):
     def forward(self, input: Tensor) -> Tensor:
-        return gate_halves("GLU", "sigmoid", input, self.dim, gate=1)
+        if _is_nested(input):
+            return super().forward(input)
+        return gate_halves("GLU", "sigmoid", input, checked_integer("GLU", "dim", self.dim), gate=1)

@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
-from .._api.enums import FILLS, FillOperation, member
+from .._api.enums import FILLS, FillOperation
 from .._api.fill import Device, Size, Steps, fill
-from .._api.fill.arguments import checked
+from .._api.fill.arguments import LINSPACE, checked, checked_device, checked_dtype
 from .._api.operator import Parameter
-from ._layers import Layer
+from ._layers import ChosenByEnum
 
 
-class Fill(Layer):
+class Fill(ChosenByEnum):
     """TensorRT's fill layer. `forward` overrides arguments for one call, and the result follows the module's `.to`.
 
     >>> layer = nv.nn.Fill((3,), "LINSPACE", beta=2).double()
@@ -18,7 +18,7 @@ class Fill(Layer):
     tensor([1., 3., 5.], dtype=torch.float64)
     """
 
-    _shown = ("shape", "op", "alpha", "beta", "seed")
+    _enum, _shown = FillOperation, ("shape", "op", "alpha", "beta", "seed")
     _like: Tensor
 
     def __init__(
@@ -33,8 +33,7 @@ class Fill(Layer):
         device: Device | None = None,
     ) -> None:
         super().__init__()
-        self.op = member("Fill", op, FillOperation)
-        self.shape, self.alpha, self.beta, self.seed = shape, alpha, beta, seed
+        self.shape, self.op, self.alpha, self.beta, self.seed = shape, op, alpha, beta, seed
         first = checked("Fill", FILLS[self.op], shape, alpha, beta, seed, None, dtype, device)
         # An empty buffer is what `.to` moves and converts.
         self.register_buffer("_like", torch.empty(0, dtype=first.dtype, device=first.device), persistent=False)
@@ -45,7 +44,7 @@ class Fill(Layer):
 
     @dtype.setter
     def dtype(self, dtype: torch.dtype) -> None:
-        self._like = self._like.new_empty(0, dtype=dtype)
+        self._like = self._like.new_empty(0, dtype=checked_dtype("Fill", LINSPACE, dtype))  # `op` may change next
 
     @property
     def device(self) -> torch.device:
@@ -53,7 +52,7 @@ class Fill(Layer):
 
     @device.setter
     def device(self, device: Device) -> None:
-        self._like = self._like.new_empty(0, device=device)
+        self._like = self._like.new_empty(0, device=checked_device("Fill", device))
 
     def forward(self, shape: Size | None = None, alpha: Parameter | None = None, beta: Steps | None = None) -> Tensor:
         return fill(

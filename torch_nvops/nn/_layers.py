@@ -9,6 +9,7 @@ from .._api import activations as nv
 from .._api.enums import ActivationType, UnaryOperation, member
 from .._api.gated import geglu, gelu_form, swiglu
 from .._api.halves import gate_halves
+from .._api.integers import checked_integer
 from .._api.operator import Parameter
 from .._api.unary import unary
 
@@ -27,6 +28,19 @@ def _shown(value: Any) -> Any:
     return f"tensor{tuple(value.shape)}" if isinstance(value, Tensor) else getattr(value, "name", value)
 
 
+class Elementwise(Layer):
+    """Takes `inplace`, which torchvision and timm pass to every activation."""
+
+    inplace = False  # pickles of 0.1.0 lack it
+
+    def __init__(self, inplace: bool) -> None:
+        super().__init__()
+        self.inplace = inplace
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + (", inplace=True" if self.inplace else "")
+
+
 class ChosenByEnum(Layer):
     """Its `op` may be set in any spelling, and reads as a member of `_enum`."""
 
@@ -37,7 +51,7 @@ class ChosenByEnum(Layer):
         super().__setattr__(name, member(type(self).__name__, value, self._enum) if name == "op" else value)
 
 
-class Activation(ChosenByEnum):
+class Activation(ChosenByEnum, Elementwise):
     """TensorRT's activation layer. A parameter left as None takes the activation's default.
 
     >>> layer = nv.nn.Activation("LeakyRelu", 0.5)
@@ -48,77 +62,84 @@ class Activation(ChosenByEnum):
 
     _enum, _shown = ActivationType, ("op", "alpha", "beta")
 
-    def __init__(self, op: ActivationType | int | str, alpha: Parameter | None = None, beta: Parameter | None = None):
-        super().__init__()
+    def __init__(
+        self,
+        op: ActivationType | int | str,
+        alpha: Parameter | None = None,
+        beta: Parameter | None = None,
+        *,
+        inplace: bool = False,
+    ) -> None:
+        super().__init__(inplace)
         self.op, self.alpha, self.beta = op, alpha, beta
 
     def forward(self, input: Tensor) -> Tensor:
-        return nv.activation(input, self.op, self.alpha, self.beta)
+        return nv.activation(input, self.op, self.alpha, self.beta, inplace=self.inplace)
 
 
-class Unary(ChosenByEnum):
+class Unary(ChosenByEnum, Elementwise):
     """TensorRT's unary layer."""
 
     _enum, _shown = UnaryOperation, ("op",)
 
-    def __init__(self, op: UnaryOperation | int | str) -> None:
-        super().__init__()
+    def __init__(self, op: UnaryOperation | int | str, *, inplace: bool = False) -> None:
+        super().__init__(inplace)
         self.op = op
 
     def forward(self, input: Tensor) -> Tensor:
-        return unary(input, self.op)
+        return unary(input, self.op, inplace=self.inplace)
 
 
-class Clip(Layer):
+class Clip(Elementwise):
     """max(alpha, min(beta, x))."""
 
     _shown = ("alpha", "beta")
 
-    def __init__(self, alpha: Parameter, beta: Parameter) -> None:
-        super().__init__()
+    def __init__(self, alpha: Parameter, beta: Parameter, *, inplace: bool = False) -> None:
+        super().__init__(inplace)
         self.alpha, self.beta = alpha, beta
 
     def forward(self, input: Tensor) -> Tensor:
-        return nv.clip(input, self.alpha, self.beta)
+        return nv.clip(input, self.alpha, self.beta, inplace=self.inplace)
 
 
-class ScaledTanh(Layer):
+class ScaledTanh(Elementwise):
     """alpha·tanh(beta·x)."""
 
     _shown = ("alpha", "beta")
 
-    def __init__(self, alpha: Parameter = 1.0, beta: Parameter = 1.0) -> None:
-        super().__init__()
+    def __init__(self, alpha: Parameter = 1.0, beta: Parameter = 1.0, *, inplace: bool = False) -> None:
+        super().__init__(inplace)
         self.alpha, self.beta = alpha, beta
 
     def forward(self, input: Tensor) -> Tensor:
-        return nv.scaled_tanh(input, self.alpha, self.beta)
+        return nv.scaled_tanh(input, self.alpha, self.beta, inplace=self.inplace)
 
 
-class ThresholdedReLU(Layer):
+class ThresholdedReLU(Elementwise):
     """x where x > alpha, else 0."""
 
     _shown = ("alpha",)
 
-    def __init__(self, alpha: Parameter = 1.0) -> None:
-        super().__init__()
+    def __init__(self, alpha: Parameter = 1.0, *, inplace: bool = False) -> None:
+        super().__init__(inplace)
         self.alpha = alpha
 
     def forward(self, input: Tensor) -> Tensor:
-        return nv.thresholded_relu(input, self.alpha)
+        return nv.thresholded_relu(input, self.alpha, inplace=self.inplace)
 
 
-class LeakyReLUMax(Layer):
+class LeakyReLUMax(Elementwise):
     """max(x, alpha·x): TensorFlow's LeakyRelu."""
 
     _shown = ("alpha",)
 
-    def __init__(self, alpha: Parameter = 0.2) -> None:
-        super().__init__()
+    def __init__(self, alpha: Parameter = 0.2, *, inplace: bool = False) -> None:
+        super().__init__(inplace)
         self.alpha = alpha
 
     def forward(self, input: Tensor) -> Tensor:
-        return nv.leaky_relu_max(input, self.alpha)
+        return nv.leaky_relu_max(input, self.alpha, inplace=self.inplace)
 
 
 class SwiGLU(Layer):
@@ -128,10 +149,12 @@ class SwiGLU(Layer):
 
     def __init__(self, dim: int = -1) -> None:
         super().__init__()
-        self.dim = dim
+        self.dim = checked_integer("SwiGLU", "dim", dim)
 
     def forward(self, gate: Tensor, up: Tensor | None = None) -> Tensor:
-        return gate_halves("SwiGLU", "silu", gate, self.dim, gate=0) if up is None else swiglu(gate, up)
+        if up is None:
+            return gate_halves("SwiGLU", "silu", gate, checked_integer("SwiGLU", "dim", self.dim), gate=0)
+        return swiglu(gate, up)
 
 
 class GeGLU(Layer):
@@ -142,9 +165,10 @@ class GeGLU(Layer):
     def __init__(self, approximate: str = "none", dim: int = -1) -> None:
         super().__init__()
         gelu_form("GeGLU", approximate)
-        self.approximate, self.dim = approximate, dim
+        self.approximate, self.dim = approximate, checked_integer("GeGLU", "dim", dim)
 
     def forward(self, gate: Tensor, up: Tensor | None = None) -> Tensor:
         if up is None:
-            return gate_halves("GeGLU", gelu_form("GeGLU", self.approximate), gate, self.dim, gate=0)
+            dim = checked_integer("GeGLU", "dim", self.dim)
+            return gate_halves("GeGLU", gelu_form("GeGLU", self.approximate), gate, dim, gate=0)
         return geglu(gate, up, self.approximate)

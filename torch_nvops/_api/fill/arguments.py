@@ -1,7 +1,6 @@
 """Checks a fill's arguments, and brings them to one form."""
 
 import math
-import numbers
 from typing import Any, NamedTuple
 
 import torch
@@ -9,11 +8,11 @@ from torch import Tensor
 
 from ..._fuse.trace import Proxy, refuse
 from ..._ir.dtypes import FLOATS, INTEGERS, computed_in
+from ..integers import checked_integer, is_integer
 from ..operator import checked_number
 
 LINSPACE, UNIFORM, NORMAL = "fill_linspace", "fill_uniform", "fill_normal"
 _LINSPACE_TYPES = (*FLOATS, torch.int32, torch.int64)
-_INTEGRAL = (int, torch.SymInt, numbers.Integral)
 _LARGEST = {dtype: torch.finfo(dtype).max for dtype in FLOATS}
 
 
@@ -47,7 +46,7 @@ def checked(
     else:
         beta = _parameter(operation, "beta", beta, dtype)
         seed = _seed(operation, seed, generator)
-    fill = Fill(name, shape, alpha, beta, seed, generator, dtype, _device(device, alpha, beta))
+    fill = Fill(name, shape, alpha, beta, seed, generator, dtype, checked_device(operation, device, alpha, beta))
     if not torch.compiler.is_dynamo_compiling():  # Dynamo would guard on the values. The operator checks them again.
         _check_values(operation, fill)
     return fill
@@ -58,19 +57,11 @@ def check_unfused(operation: str, tensor: Tensor) -> None:
         refuse(operation)
 
 
-def _is_integer(value: Any) -> bool:
-    return isinstance(value, _INTEGRAL) and not isinstance(value, bool)
-
-
-def _as_int(value: Any) -> Any:
-    return value if isinstance(value, (int, torch.SymInt)) else int(value)
-
-
 def checked_shape(operation: str, shape: Any) -> tuple[int, ...]:
     sizes = shape.tolist() if isinstance(shape, Tensor) and shape.dim() == 1 and shape.dtype in INTEGERS else shape
-    if not isinstance(sizes, (tuple, list, range)) or not all(_is_integer(size) for size in sizes):
+    if not isinstance(sizes, (tuple, list, range)) or not all(is_integer(size) for size in sizes):
         raise TypeError(f"{operation}: shape must be a sequence of ints or a 1-D integer tensor, not {shape!r}")
-    sizes = tuple([_as_int(size) for size in sizes])
+    sizes = tuple([checked_integer(operation, "shape", size) for size in sizes])
     if not torch.compiler.is_dynamo_compiling() and any(type(size) is int and size < 0 for size in sizes):
         raise ValueError(f"{operation}: shape must have no negative size, but is {sizes}")
     return sizes
@@ -96,7 +87,7 @@ def _converted(operation: str, argument: str, value: Any, dtype: torch.dtype) ->
         if not torch.compiler.is_dynamo_compiling() and type(value) is int and abs(value) > _LARGEST[torch.float64]:
             raise ValueError(f"{operation}: {argument} must fit in torch.float64, but has {value.bit_length()} bits")
         return torch.sym_float(value)
-    if not _is_integer(value) and value % 1 != 0:
+    if not is_integer(value) and value % 1 != 0:
         raise ValueError(f"{operation}: {argument} must be a whole number for {dtype}, not {value}")
     return torch.sym_int(value)
 
@@ -128,11 +119,9 @@ def _seed(operation: str, seed: Any, generator: Any) -> int | None:
         raise TypeError(f"{operation}: generator must be a torch.Generator, not {type(generator).__name__}")
     if seed is None:
         return None
-    if not _is_integer(seed):
-        raise TypeError(f"{operation}: seed must be an integer, not {type(seed).__name__}")
     if generator is not None:
         raise ValueError(f"{operation}: generator must be None, since seed is given")
-    return signed(_as_int(seed))
+    return signed(checked_integer(operation, "seed", seed))
 
 
 def signed(seed: int) -> int:
@@ -140,10 +129,12 @@ def signed(seed: int) -> int:
     return seed if isinstance(seed, torch.SymInt) or -(2**63) <= seed < 2**63 else (seed + 2**63) % 2**64 - 2**63
 
 
-def _device(device: Any, alpha: Any, beta: Any) -> torch.device:
-    if device is not None:
+def checked_device(operation: str, device: Any, *parameters: Any) -> torch.device:
+    if isinstance(device, (torch.device, str)) or is_integer(device):
         return torch.device(device)
-    for parameter in (alpha, beta):
+    if device is not None:
+        raise TypeError(f"{operation}: device must be a torch.device, a string or an int, not {type(device).__name__}")
+    for parameter in parameters:
         if isinstance(parameter, Tensor) and not parameter.is_cpu:
             return parameter.device
     # Dynamo cannot trace the plain question, and any other tracer would keep the empty tensor in its graph.

@@ -1,6 +1,5 @@
 """Maxout (Goodfellow et al. 2013), as a function and as an operator."""
 
-import numbers
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -16,6 +15,7 @@ from ..._ir.dtypes import check_dtype, check_tensor
 from ..._runtime.destination import check_out, is_writable, overlap
 from ..._runtime.library import LIBRARY, define, define_composite, step_aside
 from ..._runtime.sharding import load_sharding_rules
+from ..integers import checked_integer
 from .autograd import run_directly, run_dispatched
 from .plan import plan_for
 
@@ -40,10 +40,8 @@ def maxout(x: Tensor, pieces: int, dim: int = -1, grouping: str = "adjacent", *,
 
 
 def check_arguments(operation: str, pieces: Any, dim: Any, grouping: Any) -> None:
-    for argument, value in (("pieces", pieces), ("dim", dim)):
-        if not isinstance(value, (int, numbers.Integral, torch.SymInt)) or isinstance(value, bool):
-            raise TypeError(f"{operation}: {argument} must be an int, not {type(value).__name__}")
-    if pieces < 1:
+    checked_integer(operation, "dim", dim)
+    if checked_integer(operation, "pieces", pieces) < 1:
         raise ValueError(f"{operation}: pieces must be at least 1, not {pieces}")
     if grouping not in ("adjacent", "strided"):
         raise ValueError(f"{operation}: grouping must be 'adjacent' or 'strided', not {grouping!r}")

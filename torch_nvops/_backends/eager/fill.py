@@ -24,7 +24,8 @@ def linspace(alpha: Tensor, steps: Tensor, ranges: Sequence[tuple[int, int]]) ->
     value = alpha
     for d, (start, end) in enumerate(ranges):
         index = torch.arange(start, end, device=alpha.device) | 0  # or Inductor folds it all into 32-bit indexing
-        value = value[..., None] + steps[d] * index.to(alpha.dtype)
+        step = steps[d] if start else steps[d].where((index != 0) | ~steps[d].isinf(), 0)  # 0·∞ would be NaN
+        value = value[..., None] + step * index.to(alpha.dtype)
     return value
 
 
