@@ -24,6 +24,7 @@ from torch_nvops._backends.eager import fill as eager_fill
 from . import conftest
 from .operators import OPERATORS
 from .ranks import SIZE, on_ranks, ranks  # noqa: F401
+from .test_seeded import INITIALISERS, normal_draw
 
 PLACEMENTS = (Shard(0), Shard(1), Replicate(), Partial())
 DROP_INS = [name for name in nv.nn.__all__ if hasattr(nn, name)]
@@ -445,3 +446,60 @@ def test_training_matches_one_process(strategy):
     assert_close(
         train(STRATEGIES[strategy](Block(ours=True).double()), own), train(Block(ours=False).double(), batches)
     )
+
+
+# nv.seeded
+
+
+@on_ranks
+def test_seeded_draws_on_dtensors():
+    names = set(INITIALISERS) - {"orthogonal", "sparse"}  # torch cannot run those on a DTensor
+    draws = [torch.rand_like, torch.randn_like, torch.normal, *(INITIALISERS[name] for name in sorted(names))]
+    torch.manual_seed(dist.get_rank())
+    for draw, placement in itertools.product(draws, PLACEMENTS[:3]):
+        with nv.seeded(4):
+            expected = draw(torch.zeros(5, 3)), torch.rand(2)
+        with nv.seeded(4):
+            tensor, following = draw(placed(torch.zeros(5, 3), placement)), torch.rand(2)
+        assert tensor.placements == (placement,)
+        assert_close((tensor.full_tensor(), following), expected, rtol=0, atol=0)
+
+
+@on_ranks
+def test_a_seeded_rank_computes_only_its_shard():
+    weight = nn.Parameter(placed(torch.zeros(64, 64), Shard(0)))
+    with CommDebugMode() as communication, nv.seeded(4):
+        nn.init.kaiming_uniform_(weight)
+    assert communication.get_total_counts() == 0
+    with nv.seeded(4), mock.patch.object(eager_fill, "philox", wraps=eager_fill.philox) as philox:
+        nn.init.kaiming_uniform_(weight)
+    assert sum(4 * call.args[1].size for call in philox.call_args_list) == weight.numel() // SIZE
+
+
+@on_ranks
+def test_seeded_refuses_a_factory_that_draws_plain_shards():
+    with (
+        mock.patch("torch.distributed.tensor._random._rng_tracker"),  # torch has none for the CPU
+        pytest.raises(RuntimeError, match="seeded: cannot make a DTensor with randn"),
+        nv.seeded(4),
+    ):
+        torch.distributed.tensor.randn(4, device_mesh=mesh(), placements=[Shard(0)])
+
+
+@on_ranks
+def test_a_model_made_on_meta_and_sharded_has_the_weights_of_one_process():
+    from transformers import LlamaConfig, LlamaForCausalLM  # slow to import
+
+    sizes = {"vocab_size": 33, "hidden_size": 8, "intermediate_size": 13, "num_attention_heads": 2}
+    config = LlamaConfig(num_hidden_layers=2, **sizes)
+    torch.manual_seed(dist.get_rank())
+    with torch.device("meta"):
+        whole, sharded = LlamaForCausalLM(config), LlamaForCausalLM(config)
+    for module in (*sharded.model.layers, sharded):
+        fully_shard(module, mesh=mesh())
+    for model in (whole, sharded):
+        with nv.seeded(11):
+            model.to_empty(device="cpu").init_weights()
+    assert_close(whole.model.embed_tokens.weight.flatten(), 0.02 * normal_draw(11, 0, 33 * 8))
+    gathered = {name: weight.full_tensor() for name, weight in sharded.state_dict().items()}
+    assert_close(gathered, whole.state_dict(), rtol=0, atol=0)

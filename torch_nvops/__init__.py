@@ -27,6 +27,7 @@ from ._api.enums import ActivationType, FillOperation, UnaryOperation
 from ._api.fill import fill, fill_linspace, fill_normal, fill_uniform, normal_, uniform_
 from ._api.gated import bias_activation, geglu, reglu, swiglu
 from ._api.maxout import maxout
+from ._api.seeded import seeded
 from ._api.unary import (
     abs,
     acos,
@@ -111,6 +112,7 @@ __all__ = [
     "relu",
     "round",
     "scaled_tanh",
+    "seeded",
     "selu",
     "sigmoid",
     "sign",

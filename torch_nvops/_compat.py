@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensorMode as FunctionalTensorMode
 from torch.autograd import forward_ad, profiler
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 OpOverload = torch._ops.OpOverload
 is_transforming = torch._C._are_functorch_transforms_active
@@ -175,6 +177,22 @@ def _hooks_of(kind: str) -> list[Any]:
     return [pack for pack, _ in stack if getattr(pack, "__qualname__", "").startswith(f"{kind}.")]
 
 
+def _callers() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        yield frame
+
+
+def is_running(function: Callable[..., Any]) -> bool:
+    """Whether this call comes from `function`, by way of any others."""
+    return any(frame.f_code is function.__code__ for frame in _callers())
+
+
+def is_making_a_dtensor() -> bool:
+    """Whether this call comes from a factory of `torch.distributed.tensor`."""
+    return any(frame.f_code.co_name == "_dtensor_init_helper" for frame in _callers())
+
+
 def enclosing_checkpoints() -> list[tuple[Any, str]]:
     """The checkpoints whose forward is running, each with the attribute that holds the function to run again."""
     found = []
@@ -183,8 +201,7 @@ def enclosing_checkpoints() -> list[tuple[Any, str]]:
             found.append((pack.__closure__[pack.__code__.co_freevars.index("frame")].cell_contents, "recompute_fn"))
     # A reentrant one is an autograd.Function, whose forward turns forward mode off. Only its frame tells of it.
     if not is_forward_mode_enabled() and not torch.is_inference_mode_enabled():
-        frame = inspect.currentframe()
-        while frame := frame and frame.f_back:
+        for frame in _callers():
             code = frame.f_code
             is_candidate = code.co_name == "forward" and "run_function" in code.co_names
             if is_candidate and hasattr(ctx := frame.f_locals.get("ctx"), "run_function"):

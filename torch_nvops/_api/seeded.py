@@ -1,0 +1,101 @@
+"""Gives torch's own uniform and normal draws the stream of our fills.
+
+It takes a dispatch mode: a function mode is switched off inside the `torch.nn.init` function that it is shown.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._backends.eager.philox import philox
+from .._compat import OpOverload, TorchDispatchMode, is_making_a_dtensor, is_running
+from .fill import normal_, uniform_
+from .integers import checked_integer
+
+_STREAM = 2  # the third word of Philox's counter; the fills use 0 and dropout 1
+aten = torch.ops.aten
+
+_OURS: dict[Any, Callable[..., Tensor]] = {aten.uniform_: uniform_, aten.normal_: normal_}
+# How each factory allocates its result, and what it then draws.
+_FACTORIES: dict[Any, tuple[Callable[..., Tensor], Any]] = {
+    aten.rand: (torch.empty, aten.uniform_),
+    aten.randn: (torch.empty, aten.normal_),
+    aten.rand_like: (torch.empty_like, aten.uniform_),
+    aten.randn_like: (torch.empty_like, aten.normal_),
+}
+
+
+def seeded(seed: int) -> AbstractContextManager[None]:
+    """In this thread, make the n-th of torch's uniform and normal draws depend only on `seed` and n.
+
+    So an initialiser gives the same weights on any device and under any sharding. Torch's generators do not move.
+
+    >>> with nv.seeded(0):
+    ...     torch.nn.init.xavier_uniform_(torch.empty(1, 3))
+    tensor([[ 0.7723,  0.7023, -1.1582]])
+    """
+    return _seeded(checked_integer("seeded", "seed", seed))
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    with _Seeded(seed):
+        yield
+
+
+class _Seeded(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self.seed, self.draws = seed, 0
+
+    def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        op, options = getattr(func, "overloadpacket", None), dict(kwargs or {})
+        if options.pop("generator", None) is None:
+            if op in _OURS:
+                return self._draw(op, *args)
+            if op in _FACTORIES:
+                allocate, draw = _FACTORIES[op]
+                if is_making_a_dtensor():  # it draws a plain shard, so every rank would get the same
+                    raise RuntimeError(f"seeded: cannot make a DTensor with {op.__name__}; fill an empty one instead")
+                return self._draw(draw, _allocated(allocate, *args, **options))
+            if op is aten.normal:
+                return self._normal(*args, **options)
+            if op is aten.randperm and is_running(torch.nn.init.sparse_):  # its choice of zeros
+                return self._draw(aten.uniform_, torch.empty(args, dtype=torch.float64)).argsort(stable=True)
+        return func(*args, **(kwargs or {}))
+
+    def _draw(self, op: Any, tensor: Tensor, alpha: float = 0.0, beta: float = 1.0) -> Tensor:
+        """A draw counts on the meta device too, so that it does not matter where a model was first made."""
+        op(torch.empty(1, dtype=tensor.dtype, device="cpu"), alpha, beta, generator=torch.Generator())  # torch's errors
+        low, high, *_ = philox(self.seed, np.array([self.draws], np.uint64), _STREAM)[0].tolist()
+        self.draws += 1
+        if tensor.is_complex() and op is aten.normal_:
+            beta /= math.sqrt(2)  # each part has half of the variance
+        with torch.no_grad():  # autograd has seen the call already
+            _OURS[op](torch.view_as_real(tensor) if tensor.is_complex() else tensor, alpha, beta, seed=low | high << 32)
+        return tensor
+
+    def _normal(self, mean: Any, std: Any = 1.0, size: Any = None, **options: Any) -> Tensor:
+        if size is not None:
+            return self._draw(aten.normal_, _allocated(torch.empty, size, **options), mean, std)
+        if not isinstance(std, Tensor):
+            values = self._draw(aten.normal_, torch.empty_like(mean), 0.0, std)
+        elif std.is_meta or (std >= 0).all():
+            dtype = (mean if isinstance(mean, Tensor) else std).dtype
+            values = self._draw(aten.normal_, torch.empty_like(std + mean, dtype=dtype)).mul_(std)
+        else:
+            raise RuntimeError("normal expects all elements of std >= 0.0")
+        values.add_(mean)
+        return options["out"].resize_(values.shape).copy_(values) if options else values
+
+
+def _allocated(allocate: Callable[..., Tensor], model: Any, out: Tensor | None = None, **options: Any) -> Tensor:
+    """`model` is a shape or a tensor."""
+    return allocate(model, **options) if out is None else out.resize_(getattr(model, "shape", model))
