@@ -480,7 +480,7 @@ def test_a_seeded_rank_computes_only_its_shard():
 def test_seeded_refuses_a_factory_that_draws_plain_shards():
     with (
         mock.patch("torch.distributed.tensor._random._rng_tracker"),  # torch has none for the CPU
-        pytest.raises(RuntimeError, match="seeded: cannot make a DTensor with randn"),
+        pytest.raises(RuntimeError, match=r"seeded: cannot make a DTensor with aten\.randn"),
         nv.seeded(4),
     ):
         torch.distributed.tensor.randn(4, device_mesh=mesh(), placements=[Shard(0)])

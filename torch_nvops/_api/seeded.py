@@ -63,7 +63,7 @@ class _Seeded(TorchDispatchMode):
             if op in _FACTORIES:
                 allocate, draw = _FACTORIES[op]
                 if is_making_a_dtensor():  # it draws a plain shard, so every rank would get the same
-                    raise RuntimeError(f"seeded: cannot make a DTensor with {op.__name__}; fill an empty one instead")
+                    raise RuntimeError(f"seeded: cannot make a DTensor with {func}; fill an empty one instead")
                 return self._draw(draw, _allocated(allocate, *args, **options))
             if op is aten.normal:
                 return self._normal(*args, **options)
