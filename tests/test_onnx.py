@@ -39,7 +39,18 @@ def exported(function, *inputs, dynamic=False, **options):
     onnx.checker.check_model(model, full_check=True)
     assert {node.domain for node in model.graph.node} <= {""}
     assert not model.functions
+    check_for_tensorrt(model)
     return model
+
+
+def check_for_tensorrt(model):
+    """What onnx-tensorrt's parser refuses."""
+    constants = {each.name for each in model.graph.initializer}
+    for node in model.graph.node:
+        assert node.op_type != "Dropout"
+        if node.op_type.startswith("Random"):
+            assert onnx.helper.get_node_attr_value(node, "dtype") == onnx.TensorProto.FLOAT
+            assert constants.isdisjoint(node.input)
 
 
 def feeds(model, inputs):
@@ -243,15 +254,24 @@ def test_fused_functions_and_modules(tmp_path):
     assert_close(run(onnx.load(path), x), network(x))
 
 
-def test_dropout_in_training_draws_each_time():
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_dropout_in_training_draws_each_time(dynamic):
+    def function(x):
+        fused = nv.fuse(lambda x: nv.dropout(x + 0, 0.25))
+        dropped = [nv.dropout(x, 0.25), fused(x), F.dropout(x, 0.25), nv.dropout(x.double(), 0.25)]
+        return [*dropped, nv.dropout(x.half(), 0.25), nv.dropout(x, 1), F.dropout(x, training=False), nv.dropout(x[0])]
+
     x = torch.ones(4000)
-    model = exported(lambda x: [nv.dropout(x, 0.25), nv.fuse(lambda x: nv.dropout(x + 0, 0.25))(x)], x)
+    model = exported(function, x, dynamic=dynamic)
     running = session(model)
-    draws = [torch.from_numpy(each) for _ in range(2) for each in running.run(None, feeds(model, [x]))]
-    assert len({tuple(draw.tolist()) for draw in draws}) == 4
-    for draw in draws:
-        assert_close(draw.unique(), torch.tensor([0, 4 / 3]))
+    first, second = ([*map(torch.from_numpy, running.run(None, feeds(model, [x])))] for _ in range(2))
+    draws, (nothing, everything, single) = first[:5] + second[:5], first[5:]
+    assert len({tuple((draw == 0).tolist()) for draw in draws}) == 10
+    for draw, like in zip(draws, function(x)[:5] * 2, strict=True):
+        assert_close(draw.unique(), torch.tensor([0, 4 / 3], dtype=like.dtype))
         assert 0.2 < (draw == 0).float().mean() < 0.3
+    assert_close([nothing, everything], [0 * x, x])
+    assert single.tolist() in (0, 2)
 
 
 def test_maxout():
@@ -277,6 +297,8 @@ def test_linspace():
             nv.fill_linspace((2, n), x[0].view(1), torch.stack([x[1], x[2]]), dtype=torch.float64),
             nv.fill((2, n), "LINSPACE", n, x[1]),
             nv.fill_linspace((2, 3), 0, (n, 1), dtype=torch.int32),
+            nv.fill_linspace((n,), 2, math.inf),
+            nv.fill_linspace((n,), 2, x[0].abs() / 0),
             nv.fill_linspace((), 3),
             nv.fill_linspace((n, 0)),
             torch.ops.nvops.fill_linspace([n]),
@@ -288,6 +310,27 @@ def test_linspace():
     assert_close(results, function(x))
     assert results[0][1].tolist() == [101, 111, 121, 131]
     assert results[2][-1].item() == 2**53 + 7
+
+
+def test_linspace_needs_no_float64_where_an_equal_graph_exists():
+    def function(x):
+        return [
+            nv.fill_linspace((2**24 + x.shape[0],), -(2**24), 1)[-4:],  # float32 cannot hold these indices
+            nv.fill_linspace((x.shape[0], 3), -0.75, (2**-10, 1000), dtype=torch.float16),
+            nv.fill_linspace((300_000,), -29_999.9, 0.1),
+        ]
+
+    x = torch.ones(7)
+    model = exported(function, torch.ones(4), dynamic=True, optimize=False)
+    graph = onnx.shape_inference.infer_shapes(model).graph
+    assert onnx.TensorProto.DOUBLE not in {value.type.tensor_type.elem_type for value in graph.value_info}
+    rows, columns = torch.arange(7.0).double()[:, None], torch.arange(3.0).double()
+    expected = [
+        torch.tensor([3.0, 4, 5, 6]),
+        (-0.75 + rows * 2**-10 + columns * 1000).half(),
+        (-29_999.9 + 0.1 * torch.arange(300_000).double()).float(),
+    ]
+    assert_close(run(model, x), expected, rtol=0, atol=1e-11)
 
 
 def test_unseeded_fills_become_random_nodes():
@@ -322,6 +365,14 @@ def test_unseeded_fills_become_random_nodes():
         assert scipy.stats.kstest(draw, "uniform", (1, 2)).statistic < 0.03  # unseeded: chance fails once in 10¹²
     for draw in first[7:]:
         assert scipy.stats.kstest(draw, "norm", (1, 3)).statistic < 0.03
+    for draw in first[2], first[9]:  # float64: the bits that float32 lacks are random too
+        assert scipy.stats.kstest(draw * 2**30 % 1, "uniform").statistic < 0.03
+
+
+def test_a_random_scalar():
+    x = torch.ones(1)
+    uniform, normal = run(exported(lambda x: [x[0] * nv.fill_uniform((), 2, 3), nv.fill_normal((), 5, 0)], x), x)
+    assert 2 <= uniform.tolist() < 3 and normal.tolist() == 5
 
 
 def test_uniform_stays_below_beta():

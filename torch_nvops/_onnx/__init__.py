@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from .._api.fill.arguments import NORMAL, UNIFORM
 from .._api.operator import OPERATORS
-from . import fills
+from . import random
+from .linspace import linspace
 from .maxout import maxout
 from .pointwise import translation
 
@@ -16,12 +16,16 @@ _DEFAULT_OPSET = 20  # torch's, or later
 
 def translations(opset: int | None) -> dict[Any, Callable[..., Any]]:
     """A table for `torch.onnx.export`. The other overloads are composites, which the exporter takes apart."""
-    nvops = torch.ops.nvops
-    table: dict[Any, Callable[..., Any]] = {nvops.maxout.default: maxout}
+    nvops, aten = torch.ops.nvops, torch.ops.aten
+    table: dict[Any, Callable[..., Any]] = {
+        nvops.maxout.default: maxout,
+        aten.dropout.default: random.dropout,
+        aten.native_dropout.default: random.native_dropout,
+    }
     for packet, translate in (
-        (nvops.fill_linspace, fills.linspace),
-        (nvops.fill_uniform, fills.random(UNIFORM)),
-        (nvops.fill_normal, fills.random(NORMAL)),
+        (nvops.fill_linspace, linspace),
+        (nvops.fill_uniform, random.uniform),
+        (nvops.fill_normal, random.normal),
     ):
         table |= {getattr(packet, overload): translate for overload in packet.overloads()}
     for operator in OPERATORS.values():

@@ -1,5 +1,6 @@
 """Graph values with known types. The exporter types only an operator's arguments, and guesses float32 for the rest."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -10,6 +11,7 @@ from onnxscript import opset18 as op
 from .._ir.dtypes import computed_in
 
 Value = Any  # an `ir.Value`
+Size = Any  # an int, or a value where it is dynamic
 
 
 def is_value(argument: Any) -> bool:
@@ -18,6 +20,11 @@ def is_value(argument: Any) -> bool:
 
 def dtype_of(value: Value) -> torch.dtype:
     return to_torch_dtype(value.dtype)
+
+
+def result_type(dtype: int) -> torch.dtype:
+    """The exporter hands a dtype over as ONNX's number, and None as -1."""
+    return torch.get_default_dtype() if dtype == -1 else to_torch_dtype(ir.DataType(dtype))
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
@@ -45,3 +52,15 @@ def cast(argument: Value | float, dtype: torch.dtype) -> Value:
     if not is_value(argument):
         return constant(torch.tensor(argument, dtype=torch.float64 if isinstance(argument, float) else None).to(dtype))
     return argument if dtype_of(argument) == dtype else typed(op.Cast(argument, to=from_torch_dtype(dtype)), dtype)
+
+
+def vector(sizes: Sequence[Size]) -> Value:
+    if not any(map(is_value, sizes)):
+        return constant(torch.tensor(sizes, dtype=torch.int64))
+    return op.Concat(*[op.Reshape(cast(size, torch.int64), [1]) for size in sizes], axis=0)
+
+
+def scalar(parameter: Value | float, dtype: torch.dtype) -> Value:
+    """A number or a value of one element, with no dimensions."""
+    value = cast(parameter, dtype)
+    return op.Reshape(value, vector([])) if is_value(parameter) else value
