@@ -1,12 +1,17 @@
+import gc
 import os
+from contextlib import suppress
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 GPU = torch.cuda.is_available()
 os.environ.setdefault("TRITON_INTERPRET", "0" if GPU else "1")  # before Triton is imported
 INTERPRETED = os.environ["TRITON_INTERPRET"] == "1"
+# Inductor would start a pool of compilers in each worker, and a process to try each of the CPU's instruction sets.
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+gc.set_threshold(50_000)  # by default, collecting among torch's objects takes a tenth of the time
 
 import torch_nvops as nv  # noqa: E402
 from torch_nvops._backends.triton import launch as triton_launch  # noqa: E402
@@ -18,8 +23,13 @@ if INTERPRETED:
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
-settings.load_profile("seeded")
+with suppress(ImportError):  # the tests that need it are then skipped
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
+    )
+    settings.load_profile("seeded")
 
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
 TRITON_DEVICE = torch.device("cuda" if GPU else "cpu")
@@ -27,7 +37,7 @@ TRITON_DEVICE = torch.device("cuda" if GPU else "cpu")
 
 @pytest.fixture(autouse=True)
 def seeded():
-    torch.manual_seed(0)
+    (torch if GPU else torch.default_generator).manual_seed(0)  # torch's records a stack for each absent device
 
 
 @pytest.fixture(params=["eager", "triton"])

@@ -1,5 +1,7 @@
 """Mends Triton's interpreter, and has it compute as an NVIDIA GPU does, so that the kernels need no branches for it."""
 
+import dataclasses
+from functools import cache
 from types import SimpleNamespace
 
 import numpy as np
@@ -124,14 +126,20 @@ def fused_multiply_add(self, x, y, z):
     return TensorHandle((x.data.astype(wide) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar)
 
 
-def with_scalars_as_indices(patch):
-    """The interpreter holds a scalar as an array of one element, which NumPy 2.4 no longer turns into an int."""
-
-    def mended(tensor, scope):
-        patch(tensor, scope)
-        tensor.__index__ = lambda self: self.handle.data.item()
-
-    return mended
+def in_a_tree(self, operands):
+    """The interpreter calls a reduction's own function once for each element."""
+    axis = self.axis or 0
+    arrays = [x.handle.data.ravel() if self.axis is None else x.handle.data for x in operands]
+    while arrays[0].shape[axis] > 1:
+        halves = [
+            self.to_tensor(np.split(array, 2, axis)[half], x.dtype)
+            for half in range(2)
+            for array, x in zip(arrays, operands, strict=True)
+        ]
+        combined = self.combine_fn(*halves)
+        arrays = [x.handle.data for x in (combined if len(operands) > 1 else [combined])]
+    shape = np.sum(operands[0].handle.data != 0, self.axis, keepdims=self.keep_dims).shape
+    return [self.to_tensor(array.reshape(shape), x.dtype) for array, x in zip(arrays, operands, strict=True)]
 
 
 def with_bools_as_integers(convert):
@@ -143,6 +151,22 @@ def quietly(launch):
     def mended(*args, **kwargs):
         with np.errstate(all="ignore"):
             return launch(*args, **kwargs)
+
+    return mended
+
+
+def built_once(initialise):
+    """Every operation builds a few block types anew, and checks their shapes."""
+
+    @cache
+    def attributes(element, shape):
+        initialise(block := tl.block_type.__new__(tl.block_type), element, list(shape))
+        return vars(block)
+
+    def mended(self, element, shape):
+        if element.is_ptr():  # which has no hash
+            return initialise(self, element, shape)
+        vars(self).update(attributes(element, tuple(getattr(size, "value", size) for size in shape)))
 
     return mended
 
@@ -159,11 +183,18 @@ def mend():
     InterpreterBuilder.cast_impl = with_rounding_to_bfloat16(InterpreterBuilder.cast_impl)
     InterpreterBuilder.create_fp_to_fp = with_rounding_to_bfloat16(InterpreterBuilder.create_fp_to_fp)
     InterpreterBuilder.create_fma = fused_multiply_add
-    interpreter._patch_lang_tensor = with_scalars_as_indices(interpreter._patch_lang_tensor)
     interpreter._implicit_cvt = with_bools_as_integers(interpreter._implicit_cvt)
     interpreter.GridExecutor.__call__ = quietly(interpreter.GridExecutor.__call__)
-    # Every inner call patches those of `tl` and `core` that its module imports, which takes most of the time.
-    # So let the launch patch both, as they are imported here, and the inner calls nothing.
-    patch_language = interpreter._patch_lang
-    interpreter._patch_lang = lambda _: patch_language(mend)
+    interpreter.ReduceOps.generic_reduce = in_a_tree
+    tl.block_type.__init__ = built_once(tl.block_type.__init__)
+    numpy_type = cache(interpreter._get_np_dtype)
+    interpreter._get_np_dtype = lambda type_: numpy_type(tl.uint64 if type_.scalar.is_ptr() else type_.scalar)
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)  # it only feeds debug assertions
+    # Every launch and inner call patches those of `tl` and `core` that its module imports, which takes most of the
+    # time. So patch both for good, as they are imported here.
+    interpreter._patch_lang(mend)
+    interpreter._patch_lang = lambda _: interpreter._LangPatchScope()
     InterpretedFunction.__call__ = lambda self, *args, **kwargs: self.rewrite()(*args, **kwargs)
+    # It holds a scalar as an array of one element, which NumPy 2.4 no longer turns into an int.
+    tl.tensor.__index__ = lambda self: self.handle.data.item()

@@ -39,11 +39,9 @@ def call_everything():
     nv.fill_linspace((5, 3), 2**53 + 1, (3, -1), dtype=torch.int64)
 
 
-def launches_over_the_mock(folder, listening):
-    """For each launch: what the driver got, and what it should have."""
+def launches_over_the_mock(folder):
+    """For each launch, alone and then under Triton's profiler: what the driver got, and what it should have."""
     cuda, received, expected, heard = mock_driver.install(folder), [], [], []
-    if listening:
-        triton.knobs.runtime.launch_enter_hook.add(heard.append)
 
     @ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.POINTER(ctypes.c_void_p))
     def on_launch(config, parameters):
@@ -67,15 +65,16 @@ def launches_over_the_mock(folder, listening):
     ctypes.c_void_p.in_dll(cuda, "on_launch").value = ctypes.cast(on_launch, ctypes.c_void_p).value
     with replaced_loader(load):
         call_everything()
+        triton.knobs.runtime.launch_enter_hook.add(heard.append)
+        call_everything()
     return received, expected, len(heard)
 
 
 @pytest.mark.skipif(GPU, reason="every other test launches for real")
-@pytest.mark.parametrize("listening", [False, True], ids=["alone", "under Triton's profiler"])
-def test_the_driver_gets_our_arguments(tmp_path, monkeypatch, listening):
+def test_the_driver_gets_our_arguments(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        received, expected, heard = pool.submit(launches_over_the_mock, tmp_path, listening).result()
-    assert len(received) == 9
+        received, expected, heard = pool.submit(launches_over_the_mock, tmp_path).result()
+    assert len(received) == 2 * 9
     assert received == expected
-    assert heard == 9 * listening
+    assert heard == 9

@@ -22,7 +22,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import torch_nvops as nv
 
-from .operators import ACTIVATIONS, DIFFERENTIABLE, OPERATORS, PREDICATES, UNARY
+from .operators import ACTIVATIONS, BY_NAME, DIFFERENTIABLE, OPERATORS, PREDICATES, UNARY
 from .subjects import Log, each_subject, gated, inputs, ops, with_gradients
 
 WITH_PARAMETERS = [op for op in ACTIVATIONS if op.parameters]
@@ -99,8 +99,10 @@ def test_a_number_beside_a_tensor_is_rounded_as_it_is_alone(shape):
     exactly(y, torch.full_like(x, 0.5))
 
 
-@pytest.mark.parametrize("op", OPERATORS, ids=repr)
-def test_opcheck(op):
+@pytest.mark.parametrize("name", ["sin", "selu", "leaky_relu", "floor", "isnan"])
+def test_opcheck(name):
+    """All are registered alike, so one of each kind: smooth, with parameters, with a bit mask, flat, and bool."""
+    op = BY_NAME[name]
     x = sample(op).T.requires_grad_()
     checks = ("test_schema", "test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic")
     torch.library.opcheck(getattr(ops, op.name).default, (x, *op.parameters.values()), test_utils=checks)

@@ -1,5 +1,9 @@
 """Random expressions, on random broadcasts and layouts, against float64 torch."""
 
+import pytest
+
+pytest.importorskip("hypothesis")
+
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
