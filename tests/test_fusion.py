@@ -45,6 +45,7 @@ def assert_same_both_ways(actual, expected, inputs):
         (nv.fuse(lambda x: nv.tanh(nv.silu(x * 2 + 1)) / 3), [(99,)], 1),
         (nv.fuse(lambda x, y: nv.swiglu(x, nv.geglu(y, x))), [(8,), (8,)], 1),
         (nv.fuse(torch.add), [(8,), (8,)], 0),
+        (bias_gelu_dropout, [(8, 32), (32,)], 1),
         (bias_gelu_dropout, [(64, 32), (32,)], 2),
     ],
 )

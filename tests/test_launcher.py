@@ -30,7 +30,7 @@ def packed(types, values):
 
 
 def call_everything():
-    x, bias = (torch.ones(shape, dtype=torch.bfloat16, requires_grad=True) for shape in [(64, 40), (40,)])
+    x, bias = (torch.ones(shape, dtype=torch.bfloat16, requires_grad=True) for shape in [(64, 128), (128,)])
     nv.fuse(lambda x, bias: nv.dropout(nv.elu(x + bias, 2), 0.25))(x, bias).backward(x)
     nv.fuse(lambda x: torch.where((x > 2**40) & True, x * 0.1, 7))(torch.ones(3, dtype=torch.int64))
     nv.leaky_relu(torch.ones(3, dtype=torch.float64), 0.1)

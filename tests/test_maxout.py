@@ -61,6 +61,17 @@ def test_values_and_gradients(device, pieces, grouping):
         check(awkward(shape, torch.bfloat16), pieces, dim, grouping, device=device)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+def test_few_results_of_many_pieces(device, dtype):
+    x = torch.randint(-200, 1, (9, 700)).to(dtype)
+    x[0, [650, 30, 690]], x[1, 699], x[2], x[3, 5] = math.nan, 1, -math.inf, math.inf
+    check(x, 700, device=device)
+    check(x.t().contiguous(), 700, 0, device=device)
+    integers = torch.randint(-3, 3, (2, 1500)) + 2**62
+    assert_same(nv.maxout(integers.to(device), 1500), reference(integers, 1500))
+    assert_same(nv.maxout(integers.to(device) > 2**62, 1500), reference(integers > 2**62, 1500))
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64], ids=str)
 def test_float_types(device, dtype):
     check(awkward((5, 21), dtype), 3, device=device)

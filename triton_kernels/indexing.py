@@ -37,7 +37,8 @@ def unravel(index: tl.tensor, dividers: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def offset_of(coordinates: tl.tuple, strides: tl.tuple) -> tl.tensor:
+    """Coordinates beyond the last stride do not count."""
     offset = coordinates[0] * strides[0]
-    for d in tl.static_range(1, len(coordinates)):
+    for d in tl.static_range(1, len(strides)):
         offset += coordinates[d] * strides[d]
     return offset

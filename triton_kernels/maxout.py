@@ -2,7 +2,7 @@
 
 Both walk the result in groups of 16 bytes, or element by element where the layout has no such groups. Operand 0 is
 the one that has all the pieces: the input, or its gradient. Operand 1 is the result, or its gradient. Operand 2, if
-there is one, holds the number of each winning piece.
+there is one, holds the number of each winning piece. Where few results have many pieces each, threads share the pieces.
 """
 
 from dataclasses import dataclass
@@ -24,6 +24,7 @@ class Maxout:
     wide: tuple[bool, ...]  # for each operand: whether a group is contiguous and aligned
     interleaved: bool  # in operand 0, a group has the pieces of each of its elements side by side
     has_tail: bool  # elements may be left after the last whole group
+    across: int  # the pieces that threads take side by side; 0 if each takes all the pieces of its own elements
     index_type: tl.dtype
 
 
@@ -72,6 +73,24 @@ def best_interleaved(x: tl.tensor, offset: tl.tensor, exists: tl.tensor, K: tl.c
 
 
 @triton.jit
+def best_across(x: tl.tensor, pieces: tl.tuple, exists: tl.tensor, K: tl.constexpr) -> tl.tuple:
+    count, hop = pieces
+    first = tl.arange(0, K.across).to(K.index_type)[None, :]
+    best = tl.load(x + first * hop, exists)
+    winner = tl.broadcast_to(first, best.shape)
+    for done in range(K.across, count, K.across):
+        piece = first + done
+        value = tl.load(x + piece * hop, exists & (piece < count))
+        best, winner = challenge(best, winner, tl.where(piece < count, value, best), piece)
+    if best.dtype.is_floating():
+        best = best if best.dtype.is_fp64() else best.to(tl.float32)
+    is_nan = best != best
+    wins = tl.where(tl.sum(is_nan.to(tl.int32), 1, keep_dims=True) > 0, is_nan, best == tl.max(best, 1, keep_dims=True))
+    winner = tl.min(tl.where(wins, winner, count - 1), 1, keep_dims=True)
+    return tl.load(x + winner * hop, exists), winner  # read again, since a maximum may give the other zero
+
+
+@triton.jit
 def forward_tile(
     pointers: tl.tuple,
     offsets: tl.tuple,
@@ -83,6 +102,8 @@ def forward_tile(
 ) -> None:
     if LANES > 1 and K.interleaved:
         best, winner = best_interleaved(pointers[0], offsets[0], exists, K)
+    elif K.across:
+        best, winner = best_across(pointers[0] + offsets[0][:, None], pieces, exists, K)
     else:
         x = spread(pointers[0], offsets[0], strides[0][0], K.wide[0], LANES)
         hop = aligned(pieces[1], LANES)
@@ -133,6 +154,11 @@ def backward_tile(
     winner = tl.load(spread(pointers[2], offsets[2], strides[2][0], K.wide[2], LANES), exists)
     if LANES > 1 and K.interleaved:
         route_interleaved(pointers[0], grad, winner, first, count, K)
+    elif K.across:
+        for done in range(0, pieces[0], K.across):
+            piece = done + tl.arange(0, K.across).to(K.index_type)[None, :]
+            x = pointers[0] + (offsets[0][:, None] + piece * pieces[1])
+            tl.store(x, tl.where(winner == piece, grad, 0), exists & (piece < pieces[0]))
     else:
         x = spread(pointers[0], offsets[0], strides[0][0], K.wide[0], LANES)
         hop = aligned(pieces[1], LANES)

@@ -1,10 +1,11 @@
 """The kernel that runs every elementwise program, forward and backward.
 
-A block is a tile of groups by 8 lanes; a group is 8 consecutive elements of the result. That is 16 bytes of a 16-bit
+It works on tiles of groups by 8 lanes; a group is 8 consecutive elements of the result. That is 16 bytes of a 16-bit
 type, one byte of a bit mask, and one Philox call of a dropout mask. Coordinates are computed once for each group.
 
-A *folded* launch cuts one dimension into `repeats` equal parts, and each block visits the same place in every part.
-An operand that is broadcast along that dimension is then read once, and its gradient is summed in registers.
+The dimensions are merged into three axes: columns, rows and batch. Most launches have only columns, and one tile for
+each block. For a broadcast operand, a tile spans several rows and a block loops over tiles along one axis. The operand
+is then read once, and its gradient is summed in registers and across the tile.
 """
 
 from dataclasses import dataclass
@@ -12,25 +13,26 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from .draws import dropout_bits
+from .draws import dropout_bits, widened
 from .indexing import offset_of, unravel
 from .steps import Body, evaluate, tiles_of
 
 
 @dataclass(frozen=True)
 class Operand:
-    # What is there: "values"; "bits", 8 to a byte; "draws", made from a seed; or, among outputs, partial "sums".
+    # What is there: "values"; "bits", 8 to a byte; "draws", made from a seed; or, among outputs, "sums".
     content: str
-    # How a group lies: "dense", at its own flat index; "rows", contiguous, at a multiple of 8; "uniform", on one
-    # element; "scalar", on the only element; "gather", anywhere. The first two count their offsets in groups.
+    # How a group lies: "dense", at its own place along the columns; "aligned", contiguous, at a multiple of 8;
+    # "uniform", on one element; "per_row", on its row's only element; "scalar", on the only element; "gather",
+    # anywhere. The first two count their offsets in groups.
     access: str
-    fixed: bool = False  # the same place in every repeat
-    over_lanes: bool = False  # one sum for each group
+    fixed: bool = False  # the same place in all of a block's tiles
+    summed_over: tuple[bool, bool] = (False, False)  # a tile's columns, and its rows
     in_pairs: bool = False  # of a one-byte type: a full block writes two groups at once
 
     @property
     def in_groups(self) -> bool:
-        return self.access in ("dense", "rows")
+        return self.access in ("dense", "aligned")
 
 
 @dataclass(frozen=True)
@@ -39,16 +41,21 @@ class Pointwise(Body):
 
     inputs: tuple[Operand, ...]
     outputs: tuple[Operand, ...]
-    groups: int  # in a block
+    width: int  # of a tile, in groups
+    height: int
     index_type: tl.dtype
-    grouped: bool  # no group straddles two rows
-    ragged: bool  # the last block masks single elements
-    folded: bool
-    inner_fold: int  # the folded dimension, counted from the innermost; -1 if it is the outermost, or none
+    grouped: bool  # every group lies along the innermost dimension
+    ragged: str  # where a group may be cut short: "nowhere", at the "end", or in "every_row"
+    has_rows: bool
+    loops_along: int  # 0 for columns, 1 for rows, -1 for neither
 
     @property
     def operands(self) -> tuple[Operand, ...]:
         return self.inputs + self.outputs
+
+    @property
+    def groups(self) -> int:
+        return self.width * self.height
 
 
 @triton.jit
@@ -57,15 +64,37 @@ def lanes() -> tl.tensor:
 
 
 @triton.jit
-def locate(strides: tl.tuple, group: tl.tensor, coordinates: tl.tuple, K: tl.constexpr, i: tl.constexpr) -> tl.tensor:
-    """Operand i's offset for each group; for each element, if it is gathered."""
-    if K.operands[i].access == "dense" or K.operands[i].access == "scalar":
-        place = group
-    elif K.operands[i].access == "gather" and K.grouped:
-        place = offset_of((coordinates[0] * 8 + lanes(),) + coordinates[1:], strides)
+def locate(
+    tile: tl.tuple, strides: tl.tuple, dividers: tl.tuple, count: tl.tensor, rows: tl.tuple, K: tl.constexpr
+) -> tl.tuple:
+    """For each group of a tile: the operands' offsets, its first column, and the length of its row.
+
+    A gathered operand has an offset for each element.
+    """
+    slot = tl.arange(0, K.groups)[:, None]
+    if K.has_rows:
+        columns, row_dividers, batch_dividers, _ = rows
+        group, row = tile[0] * K.width + slot % K.width, tile[1] * K.height + slot // K.width
+        outer = unravel(row, row_dividers) + unravel(tile[2], batch_dividers)
+        length = tl.minimum(columns, count - row * columns)
     else:
-        place = offset_of(coordinates, strides)
-    return place
+        group, outer, length = tile[0] * K.width + slot, (), count
+    inner = unravel(group if K.grouped else group * 8 + lanes(), dividers)
+
+    places = ()
+    for i in tl.static_range(len(K.operands)):
+        if K.operands[i].access == "dense" and K.has_rows:
+            place = group + offset_of(outer, strides[i])
+        elif K.operands[i].access == "dense" or K.operands[i].access == "scalar":
+            place = group
+        elif K.operands[i].access == "per_row":
+            place = offset_of(outer, strides[i])
+        elif K.operands[i].access == "gather" and K.grouped:
+            place = offset_of((inner[0] * 8 + lanes(),) + inner[1:] + outer, strides[i])
+        else:
+            place = offset_of(inner + outer, strides[i])
+        places = places + (place,)
+    return places, group * 8, length
 
 
 @triton.jit
@@ -80,7 +109,7 @@ def read(
         elif OPERAND.access == "scalar":
             value = tl.load(pointer)
         else:
-            value = tl.load(pointer + place, whole if OPERAND.access == "uniform" else each)
+            value = tl.load(pointer + place, each if OPERAND.access == "gather" else whole)
     else:
         if OPERAND.in_groups:
             group, lane, exists = place, lanes(), whole
@@ -106,8 +135,6 @@ def write(
     OPERAND: tl.constexpr = K.operands[i]
     if OPERAND.content == "bits":
         tl.store(pointer + place, tl.sum(tl.where(value, 1 << lanes(), 0), 1, keep_dims=True), whole)
-    elif OPERAND.over_lanes:
-        tl.store(pointer + place, tl.sum(value, 1, keep_dims=True), whole)
     elif OPERAND.in_pairs and each.shape[1] == 1:  # only the last block has a mask for each lane
         BLOCK: tl.constexpr = K.groups * 8
         index = tl.program_id(0).to(K.index_type) * BLOCK + tl.arange(0, BLOCK)
@@ -116,6 +143,36 @@ def write(
         tl.store(pointer + (place * 8 + lanes()), value, each)
     else:
         tl.store(pointer + place, value, each)
+
+
+@triton.jit
+def write_sums(
+    pointer: tl.tensor,
+    terms: tl.tensor,
+    tile: tl.tuple,
+    strides: tl.tuple,
+    count: tl.tensor,
+    rows: tl.tuple,
+    K: tl.constexpr,
+    i: tl.constexpr,
+) -> None:
+    """The sums are dense by columns, rows and batch. Along an axis that is summed over, there is one for each block."""
+    COLUMNS: tl.constexpr = K.width * 8
+    columns = rows[0] if K.has_rows else count
+    sums, exists = tl.reshape(terms, (K.height, COLUMNS)), tl.full((1, 1), True, tl.int1)
+    if K.operands[i].summed_over[0]:
+        sums, place = tl.sum(sums, 1, keep_dims=True), tl.full((1, 1), tile[0], K.index_type)
+    else:
+        place = tile[0] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        exists = place < columns
+    if K.has_rows:
+        if K.operands[i].summed_over[1]:
+            sums, row = tl.sum(sums, 0, keep_dims=True), tile[1]
+        else:
+            row = tile[1] * K.height + tl.arange(0, K.height)[:, None]
+            exists = exists & (row * columns < count)
+        place = place + offset_of((row, tile[2]), strides)
+    tl.store(pointer + place, sums, exists)
 
 
 @triton.jit
@@ -128,7 +185,7 @@ def visit(
     each: tl.tensor,
     K: tl.constexpr,
 ) -> tl.tuple:
-    """Read, evaluate and write one tile. `held` has the fixed operands' values and running sums, and is returned."""
+    """Read, evaluate and write one tile. `held` has the fixed inputs' values and the running sums, and is returned."""
     values = ()
     for i in tl.static_range(len(K.inputs)):
         values = values + (held[i] if K.operands[i].fixed else read(pointers[i], places[i], whole, each, K, i),)
@@ -137,9 +194,8 @@ def visit(
     for i in tl.static_range(len(K.inputs), len(K.operands)):
         value = results[i - len(K.inputs)]
         if K.operands[i].content == "sums":
-            value = tl.where(each, value, 0)
-        if K.operands[i].fixed:
-            updated = updated + (held[i] + value,)
+            terms = tl.where(each, value, 0).to(held[i].dtype)
+            updated = updated + (held[i] + terms if K.operands[i].fixed else terms,)
         else:
             updated = updated + (held[i],)
             write(pointers[i], places[i], value, whole, each, K, i)
@@ -153,47 +209,42 @@ def pointwise(
     strides: tl.tuple,
     dividers: tl.tuple,
     count: tl.tensor,
-    fold: tl.tuple,
+    rows: tl.tuple,
+    loop: tl.tuple,
     K: tl.constexpr,
 ) -> None:
-    """`count` is the number of elements in one repeat.
+    """`dividers` are those of the columns. `count` is the number of elements in all rows; the last may be short.
 
-    `fold` is (repeats, advance, limit, hops). A repeat moves each operand by its hop, and the position along the
-    folded dimension by `advance`; that must stay under `limit`. The outermost dimension's position is the flat index.
+    `rows` is the number of columns, then the dividers of the rows, of the batch and of the grid of blocks. `loop` is
+    the number of tiles along its axis, and of the blocks that take them in turns.
     """
-    first = tl.program_id(0).to(K.index_type) * K.groups
-    group = first + tl.arange(0, K.groups)[:, None]
-    index = group * 8 + lanes()
-    coordinates = unravel(group if K.grouped else index, dividers)
-    inside = group * 8 < count
-    each_inside = index < count if K.ragged else inside
-
-    starts, held = (), ()
+    first = unravel(tl.program_id(0).to(K.index_type), rows[3] if K.has_rows else ())
+    starts, start, limit = locate(first, strides, dividers, count, rows, K)
+    held = ()
     for i in tl.static_range(len(K.operands)):
-        starts = starts + (locate(strides[i], group, coordinates, K, i),)
-        if not K.operands[i].fixed:
-            held = held + (first,)  # only fills the place
-        elif i < len(K.inputs):
-            held = held + (read(pointers[i], starts[i], inside, each_inside, K, i),)
+        if K.operands[i].content == "sums":
+            held = held + (widened(tl.full((K.groups, 8), 0, pointers[i].dtype.element_ty)),)
+        elif K.operands[i].fixed:  # what does not exist in the first tile exists in no later one
+            exists = (start + lanes() if K.ragged == "every_row" else start) < limit
+            held = held + (read(pointers[i], starts[i], start < limit, exists, K, i),)
         else:
-            held = held + (tl.full((K.groups, 8), 0, pointers[i].dtype.element_ty),)
+            held = held + (first[0],)  # only fills the place
 
-    for repeat in range(fold[0] if K.folded else 1):
-        left = fold[2] - repeat * fold[1] if K.folded else count
-        places = ()
-        for i in tl.static_range(len(K.operands)):
-            places = places + (starts[i] + repeat * fold[3][i] if K.folded else starts[i],)
-        if K.inner_fold >= 0:
-            each = each_inside & (coordinates[K.inner_fold] < left)
-            held = visit(pointers, places, held, numbers, each, each, K)
+    LOOPS: tl.constexpr = K.loops_along >= 0
+    for turn in range(first[K.loops_along] if LOOPS else 0, loop[0] if LOOPS else 1, loop[1] if LOOPS else 1):
+        tile = first[: K.loops_along] + (turn,) + first[K.loops_along + 1 :] if LOOPS else first
+        places, column, length = locate(tile, strides, dividers, count, rows, K)
+        whole = column < length
+        end = (tile[1] + 1) * K.height * rows[0] if K.has_rows else (tile[0] + 1) * (K.width * 8)
+        # A mask that can change within a group splits 16-byte accesses, so only the last tiles get one.
+        if K.ragged == "every_row" or (K.ragged == "end" and end > count):
+            held = visit(pointers, places, held, numbers, whole, column + lanes() < length, K)
         else:
-            whole = inside & (group * 8 < left)
-            # A mask that can change within a group splits 16-byte accesses, so only the last block gets one.
-            if K.ragged and (first + K.groups) * 8 > left:
-                held = visit(pointers, places, held, numbers, whole, whole & (index < left), K)
-            else:
-                held = visit(pointers, places, held, numbers, whole, whole, K)
+            held = visit(pointers, places, held, numbers, whole, whole, K)
+        for i in tl.static_range(len(K.inputs), len(K.operands)):
+            if K.operands[i].content == "sums" and not K.operands[i].fixed:
+                write_sums(pointers[i], held[i], tile, strides[i], count, rows, K, i)
 
     for i in tl.static_range(len(K.inputs), len(K.operands)):
         if K.operands[i].fixed:
-            write(pointers[i], starts[i], held[i], inside, each_inside, K, i)
+            write_sums(pointers[i], held[i], first, strides[i], count, rows, K, i)

@@ -22,7 +22,7 @@ def _with_warps(knob: str, values: tuple[int, ...]) -> list[Changes]:
 
 
 _BLOCKS = _with_warps("bytes_per_thread", (16, 32, 64))
-_SUMS = [{"summing_blocks": blocks} for blocks in (512, 1024, 2048)]
+_SUMS = [{"repeats": repeats} for repeats in (8, 32, 64)]
 # The kernel, the cases that run on it, and what to try.
 _SWEEPS = (
     ("pointwise", ("relu", "gelu_erf", "swiglu", "chain"), _BLOCKS),

@@ -13,10 +13,12 @@ from ..._ir.graph import Instruction, picker
 from ..._ir.shapes import coalesce, dense, expanded, reach
 from ...triton_kernels.pointwise import Operand, Pointwise, pointwise
 from ..task import Buffer, Runner, Task, mask_shape
-from .launch import TRITON_TYPES, Kernel, Pointer, dividers, index_type, load, typed
+from .blocks import SMALL_BLOCK, power_below
+from .launch import TRITON_TYPES, Kernel, Pointer, index_type, load, typed
 from .steps import unroll
 from .sums import finisher
-from .walk import LANES, Access, Walk, for_reads, for_sums
+from .tiling import Goals, Use, choose
+from .walk import COLUMNS, LANES, ROWS, Access, Walk
 
 
 @dataclass
@@ -25,11 +27,13 @@ class Tuning:
 
     warps: int = 4
     bytes_per_thread: int = 32  # of the widest operand
-    summing_blocks: int = 4096  # how many blocks share a gradient's sum
+    # Where an operand is broadcast:
+    tile_width: int = 128  # elements
+    repeats: int = 16  # tiles for each block
+    looping_blocks: int = 528  # repeats are given up to have this many
 
 
 TUNING = Tuning()
-_MIN_SUMMING_REPEATS = 16  # so that partial sums stay small beside the tensor
 _PYTHON_TYPES = {torch.bool: int, torch.int64: int}
 
 
@@ -54,52 +58,59 @@ def _source(task: Task, read: Instruction) -> _Source:
     return _Source(seed_slot, "draws", Buffer(torch.int64, shape, dense(shape), aligned=False))
 
 
-def _place_input(walk: Walk, source: _Source, strides: list[int]) -> _Placed:
-    fixed = walk.folded and strides[walk.dim] == 0
-    is_scalar = source.content == "values" and not any(strides)
-    access = Access("scalar", (), 0) if is_scalar else walk.access(strides, fixed=fixed)
+def _place_input(walk: Walk, source: _Source, strides: Sequence[int]) -> _Placed:
+    access = Access("scalar", ()) if source.content == "values" and not any(strides) else walk.access(strides)
+    fixed = walk.is_broadcast(strides, walk.tiling.loops_along)
     return _Placed(Operand(source.content, access.name, fixed), access, source.buffer)
 
 
-def _place_output(task: Task, walk: Walk, output: Buffer, strides: list[int]) -> _Placed:
+def _place_output(task: Task, walk: Walk, output: Buffer, strides: Sequence[int]) -> _Placed:
     if not task.is_summed(output):
-        access = walk.access(strides, fixed=False)
+        access = walk.access(strides)
         if output.packed:
             return _Placed(Operand("bits", access.name), access, output)
-        in_pairs = output.dtype.itemsize == 1 and access.name == "dense" and not walk.folded
+        in_pairs = output.dtype.itemsize == 1 and access.name == "dense" and walk.tiling.loops_along < 0
         return _Placed(Operand("values", access.name, in_pairs=in_pairs), access, output)
-    fixed, over_lanes = walk.folded and strides[walk.dim] == 0, walk.grouped and strides[0] == 0
-    sizes = walk.part if fixed else walk.sizes
-    outwards = range(len(sizes))
-    access = walk.access(dense(sizes, outwards), fixed=fixed)
-    sizes = (-(-sizes[0] // LANES), *sizes[1:]) if over_lanes else sizes
-    partials = Buffer(computed_in(output.dtype), sizes, dense(sizes, outwards))
-    finish = finisher(partials, [stride == 0 for stride in strides], output, task.device)
-    return _Placed(Operand("sums", access.name, fixed, over_lanes), access, partials, finish)
+    partials, fixed = walk.partials(strides), walk.is_broadcast(strides, walk.tiling.loops_along)
+    operand = Operand("sums", "dense", fixed, (walk.is_broadcast(strides, COLUMNS), walk.is_broadcast(strides, ROWS)))
+    if partials.terms == 1 and all(wanted in (0, own) for wanted, own in zip(strides, partials.strides, strict=False)):
+        return _Placed(operand, partials.access, output)
+    buffer = Buffer(computed_in(output.dtype), partials.sizes, partials.strides)
+    return _Placed(operand, partials.access, buffer, finisher(buffer, partials.summed, output, task.device))
 
 
-def _place(task: Task, sources: list[_Source], block: int) -> tuple[Walk, list[_Placed], torch.dtype]:
+def _place(task: Task, sources: list[_Source], groups: int) -> tuple[Walk, list[_Placed], torch.dtype]:
     """The walk, every operand's place in it, and the type that holds all offsets."""
     buffers = [*(source.buffer for source in sources), *task.outputs]
     sizes, strides = coalesce(task.shape, task.order, [expanded(b.shape, b.strides, len(task.shape)) for b in buffers])
-    inputs = list(zip(sources, strides, strict=False))
-    outputs = list(zip(task.outputs, strides[len(sources) :], strict=True))
-    if sums := [own for output, own in outputs if task.is_summed(output)]:
-        walk = for_sums(sizes, sums, max(_MIN_SUMMING_REPEATS, -(-math.prod(sizes) // (block * TUNING.summing_blocks))))
-    else:
-        walk = for_reads(sizes, [own for source, own in inputs if source.content == "values"])
+    inputs = list(zip(sources, map(tuple, strides), strict=False))
+    outputs = list(zip(task.outputs, map(tuple, strides[len(sources) :]), strict=True))
+    uses = [Use(own, source.buffer.dtype, source.content) for source, own in inputs]
+    for output, own in outputs:
+        is_sum = task.is_summed(output)
+        uses.append(
+            Use(own, computed_in(output.dtype), "sums")
+            if is_sum
+            else Use(own, output.dtype, "written bits" if output.packed else "values")
+        )
+    walk = choose(sizes, tuple(uses), Goals(groups, TUNING.tile_width // LANES, TUNING.repeats, TUNING.looping_blocks))
     placed = [*(_place_input(walk, *each) for each in inputs), *(_place_output(task, walk, *each) for each in outputs)]
-    return walk, placed, index_type(max(walk.count * walk.repeats, *(reach(sizes, own) for own in strides)))
+    return walk, placed, index_type(max(walk.padded, *(reach(sizes, own) for own in strides)))
 
 
-def _block(task: Task) -> int:
-    """Elements in a block."""
+def _block(task: Task, sources: list[_Source]) -> tuple[int, int]:
+    """Warps and elements. A block that takes one tile is small, however many tensors there are."""
     numel = math.prod(task.shape)
     sizes = [b.dtype.itemsize for b in (*task.inputs.values(), *task.outputs) if math.prod(b.shape) == numel]
-    if 8 in sizes:
-        return 32 * TUNING.warps * 2  # more of float64 would spill
     writes_bytes = any(output.dtype.itemsize == 1 and not output.packed for output in task.outputs)
-    return 32 * TUNING.warps * (16 if writes_bytes else TUNING.bytes_per_thread // max([2, *sizes]))
+    per_thread = 2 if 8 in sizes else 16 if writes_bytes else TUNING.bytes_per_thread // max([2, *sizes])
+
+    once = sum(source.buffer.dtype.itemsize for source in sources if source.content == "draws")
+    each = sum(source.buffer.dtype.itemsize for source in sources if source.content != "draws")
+    each += sum((computed_in(b.dtype) if task.is_summed(b) else b.dtype).itemsize for b in task.outputs)
+    per_thread = min(per_thread, power_below((SMALL_BLOCK // 32 - once) // each))
+    warps = min(TUNING.warps, power_below(SMALL_BLOCK // (32 * (once + each * per_thread))))
+    return warps, 32 * warps * per_thread
 
 
 def _pointer(buffer: Buffer) -> Pointer:
@@ -109,14 +120,15 @@ def _pointer(buffer: Buffer) -> Pointer:
 
 def prepare(task: Task) -> Runner:
     unrolled = unroll(task.code, tuple(output.dtype for output in task.outputs))
-    sources, block = [_source(task, read) for read in unrolled.reads], _block(task)
-    walk, placed, index = _place(task, sources, block)
-    has_coordinates = not walk.flat or any(each.access.strides for each in placed)
+    sources = [_source(task, read) for read in unrolled.reads]
+    warps, block = _block(task, sources)
+    walk, placed, index = _place(task, sources, block // LANES)
+    has_coordinates = any(each.access.name in ("aligned", "uniform", "gather") for each in placed)
     geometry = (
         tuple(each.access.strides for each in placed),
-        dividers(walk.coordinate_sizes()) if has_coordinates else (),
+        walk.column_dividers() if has_coordinates else (),
         walk.count,
-        walk.fold(tuple(each.access.hop for each in placed)),
+        *walk.rows_and_loop(),
     )
     specialisation = Pointwise(
         inputs=tuple(each.operand for each in placed[: len(sources)]),
@@ -124,21 +136,22 @@ def prepare(task: Task) -> Runner:
         number_types=tuple(TRITON_TYPES[number.dtype] for number in unrolled.numbers),
         steps=unrolled.steps,
         results=unrolled.results,
-        groups=block // LANES,
+        width=walk.tiling.width,
+        height=walk.tiling.height,
         index_type=TRITON_TYPES[index],
         grouped=walk.grouped or not has_coordinates,
-        ragged=walk.ragged or any(each.operand.in_pairs for each in placed),
-        folded=walk.folded,
-        inner_fold=-1 if walk.flat else walk.dim,
+        ragged="end" if any(each.operand.in_pairs for each in placed) else walk.ragged,
+        has_rows=bool(walk.tiling.rows),
+        loops_along=walk.tiling.loops_along,
     )
     arguments = (
         tuple(_pointer(each.buffer) for each in placed),
         tuple(number.dtype for number in unrolled.numbers),
         *typed(geometry, index),
     )
-    launch = load(Kernel(pointwise, arguments, (specialisation,), TUNING.warps), task.device)
+    launch = load(Kernel(pointwise, arguments, (specialisation,), warps), task.device)
 
-    blocks, targets = -(-walk.count // block), placed[len(sources) :]
+    blocks, targets = math.prod(walk.blocks), placed[len(sources) :]
     allocators = [target.buffer.allocator(task.device) for target in targets]
     finishers = [(i, target.finish) for i, target in enumerate(targets) if target.finish]
     pick_pointers = picker([*(len(targets) + source.slot for source in sources), *range(len(targets))])

@@ -1,117 +1,126 @@
-"""How the pointwise kernel walks a task's elements: which dimension it folds, and how each operand then lies."""
+"""How the pointwise kernel walks a task's elements: its tiles, its blocks, and how each operand then lies."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..._ir.shapes import dense
+from ..._ir.shapes import Shape, Strides, dense
+from .blocks import ENOUGH_BLOCKS, ceil_div
+from .launch import dividers
 
 LANES = 8
-_MIN_RUN = 32  # elements: a fold of the innermost dimension leaves rows at least this long
+COLUMNS, ROWS, BATCH = range(3)
+
+
+class Tiling(NamedTuple):
+    """Dimensions count from the innermost. Those that are in neither the columns nor the rows are the batch."""
+
+    columns: int  # how many dimensions, from the innermost
+    rows: tuple[int, ...]
+    width: int  # in groups
+    height: int = 1
+    loops_along: int = -1
+    # The outermost dimension is cut into bands of so many, and a band goes into the columns. Rows of 33 then fill
+    # whole groups, 8 at a time.
+    band: int = 1
 
 
 class Access(NamedTuple):
     """How an operand lies, in the kernel's terms."""
 
     name: str
-    strides: tuple[int, ...]
-    hop: int
+    strides: Strides
 
 
-@dataclass(frozen=True)
+class Partials(NamedTuple):
+    """What the kernel leaves of a sum. The dimensions are the walk's."""
+
+    sizes: Shape
+    strides: Strides
+    summed: tuple[bool, ...]
+    access: Access
+
+    @property
+    def terms(self) -> int:
+        return math.prod(size for size, summed in zip(self.sizes, self.summed, strict=True) if summed)
+
+
 class Walk:
-    """Dimensions count from the innermost. Dimension `dim` is cut into `repeats` parts of `width`."""
+    """A tiling of certain sizes. At first each tile has a block of its own."""
 
-    sizes: tuple[int, ...]
-    dim: int
-    width: int
-
-    @property
-    def repeats(self) -> int:
-        return -(-self.sizes[self.dim] // self.width)
-
-    @property
-    def folded(self) -> bool:
-        return self.repeats > 1
-
-    @property
-    def part(self) -> tuple[int, ...]:
-        """The sizes of one repeat."""
-        return (*self.sizes[: self.dim], min(self.width, self.sizes[self.dim]), *self.sizes[self.dim + 1 :])
+    def __init__(self, sizes: Sequence[int], tiling: Tiling) -> None:
+        self.tiling, columns, band = tiling, tiling.columns, tiling.band
+        self.sizes = tuple(sizes) if band == 1 else (*sizes[:-1], band, ceil_div(sizes[-1], band))
+        batch = tuple(d for d in range(columns, len(self.sizes)) if d not in tiling.rows)
+        self.axes = tuple(range(columns)), tiling.rows, batch
+        self.lengths = [math.prod(self.sizes[d] for d in axis) for axis in self.axes]
+        self.count = math.prod(sizes) // self.lengths[BATCH]
+        self.tiles = *map(ceil_div, self.lengths, (tiling.width * LANES, tiling.height)), self.lengths[BATCH]
+        self.blocks = list(self.tiles)
+        self.grouped = columns == 1 or sizes[0] % LANES == 0
 
     @property
-    def count(self) -> int:
-        return math.prod(self.part)
+    def ragged(self) -> str:
+        if self.tiling.rows and self.lengths[COLUMNS] % LANES:
+            return "every_row"
+        return "end" if self.count % LANES else "nowhere"
 
     @property
-    def grouped(self) -> bool:
-        return len(self.sizes) == 1 or self.sizes[0] % LANES == 0
+    def padded(self) -> int:
+        """The elements of all tiles."""
+        return math.prod(self.tiles) * self.tiling.width * self.tiling.height * LANES
 
     @property
-    def flat(self) -> bool:
-        """Whether the repeats lie end to end in whole groups, so that a dense operand stays dense."""
-        return not self.folded or (self.dim == len(self.sizes) - 1 and self.count % LANES == 0)
+    def repeats(self) -> float:
+        """Tiles for each block."""
+        return math.prod(self.tiles) / math.prod(self.blocks)
 
-    @property
-    def ragged(self) -> bool:
-        return (math.prod(self.sizes) if self.flat else self.count) % LANES != 0
+    def limit_blocks(self, most: int) -> None:
+        """Has blocks take several tiles, as long as there are still enough blocks."""
+        along = self.tiling.loops_along
+        across = math.prod(self.blocks) // self.blocks[along]
+        self.blocks[along] = min(self.blocks[along], max(most // across, ceil_div(ENOUGH_BLOCKS, across)))
 
-    def coordinate_sizes(self) -> tuple[int, ...]:
-        return (-(-self.part[0] // LANES), *self.part[1:]) if self.grouped else self.part
+    def _banded(self, strides: Sequence[int]) -> Sequence[int]:
+        return strides if self.tiling.band == 1 else (*strides, strides[-1] * self.tiling.band)
 
-    def fold(self, hops: tuple[int, ...]) -> tuple[Any, ...]:
-        """The kernel's argument of that name."""
-        if not self.folded:
-            return ()
-        if self.flat:
-            return self.repeats, self.count, math.prod(self.sizes), hops
-        unit = LANES if self.grouped and self.dim == 0 else 1
-        return self.repeats, self.width // unit, self.sizes[self.dim] // unit, hops
+    def is_broadcast(self, strides: Sequence[int], axis: int) -> bool:
+        strides = self._banded(strides)
+        return axis >= 0 and not any(strides[d] for d in self.axes[axis])
 
-    def access(self, strides: Sequence[int], *, fixed: bool) -> Access:
-        hop = self.width * strides[self.dim] if self.folded and not fixed else 0
-        usual = dense(self.part, range(len(self.part)))
-        is_dense = all(n == 1 or s == u for n, s, u in zip(self.part, strides, usual, strict=True))
-        if is_dense and (fixed or (self.flat and hop % LANES == 0)):
-            return Access("dense", (), hop // LANES)
-        if self.grouped and strides[0] == 1 and not any(s % LANES for s in (*strides[1:], hop)):
-            return Access("rows", (1, *(s // LANES for s in strides[1:])), hop // LANES)
-        return Access("uniform" if self.grouped and strides[0] == 0 else "gather", tuple(strides), hop)
+    def access(self, strides: Sequence[int]) -> Access:
+        strides, columns = self._banded(strides), self.tiling.columns
+        inner, outer = strides[:columns], tuple(strides[d] for d in (*self.axes[ROWS], *self.axes[BATCH]))
+        if not any(stride % LANES for stride in outer):
+            in_groups = tuple(stride // LANES for stride in outer)
+            if tuple(inner) == dense(self.sizes[:columns], range(columns)):
+                return Access("dense", in_groups)
+            if self.grouped and inner[0] == 1 and not any(stride % LANES for stride in inner[1:]):
+                return Access("aligned", (1, *(stride // LANES for stride in inner[1:]), *in_groups))
+        if outer and not any(inner):
+            return Access("per_row", outer)
+        return Access("uniform" if self.grouped and inner[0] == 0 else "gather", (*inner, *outer))
 
+    def partials(self, strides: Sequence[int]) -> Partials:
+        """For a sum over the dimensions where these strides are 0."""
+        sizes = list(self.sizes)
+        for axis in (COLUMNS, ROWS):
+            if self.is_broadcast(strides, axis):
+                for i, d in enumerate(self.axes[axis]):
+                    sizes[d] = 1 if i else self.blocks[axis]
+        own = dense(tuple(sizes), [d for axis in self.axes for d in axis])
+        access = Access("dense", tuple(own[axis[0]] for axis in self.axes[ROWS:] if axis))
+        return Partials(tuple(sizes), own, tuple(stride == 0 for stride in self._banded(strides)), access)
 
-def unfolded(sizes: Sequence[int]) -> Walk:
-    return Walk(tuple(sizes), len(sizes) - 1, sizes[-1])
+    def column_dividers(self) -> tuple[Any, ...]:
+        sizes = self.sizes[: self.tiling.columns]
+        return dividers((ceil_div(sizes[0], LANES), *sizes[1:]) if self.grouped else sizes)
 
-
-def _folds(sizes: Sequence[int], repeats: int) -> Iterator[Walk]:
-    plain = unfolded(sizes)
-    yield plain
-    for dim in reversed(range(len(sizes))):
-        width = max(-(-sizes[dim] // repeats), 1 if dim else _MIN_RUN)
-        multiple = LANES // math.gcd(math.prod(sizes[:dim]), LANES)
-        yield Walk(plain.sizes, dim, -(-width // multiple) * multiple)
-        if not plain.grouped:
-            yield Walk(plain.sizes, dim, width)
-
-
-def for_sums(sizes: Sequence[int], sums: Sequence[Sequence[int]], repeats: int) -> Walk:
-    """The fold that leaves the fewest partial sums for outputs with these strides, yet keeps accesses wide."""
-
-    def cost(walk: Walk) -> float:
-        partials = 0.0
-        for strides in sums:
-            share = walk.count / math.prod(sizes) if strides[walk.dim] == 0 else 1
-            partials += share / LANES if walk.grouped and strides[0] == 0 else share
-        return partials + (0 if walk.flat else 0.01 if walk.grouped else 0.2)
-
-    return min(_folds(sizes, repeats), key=cost)
-
-
-def for_reads(sizes: Sequence[int], inputs: Sequence[Sequence[int]]) -> Walk:
-    """Fold only where a broadcast input would otherwise cost many narrow loads."""
-    plain = unfolded(sizes)
-    narrow = [s for s in inputs if any(s) and 0 in s and plain.access(s, fixed=False).name in ("uniform", "gather")]
-    folds = _folds(sizes, 4 if plain.grouped else 16) if narrow else ()
-    useful = (w for w in folds if w.folded and (w.flat or w.grouped) and all(s[w.dim] == 0 for s in narrow))
-    return next(useful, plain)
+    def rows_and_loop(self) -> tuple[tuple[Any, ...], tuple[int, ...]]:
+        """The kernel's arguments of those names."""
+        along = self.tiling.loops_along
+        loop = (self.tiles[along], self.blocks[along]) if along >= 0 else ()
+        if not self.tiling.rows:
+            return (), loop
+        outer = (dividers([self.sizes[d] for d in axis]) for axis in self.axes[ROWS:])
+        return (self.lengths[COLUMNS], *outer, dividers(self.blocks)), loop
