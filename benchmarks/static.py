@@ -6,19 +6,32 @@ from pathlib import Path
 
 import torch
 import triton
-from tqdm import tqdm
 
-from .harness.settings import MIB, name_of
+from .harness.settings import CPU, MIB, name_of
 from .kernels.assembly import TARGETS, compile_for, disassemble, resources
 from .kernels.launches import launches_of
-from .reporting.figures import shown, table
-from .workloads.cases import CASES, Case, matrix
+from .reporting.tables import shown, table
+from .workloads import EVERY_CASE
+from .workloads.cases import Case
+from .workloads.contenders import phases
 
 _SIZE = 256 * MIB  # never written, so it takes no memory
 _DTYPES = {name_of(dtype): dtype for dtype in (torch.bfloat16, torch.float16, torch.float32, torch.float64)}
-_HEADER = ("case", "way", "kernel", "instructions", "a byte", "registers", "spilled", "accesses", "in 16 bytes")
+_HEADER = (
+    "case",
+    "way",
+    "kernel",
+    "blocks",
+    "instructions",
+    "a byte",
+    "registers",
+    "spilled",
+    "accesses",
+    "in 16 bytes",
+)
 _METHOD = """\
-Compiled ahead of time for {target} by Triton {version}, for tensors of {mib} MiB. Nothing here ran on a GPU.
+Compiled ahead of time for {target} by Triton {version}, for results of {mib} MiB or the shape in the case's name.
+Nothing here ran on a GPU.
 
 - **Instructions** counts one thread's whole machine code, rarely taken branches included.
 - **A byte** is that count for all threads, over the bytes that the operation must move. It is an upper bound, and is
@@ -29,22 +42,19 @@ Compiled ahead of time for {target} by Triton {version}, for tensors of {mib} Mi
 
 
 def _lines(case: Case, dtype: torch.dtype, target: str) -> Iterator[list[str]]:
-    shape = matrix(_SIZE, dtype)
-    inputs = [torch.empty(each, dtype=dtype, requires_grad="backward" in case.ways) for each in case.shapes(shape)]
-    calls = {"forward": lambda: case.ours(*inputs)}
-    calls["backward"] = lambda: torch.autograd.grad(result := case.ours(*inputs), inputs, torch.empty_like(result))
-    earlier = 0
-    for way in case.ways:
-        launches = launches_of(calls[way])[earlier:]
+    data = case.data(_SIZE, dtype, CPU, blank=True)
+    calls, earlier = list(phases(case.ours, [data]).values()), 0
+    for count, way in enumerate(case.ways, 1):
+        launches = launches_of(lambda count=count: [call() for call in calls[:count]])[earlier:]
         earlier = len(launches)
         for kernel, blocks, _ in launches:
             forms = compile_for(kernel, target)
             code = disassemble(forms)
             threads = blocks * kernel.warps * TARGETS[target].warp_size
-            per_byte = code.instructions * threads / (case.bytes_per_element(way, dtype) * shape[0] * shape[1])
+            per_byte = code.instructions * threads / (case.bytes_per_element(way, dtype) * data.elements)
             yield [
                 *(case.name, way, kernel.function.__name__),
-                *(str(code.instructions), shown(None if code.loops else per_byte, ".1f")),
+                *(str(blocks), str(code.instructions), shown(None if code.loops else per_byte, ".1f")),
                 *map(str, resources(forms)),
                 ", ".join(f"{count} × {width}" for width, count in sorted(code.widths.items(), reverse=True)),
                 f"{code.wide_share:.0%}",
@@ -54,16 +64,16 @@ def _lines(case: Case, dtype: torch.dtype, target: str) -> Iterator[list[str]]:
 def report(names: list[str], dtypes: list[str], target: str) -> str:
     paragraphs = ["# Compiled kernels", _METHOD.format(target=target, version=triton.__version__, mib=_SIZE // MIB)]
     for dtype in dtypes:
-        lines = [
-            line for name in tqdm(names, dtype, disable=None) for line in _lines(CASES[name], _DTYPES[dtype], target)
-        ]
+        lines = [line for name in names for line in _lines(EVERY_CASE[name], _DTYPES[dtype], target)]
         paragraphs += [f"## {dtype}", table(_HEADER, lines, labels=3)]
     return "\n\n".join(paragraphs) + "\n"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.static", description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), metavar="CASE", help="(all)")
+    parser.add_argument(
+        "--cases", nargs="+", choices=EVERY_CASE, default=list(EVERY_CASE), metavar="CASE", help="(all)"
+    )
     parser.add_argument("--dtypes", nargs="+", choices=_DTYPES, default=["bfloat16"], help="(bfloat16)")
     parser.add_argument("--target", choices=TARGETS, default="sm_90", help="(%(default)s)")
     parser.add_argument("--out", type=Path, default=Path("benchmark-results"), metavar="DIR", help="(%(default)s)")

@@ -1,31 +1,34 @@
 """The benchmark's checks, counts, clocks and reports. No test here depends on how long anything takes."""
 
 import dataclasses
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves
 
 import torch_nvops as nv
+from benchmarks import report
 from benchmarks.harness import timing
-from benchmarks.harness.settings import MIB, Settings, describe
+from benchmarks.harness.settings import CPU, MIB, Settings, describe
+from benchmarks.kernels.counting import count
 from benchmarks.kernels.launches import launches_of
-from benchmarks.parts import host, sizes, sweep, throughput
-from benchmarks.reporting import plots, report
-from benchmarks.reporting.targets import judge
+from benchmarks.parts import sizes, sweep
+from benchmarks.reporting.estimates import median
 from benchmarks.run import run
-from benchmarks.workloads.cases import CASES, OPERATORS
-from benchmarks.workloads.contenders import WrongResult, check, phases
+from benchmarks.workloads import EVERY_CASE
+from benchmarks.workloads.cases import CASES, OPERATORS, Data
+from benchmarks.workloads.contenders import WrongResult, check, compiled, phases, train
 
 from .operators import BY_NAME
 
-CPU = torch.device("cpu")
-SMALL = Settings(CPU, True, MIB, 2, ("relu", "isnan", "fill_normal", "chain"), (), (torch.float32,), 2**18)
+TINY = Settings(CPU, True, MIB, 2, ("relu", "isnan", "fill_normal", "chain"), (), (torch.float32,), is_tiny=True)
 
 
 def data(case, dtype=torch.float32):
-    return throughput._data(case, dtype, dataclasses.replace(SMALL, size=2**18 * dtype.itemsize))
+    return case.data(2**18 * dtype.itemsize, dtype, CPU)
 
 
 def test_every_operator_is_measured():
@@ -35,33 +38,33 @@ def test_every_operator_is_measured():
 @pytest.mark.parametrize("name", CASES)
 def test_both_spellings_of_a_case_agree(name):
     for dtype in (torch.bfloat16, torch.float32):
-        check(CASES[name], CASES[name].ours, *data(CASES[name], dtype))
+        check(CASES[name], CASES[name].ours, data(CASES[name], dtype))
 
 
 @pytest.mark.parametrize(
     ("name", "wrong", "complaint"),
     [
-        ("gelu_erf", nv.silu, "the result is off"),
+        ("gelu_erf", nv.silu, "result 0 is off"),
         ("relu", lambda x: x.relu().detach() + (x - x.detach()), "gradient 0 is off"),
-        ("exp", lambda x: torch.where(x > 4, torch.nan, x.exp()), "the result is off"),
+        ("exp", lambda x: torch.where(x > 4, torch.nan, x.exp()), "result 0 is off"),
         ("dropout_residual", lambda x, residual: nv.dropout(x, 0.2) + residual, "the wrong share"),
         ("fill_normal", lambda x: torch.rand(x.numel()), "the mean or the deviation"),
     ],
 )
 def test_a_wrong_result_is_caught(name, wrong, complaint):
     with pytest.raises(WrongResult, match=complaint):
-        check(CASES[name], wrong, *data(CASES[name]))
+        check(CASES[name], wrong, data(CASES[name]))
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_no_more_bytes_are_counted_than_our_kernels_are_given(name):
     """Or the share of the bandwidth would flatter us."""
     case = CASES[name]
-    inputs, grad = data(case, torch.bfloat16)
-    launches = launches_of(lambda: [call() for call in phases(case.ours, inputs, grad).values()])
+    blank = case.data(MIB, torch.bfloat16, CPU, blank=True)
+    launches = launches_of(partial(train, case.ours, blank))
     for way, launch in zip(case.ways, launches[: len(case.ways)], strict=True):
         given = sum(each.nbytes for each in tree_leaves(launch.arguments) if torch.is_tensor(each))
-        assert given >= case.bytes_per_element(way, torch.bfloat16) * grad.numel()
+        assert given >= case.bytes_per_element(way, torch.bfloat16) * blank.elements
 
 
 def test_a_contender_that_overwrites_its_inputs_gets_them_afresh():
@@ -73,7 +76,7 @@ def test_a_contender_that_overwrites_its_inputs_gets_them_afresh():
         own.data.zero_()
         return own * 2
 
-    for call in [*phases(overwriting, [x], torch.ones(8), overwrites=True).values()] * 2:
+    for call in [*phases(overwriting, [Data([x], [torch.ones(8)])], overwrites=True).values()] * 2:
         call()
     assert [torch.equal(each, original) for each in (*seen, x)] == [True] * 3
 
@@ -124,42 +127,74 @@ def test_the_sweep_changes_the_kernel_and_puts_the_tuning_back():
         return launches_of(lambda: nv.relu(torch.empty(8)))[0].kernel.warps
 
     before = warps()
-    with sweep.tuned("pointwise", {"warps": 16}) as row:
-        assert (warps(), row["is_default"]) == (16, False)
+    with sweep.tuned(sweep.Knob("pointwise", "warps", before), 16):
+        assert warps() == 16
     assert warps() == before
 
 
-def test_the_sweep_turns_real_knobs():
-    for kernel, cases, choices in sweep._SWEEPS:
-        case = CASES[cases[0]]
-        inputs = [torch.empty(shape, requires_grad="backward" in case.ways) for shape in case.shapes((8192, 8192))]
-        calls, seen = phases(case.ours, inputs, torch.empty(8192, 8192)).values(), set()
-        for changes in choices:
-            with sweep.tuned(kernel, changes):
-                seen.add(tuple(launch[:2] for launch in launches_of(lambda: [call() for call in calls])))  # noqa: B023
-        assert len(seen) == len(choices)
+def test_the_sweep_times_each_value_of_a_knob(triton_device, launches):
+    knob = next(knob for knob in sweep.knobs() if knob[:2] == ("pointwise", "warps"))
+    settings = dataclasses.replace(TINY, device=triton_device, rounds=1)
+    (row,) = sweep.measure("gelu_erf", 2**14, knob, settings)
+    assert {kernel.warps for kernel in launches[-6:]} == {knob.default, *map(int, row["others"])} == set(knob.values)
+
+
+@pytest.mark.parametrize(
+    ("contender", "moved", "launches", "kept", "peak"),
+    [("eager", 14, 5, 2, 4), ("ours", 8, 2, 1, 3), ("compiled", 8, 2, 1, 3), ("liger", 8, 2, 1, 1)],
+)
+def test_a_step_is_counted(contender, moved, launches, kept, peak):
+    """In tensors. Eager moves 2 + 3 forward and 3 + 3 + 3 backward; Liger writes its gradients over its inputs."""
+    if contender == "liger":
+        pytest.importorskip("liger_kernel")
+    case = CASES["swiglu"]
+    function, blank = compiled(case.eager) if contender == "compiled" else getattr(case, contender), data(case)
+    counts = count(lambda: function(*blank.inputs), partial(train, function, blank))
+    assert counts == (moved * MIB, launches, kept * MIB, peak * MIB)
+
+
+def test_products_views_and_expanded_tensors_move_nothing():
+    def step():
+        return torch.cat([F.linear(x, x).T, x[:1].expand(8, 8)]).reshape(-1).zero_()
+
+    x = torch.ones(8, 8)
+    assert count(step, step)[:2] == (4 * (64 + 8 + 128 + 128), 2)
+
+
+@pytest.mark.parametrize(
+    ("samples", "low", "high"), [(range(1, 6), 1, 5), (range(1, 16), 4, 12), (range(1, 46), 12, 34), ([13], 10, 16.9)]
+)
+def test_the_range_of_a_median(samples, low, high):
+    assert median(samples)[1:] == pytest.approx((low, high))
 
 
 def made_up_run(gpu):
-    def timed(case, contender, forward, backward):
-        shares = {"forward_share": 95 / forward, "backward_share": 95 / backward, "spread": 0.01, "copy_gbps": 3000}
-        times = {"forward": forward, "backward": backward, "kept": 2}
-        return {"case": case, "dtype": "bfloat16", "contender": contender, **times, **shares}
+    def timed(case, contender, forward, backward, noise=0):
+        times = {"forward": [forward * (1 + noise * i) for i in range(-2, 3)], "backward": [backward] * 5}
+        copy = {"copy": [95] * 5, "copy_bytes": MIB, "bytes": {"forward": MIB, "backward": MIB}}
+        return {"case": case, "dtype": "bfloat16", "contender": contender, "kept": 2, **times, **copy}
 
-    routes = {host.FUNCTION: 40, host.CUSTOM_OP: 100, host.DIRECT: 20, host.FUSED: 70, host.REGISTERED: 50}
-    tuning = {"kernel": "pointwise", "tuning": {"warps": 4}, "is_default": True}
+    def routes(**times):
+        return [{"route": route, "no grad": [time] * 5, "grad": [time] * 5} for route, time in times.items()]
+
+    def on_cpu(case, ours):
+        return {"kind": "drop-in", "case": case, "dtype": "float32", "ours": [ours] * 5, "eager": [1] * 5}
+
+    steps = {"eager": 12, "compiled": 9, "ours": 10, "recompute": 10.2}
     parts = {
         "operators": [timed("relu", "ours", 100, 110), timed("relu", "eager", 98, 150)],
         "fused": [timed("swiglu", "ours", 100, 100), timed("swiglu", "compiled", 90, 120)],
-        "sweep": [timed("relu", "ours", 100, 100) | tuning],
-        "host": [{"route": route, "no_grad": time, "grad": time} for route, time in routes.items()],
+        "rows": [timed("rope", "ours", 100, 100, noise=0.03), timed("rope", "liger", 104, 100)],
+        "models": [{"model": "a", "size": "", "contender": key, "time": [ms] * 5} for key, ms in steps.items()],
+        "sweep": [{"knob": "k", "default": 4, "case": "relu", "mib": 1, "usual": [10] * 5, "others": {"2": [8] * 5}}],
+        "host": routes(**{"Llama": 100, "Llama, patched": 120}),
         "first-call": [
-            {"case": "chain", "is_first": True, "way": "both", "ours": 1, "compiled": 4},
-            {"case": "chain", "is_first": False, "way": "both", "ours": 1, "compiled": 1},
+            {"case": "chain", "is_first": True, "way": "both", "ours": [1], "compiled": [5]},
+            {"case": "chain", "is_first": False, "way": "both", "ours": [1], "compiled": [1]},
         ],
-        "cpu": [{"case": "exp", "ours": 2, "eager": 1}, {"case": "log", "ours": 1, "eager": 2}],
+        "cpu": [on_cpu("ReLU", 1), on_cpu("Mish", 4)],
     }
-    return {"run": describe(SMALL) | {"gpu": gpu}, "seconds": {}, "failures": [], "parts": parts}
+    return {"run": describe(TINY) | {"gpu": gpu}, "quick": False, "failures": [], "parts": parts}
 
 
 @pytest.mark.parametrize(
@@ -167,32 +202,42 @@ def made_up_run(gpu):
     [
         ("unary operations, each way: share", "missed", "worst 0.864 (relu, bfloat16, backward)"),
         ("unary operations, each way: speed", "met", "worst 0.980 (relu, bfloat16, forward)"),
-        ("ReLU", "met", "1.181"),
-        ("speed over torch.compile", "met", "1.050"),
-        ("Liger", "unmeasured", ""),
-        ("First call", "met", "0.250"),
-        ("nv.elu", "met", "0.500"),
-        ("nv.fuse", "missed", "1.750"),
-        ("torch.ops", "met", "0.500"),
-        ("CPU, single", "met", "1.000"),
+        ("ReLU, both", "met", "1.181"),
+        ("expressions, both ways together: speed over torch.compile", "met", "1.050"),
+        ("GeGLU", "unmeasured", ""),
+        ("RoPE", "unclear", "1.020 [0.990, 1.052]"),
+        ("model's step", "missed", "worst 1.111 (a, torch.compile)"),
+        ("recompute", "met", "1.020"),
+        ("tuning constant", "missed", "0.800 (k = 2, relu, 1 MiB)"),
+        ("First call", "met", "0.200"),
+        ("no grad: `Llama", "met", "1.200"),
+        (", grad: `Llama", "missed", "1.200"),
+        ("Hardtanh", "met", "1.000"),
+        ("drop-ins, geometric mean", "missed", "2.000"),
     ],
 )
 def test_targets_are_judged(claim, verdict, figure, tmp_path):
     results = made_up_run("A GPU")
-    (target,) = [target for target in judge(results) if claim in target.claim]
+    (target,) = [target for target in report.judge(results) if claim in target.claim]
     assert target.verdict == verdict
     assert figure in target.evidence if figure else not target.evidence
     report.save(results, tmp_path)
     assert f"| {target.goal} | {verdict} | {target.evidence} |" in (tmp_path / report.MARKDOWN).read_text("utf-8")
 
 
+def test_a_target_is_not_met_if_a_job_failed():
+    results = made_up_run("A GPU") | {"failures": ["operators: elu"]}
+    assert [target.verdict for target in report.judge(results) if "ReLU, both" in target.claim] == ["unclear"]
+
+
 def test_gpu_targets_are_not_judged_on_the_cpu():
-    assert {target.verdict for target in judge(made_up_run(None)) if "both ways" in target.claim} == {"unmeasured"}
+    assert {each.verdict for each in report.judge(made_up_run(None)) if "both ways" in each.claim} == {"unmeasured"}
 
 
 def test_a_run_writes_its_files(tmp_path):
-    results = run(SMALL, ["fused", "operators", "sizes", "cpu"], tmp_path)
-    plots.draw(results, tmp_path)
+    draw = pytest.importorskip("benchmarks.plots").draw
+    results = run(TINY, ["fused", "operators", "sizes", "derivatives"], tmp_path)
+    draw(results, tmp_path)
     assert results["failures"] == []
     names = {"results.json", "results.md", "fused.png", "operators.png", "sizes.png"}
     assert {path.name for path in tmp_path.iterdir()} == names
@@ -201,10 +246,8 @@ def test_a_run_writes_its_files(tmp_path):
 
 
 def test_a_wrong_contender_is_reported_and_not_timed(tmp_path, monkeypatch):
-    monkeypatch.setitem(CASES, "relu", dataclasses.replace(CASES["relu"], ours=nv.abs))
-    results = run(SMALL, ["operators"], tmp_path)
+    monkeypatch.setitem(EVERY_CASE, "relu", dataclasses.replace(CASES["relu"], ours=nv.abs))
+    results = run(TINY, ["operators"], tmp_path)
     assert "FAILED operators: relu, float32, ours: WrongResult" in report.summary(results)
-    assert [row["case"] for row in results["parts"]["operators"] if row["contender"] == "ours"] == [
-        "isnan",
-        "fill_normal",
-    ]
+    timed = [row["case"] for row in results["parts"]["operators"] if row["contender"] == "ours"]
+    assert timed == ["isnan", "fill_normal"]

@@ -1,5 +1,6 @@
 """How much a run measures, and the machine that it runs on."""
 
+import importlib.util
 import os
 import platform
 import time
@@ -13,13 +14,16 @@ import torch
 
 from torch_nvops._backends import forced_backend, uses_triton
 
-from ..workloads.cases import CASES, FUSED, MAXOUTS, Case
+from ..workloads import EVERY_CASE
+from ..workloads.cases import FUSED, MAXOUTS, SUMS, Case
+from ..workloads.rows import ROWS
 
 MIB = 2**20
+CPU = torch.device("cpu")
 ROOT = Path(__file__).parents[2]
-_QUICK_CASES = ("relu", "gelu_erf", "tanh", "maxout", "fill_normal", "swiglu", "bias_gelu_dropout", "chain")
+_QUICK_CASES = ("relu", "gelu_erf", "tanh", "maxout", "fill_normal", "swiglu", "bias_gelu_dropout", "chain", "rms_norm")
 # torch.compile takes seconds for each case, so of the single operators it gets only the commonest.
-_COMPILED_CASES = ("relu", "gelu_erf", "silu", "tanh", *(case.name for case in (*MAXOUTS, *FUSED)))
+_COMPILED_CASES = ("relu", "gelu_erf", "silu", "tanh", *(case.name for case in (*MAXOUTS, *FUSED, *SUMS, *ROWS)))
 
 
 @dataclass(frozen=True)
@@ -31,15 +35,15 @@ class Settings:
     cases: tuple[str, ...]
     compiled: tuple[str, ...]  # the cases that torch.compile also runs
     dtypes: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float32)
-    cpu_elements: int = 2**24
+    is_tiny: bool = False  # a rehearsal, on the least that runs
 
     @classmethod
     def choose(cls, device: torch.device, quick: bool) -> "Settings":
-        cases = _QUICK_CASES if quick else tuple(CASES)
+        cases = _QUICK_CASES if quick else tuple(EVERY_CASE)
         if device.type == "cuda":
             return cls(device, quick, 256 * MIB, 15, cases, _COMPILED_CASES)
         if quick:
-            return cls(device, quick, 8 * MIB, 3, cases, ("swiglu",), (torch.float32,))
+            return cls(device, quick, 8 * MIB, 5, cases, ("swiglu",), (torch.float32,))
         return cls(device, quick, 32 * MIB, 5, cases, _COMPILED_CASES)
 
     @property
@@ -58,6 +62,10 @@ def name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def has(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None
+
+
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -70,7 +78,7 @@ def _processor() -> str:
 
 def _versions() -> dict[str, str]:
     found = {"Python": platform.python_version(), "torch": str(torch.__version__)}
-    for package in ("triton", "liger-kernel", "transformers"):
+    for package in ("triton", "liger-kernel", "transformers", "peft", "diffusers"):
         with suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)
     return found
@@ -83,8 +91,4 @@ def describe(settings: Settings) -> dict:
         "cpu": _processor(),
         "threads": torch.get_num_threads(),
         "versions": _versions(),
-        "quick": settings.quick,
-        "mib": settings.size / MIB,
-        "rounds": settings.rounds,
-        "cpu_elements": settings.cpu_elements,
     }

@@ -1,28 +1,22 @@
-"""Two clocks: the device's time for each phase of a call, and the wall time of calls in a row. Both give µs."""
+"""Two clocks: the device's time for each phase of a call, and the wall time of calls in a row. Both give µs.
 
-import statistics
+The contenders take turns, and each round gives one sample of each.
+"""
+
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from itertools import pairwise
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import torch
 
 Call = Callable[[], object]
 Phases = Mapping[str, Call]  # run in this order
 Key = TypeVar("Key")
+BEYOND_CACHE = 256 * 2**20  # bytes; an H100's L2 cache holds 50 MB
 _FIRST_BACKLOG, _LONGEST_BACKLOG = 8, 512  # copies; CUDA's queue holds about a thousand launches
-
-
-class Timing(NamedTuple):
-    median: float
-    spread: float  # the interquartile range, over the median
-
-
-def _summary(samples: list[float]) -> Timing:
-    low, median, high = statistics.quantiles(samples, n=4, method="inclusive")
-    return Timing(median, (high - low) / median)
 
 
 def _rotated(contenders: Mapping[Key, object], turn: int) -> Iterator[Key]:
@@ -76,42 +70,46 @@ def _device_rounds(contenders: Mapping[str, Phases], rounds: int, copy: Call) ->
             raise RuntimeError("the host cannot get ahead of the device: does a call wait for it?")
 
 
+def _with_evictions(phases: Phases, evict: Call) -> Phases:
+    return {key: each for phase, call in phases.items() for key, each in ((f"before {phase}", evict), (phase, call))}
+
+
 def phase_times(
-    contenders: Mapping[str, Phases], size: int, device: torch.device, rounds: int
-) -> dict[tuple[str, str], Timing]:
-    """By (contender, phase). A copy of `size` bytes takes its turn among them, as ("copy", "forward")."""
-    source = torch.randn(size // 4, device=device)
-    target = torch.empty_like(source)
-
-    def copy() -> None:
-        target.copy_(source)
-
-    contenders = {**contenders, "copy": {"forward": copy}}
-    _marked(contenders, 0, lambda: None)  # lets the allocator and the caches settle
+    contenders: Mapping[str, Phases], device: torch.device, rounds: int
+) -> dict[tuple[str, str], list[float]]:
+    """By (contender, phase). On a GPU, a large copy before each phase leaves none of its data in the cache."""
+    _marked(contenders, 0, lambda: None)  # lets the allocator settle
+    if device.type == "cuda":
+        source = torch.randn(BEYOND_CACHE // 4, device=device)
+        copy = partial(torch.empty_like(source).copy_, source)
+        timed = _device_rounds({name: _with_evictions(own, copy) for name, own in contenders.items()}, rounds, copy)
+    else:
+        timed = _host_rounds(contenders, rounds)
     samples = defaultdict(list)
-    on_gpu = device.type == "cuda"
-    for keys, times in _device_rounds(contenders, rounds, copy) if on_gpu else _host_rounds(contenders, rounds):
+    for keys, times in timed:
         for key, each in zip(keys, times, strict=True):
             samples[key].append(each)
-    return {key: _summary(each) for key, each in samples.items()}
+    return dict(samples)
 
 
-def wall_times(calls: Mapping[Key, Call], device: torch.device, rounds: int, batch: float = 2e-3) -> dict[Key, float]:
-    """The median time of one call among others like it, in batches of about `batch` seconds."""
+def time_of_each(call: Call, count: int, device: torch.device) -> float:
+    synchronize(device)
+    start = time.perf_counter()
+    for _ in range(count):
+        call()
+    synchronize(device)
+    return 1e6 * (time.perf_counter() - start) / count
 
-    def each_of(call: Call, count: int) -> float:
-        synchronize(device)
-        start = time.perf_counter()
-        for _ in range(count):
-            call()
-        synchronize(device)
-        return (time.perf_counter() - start) / count
 
+def wall_times(
+    calls: Mapping[Key, Call], device: torch.device, rounds: int, batch: float = 2e3
+) -> dict[Key, list[float]]:
+    """The time of one call among others like it, in batches of about `batch` µs."""
     for call in calls.values():
         call()
-    counts = {key: max(1, round(batch / each_of(call, 1))) for key, call in calls.items()}
-    samples = defaultdict(list)
+    counts = {key: max(1, round(batch / time_of_each(call, 1, device))) for key, call in calls.items()}
+    samples = {key: [] for key in calls}
     for turn in range(rounds):
         for key in _rotated(calls, turn):
-            samples[key].append(1e6 * each_of(calls[key], counts[key]))
-    return {key: statistics.median(samples[key]) for key in calls}
+            samples[key].append(time_of_each(calls[key], counts[key], device))
+    return samples

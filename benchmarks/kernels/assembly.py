@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -47,10 +48,14 @@ class Code(NamedTuple):
         return 16 * self.widths[16] / sum(width * count for width, count in self.widths.items())
 
 
-def compile_for(kernel: Kernel, target: str) -> Forms:
+def as_if_on(target: str) -> AbstractContextManager:
     """A kernel that asks `is_cuda()` hears from the active driver, so the target stands in for that."""
     driver = SimpleNamespace(get_current_target=lambda: TARGETS[target])
-    with mock.patch.object(type(triton.runtime.driver), "active", driver):
+    return mock.patch.object(type(triton.runtime.driver), "active", driver)
+
+
+def compile_for(kernel: Kernel, target: str) -> Forms:
+    with as_if_on(target):
         return kernel.compile(TARGETS[target]).asm
 
 

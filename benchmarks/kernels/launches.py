@@ -3,6 +3,7 @@
 import pkgutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 from unittest import mock
 
@@ -29,13 +30,17 @@ def forget_plans() -> None:
         cache.cache_clear()
 
 
+def back_ends() -> list[ModuleType]:
+    """The modules of the Triton back end."""
+    names = [each.name for each in pkgutil.iter_modules(triton_back_end.__path__)]
+    return [pkgutil.resolve_name(f"{triton_back_end.__name__}.{name}") for name in names]
+
+
 @contextmanager
 def replaced_loader(load: Callable[..., Callable[..., None]]) -> Iterator[None]:
     """Force Triton, with `load` in the place of the one that compiles a kernel and gives its launch."""
-    names = [each.name for each in pkgutil.iter_modules(triton_back_end.__path__)]
-    back_ends = [pkgutil.resolve_name(f"{triton_back_end.__name__}.{name}") for name in names]
     with ExitStack() as stack, nv.backend("triton"):
-        for back_end in back_ends:
+        for back_end in back_ends():
             if hasattr(back_end, "load"):
                 stack.enter_context(mock.patch.object(back_end, "load", load))
         forget_plans()

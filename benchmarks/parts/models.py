@@ -1,95 +1,123 @@
-"""A training step of a whole model with random weights, as it is and after `nv.patch`."""
+"""The wall time and the memory of a training step: whole transformers, and losses that hold derivatives."""
 
-import copy
-import importlib.util
+from collections.abc import Iterator
 from functools import partial
 
 import torch
-from torch import Tensor, nn
 
-import torch_nvops as nv
-
-from ..harness.jobs import Job, Row
-from ..harness.settings import MIB, Settings, name_of
+from ..harness.jobs import Job, Part
+from ..harness.settings import MIB, Settings, has
 from ..harness.timing import wall_times
-from ..workloads.contenders import WrongResult, kept_for_backward
+from ..reporting.estimates import median, ratio
+from ..reporting.tables import NAMES, Row, by_contender, shown, table
+from ..reporting.targets import Target
+from ..workloads.contenders import expect_close
+from ..workloads.models import CONTENDERS, LARGE, TINY, Model, Step, sped_up
+from ..workloads.penalties import DEPTH, PENALTIES, WIDTH, penalty_step
 
-# For each model type: its configuration and its batch of tokens, on a GPU and on the CPU.
-_LARGE = {
-    "gpt2": ({"n_embd": 768, "n_layer": 12, "n_head": 12, "attn_pdrop": 0.0, "vocab_size": 50304}, (8, 1024)),
-    "llama": (
-        {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 8, "num_attention_heads": 16},
-        (8, 1024),
-    ),
-}
-_SMALL = {
-    "gpt2": ({"n_embd": 256, "n_layer": 4, "n_head": 4, "attn_pdrop": 0.0, "vocab_size": 1024}, (2, 128)),
-    "llama": (
-        {"hidden_size": 256, "intermediate_size": 688, "num_hidden_layers": 4, "num_attention_heads": 4}
-        | {"vocab_size": 1024},
-        (2, 128),
-    ),
-}
+_PEERS = ("eager", "compiled", "liger")
 
 
-def _build(name: str, settings: Settings) -> tuple[dict[str, nn.Module], Tensor]:
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    options, batch = (_LARGE if settings.on_gpu else _SMALL)[name]
-    config = AutoConfig.for_model(name, use_cache=False, bos_token_id=0, eos_token_id=0, **options)
-    with settings.device:
-        plain = AutoModelForCausalLM.from_config(config).to(torch.bfloat16 if settings.on_gpu else torch.float32)
-    patched = copy.deepcopy(plain)
-    nv.patch(patched)
-    return {"eager": plain, "ours": patched}, torch.randint(config.vocab_size, batch, device=settings.device)
-
-
-def _step(model: nn.Module, tokens: Tensor) -> None:
-    model(tokens, labels=tokens).loss.backward()
-    model.zero_grad()
-
-
-def _compare(models: dict[str, nn.Module], tokens: Tensor) -> None:
-    """By the logits, since with random weights the loss is near the logarithm of the vocabulary whatever runs."""
-    with torch.no_grad():
-        expected, found = (model.eval()(tokens[:1]).logits.float() for model in models.values())
-    error = (found - expected).norm() / expected.norm()
-    if not error < max(8 * torch.finfo(models["ours"].dtype).eps, 1e-4):
-        raise WrongResult(f"the patched model's logits are off by {error:.2g}")
-
-
-def _warm(name: str, settings: Settings) -> None:
-    models, tokens = _build(name, settings)
-    _compare(models, tokens)
-    _step(models["ours"].train(), tokens[:2])
-
-
-def _peak_mib(model: nn.Module, tokens: Tensor) -> float:
+def _memory(step: Step) -> Row:
+    """What the step adds to the parameters."""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    _step(model, tokens)
-    return (torch.cuda.max_memory_allocated() - before) / MIB
+    result = step.forward()
+    kept = torch.cuda.memory_allocated() - before
+    del result
+    step()
+    return {"kept": kept / MIB, "peak": (torch.cuda.max_memory_allocated() - before) / MIB}
 
 
-def _measure(name: str, settings: Settings) -> list[Row]:
-    models, tokens = _build(name, settings)
-    _compare(models, tokens)
-    steps = {key: partial(_step, model.train(), tokens) for key, model in models.items()}
-    rows = []
-    for key, time in wall_times(steps, settings.device, min(settings.rounds, 7)).items():
-        model = models[key]
-        with kept_for_backward(excluded=model.parameters()) as kept:
-            _step(model, tokens)
-        config = model.config
-        shape = (
-            f"{config.num_hidden_layers} layers of {config.hidden_size}, {tokens.shape[0]} × {tokens.shape[1]} tokens"
+def _timed(name: str, size: str, steps: dict[str, Step], settings: Settings) -> list[Row]:
+    expected = steps["eager"].forward().detach()
+    for contender, step in steps.items():
+        expect_close(step.forward().detach(), expected, f"the result under {NAMES[contender]}")
+    times = wall_times(steps, settings.device, settings.rounds)
+    return [
+        {"model": name, "size": size, "contender": key, "time": times[key]} | (_memory(step) if settings.on_gpu else {})
+        for key, step in steps.items()
+    ]
+
+
+def _steps(model: Model, contenders: list[str], settings: Settings) -> dict[str, Step]:
+    plain, inputs = model.build(torch.bfloat16 if settings.on_triton else torch.float32, settings.device)
+    return {contender: Step.of(sped_up(plain, contender), inputs) for contender in contenders}
+
+
+def _warm(model: Model, contenders: list[str], settings: Settings) -> None:
+    for step in _steps(model._replace(layers=2), contenders, settings).values():
+        step()
+
+
+def _measure(name: str, model: Model, contenders: list[str], settings: Settings) -> list[Row]:
+    return _timed(name, str(model), _steps(model, contenders, settings), settings)
+
+
+def _model_jobs(settings: Settings) -> list[Job]:
+    left_out = {"liger": not (settings.on_triton and has("liger_kernel")), "compiled": not settings.compiled}
+    contenders = [each for each in CONTENDERS if not left_out.get(each)]
+    models = list(LARGE.items())[: 1 if settings.quick else None] if has("transformers") else []
+    if not settings.on_gpu:  # a rehearsal
+        models = [(f"a tiny {model.kind}", TINY._replace(kind=model.kind, layers=1)) for _, model in models]
+    return [
+        Job(
+            name,
+            partial(_measure, name, model, contenders, settings),
+            partial(_warm, model, contenders, settings),
+            True,
         )
-        row = {"model": name, "shape": f"{shape}, {name_of(model.dtype)}", "contender": key, "ms": time / 1e3}
-        peak = _peak_mib(model, tokens) if settings.on_gpu else None
-        rows.append(row | {"kept_mib": sum(kept.values()) / MIB, "peak_mib": peak})
-    return rows
+        for name, model in models
+    ]
 
 
-def jobs(settings: Settings) -> list[Job]:
-    names = list(_SMALL)[: 1 if settings.quick else None] if importlib.util.find_spec("transformers") else []
-    return [Job(name, partial(_measure, name, settings), partial(_warm, name, settings), True) for name in names]
+def _penalty(name: str, settings: Settings) -> list[Row]:
+    points = 2**17 if settings.on_gpu else 8 if settings.is_tiny else 2**12
+    steps = {contender: penalty_step(name, contender, points, settings.device) for contender in ("eager", "ours")}
+    return _timed(name, f"{DEPTH} layers of {WIDTH}, {points:,} points", steps, settings)
+
+
+def _section(method: str, rows: list[Row]) -> Iterator[str]:
+    yield f"{method} Kept is what forward leaves allocated, and the peak is what the step adds to the parameters."
+    lines = [
+        [
+            *(*labels, NAMES[key], f"{median(row['time']).value / 1e3:,.1f}"),
+            ratio(row["time"], contenders["eager"]["time"]).with_range(".3f"),
+            *(shown(row.get(memory), ",.0f") for memory in ("kept", "peak")),
+        ]
+        for labels, contenders in by_contender(rows, "model", "size").items()
+        for key, row in contenders.items()
+    ]
+    yield table(["model", "size", "run by", "ms", "over eager", "kept, MiB", "peak, MiB"], lines, labels=3)
+
+
+def _time_over(rows: list[Row], ours: str, *peers: str) -> dict:
+    return {
+        f"{name}, {NAMES[peer]}": ratio(contenders[ours]["time"], contenders[peer]["time"])
+        for (name,), contenders in by_contender(rows, "model").items()
+        for peer in peers
+        if peer in contenders
+    }
+
+
+def _model_targets(rows: list[Row]) -> Iterator[Target]:
+    yield Target("A patched model's step: time over each peer's", 1, _time_over(rows, "ours", *_PEERS), at_most=True)
+    yield Target("With recompute=True: time over that without", 1.03, _time_over(rows, "recompute", "ours"), True)
+
+
+_MODELS = (
+    "Forward and backward with random weights, in bfloat16 on a GPU, without the head and the loss, which we leave as "
+    "they are. torch.compile compiles each layer, in its default mode."
+)
+_PENALTIES = (
+    "A step in float32 with `nv.nn`'s activation, and with torch's. The PINN solves Burgers' equation with tanh, and "
+    "the gradient penalty's critic has SiLU. torch.compile and Liger have no second derivatives."
+)
+MODEL_PART = Part("Whole models", "cuda", _model_jobs, partial(_section, _MODELS), _model_targets)
+PENALTY_PART = Part(
+    "Higher derivatives",
+    "cuda",
+    lambda settings: [Job(name, partial(_penalty, name, settings)) for name in PENALTIES],
+    partial(_section, _PENALTIES),
+    lambda rows: [Target("Higher derivatives: time over eager's", 1, _time_over(rows, "ours", "eager"), at_most=True)],
+)

@@ -1,36 +1,35 @@
 """Wall time from small tensors to large, with the host's cost in it: where we overtake eager PyTorch."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from functools import partial
 
 import torch
-from torch import Tensor
 
-from ..harness.jobs import Job, Row
+from ..harness.jobs import Job, Part
 from ..harness.settings import Settings, name_of
 from ..harness.timing import Call, wall_times
-from ..workloads.cases import CASES
-from ..workloads.contenders import Function, compiled
+from ..reporting.estimates import median
+from ..reporting.tables import NAMES, Row, grouped, shown, table
+from ..workloads import EVERY_CASE
+from ..workloads.contenders import compiled, train
 
-MODES = ("inference", "training")
-_SMALLEST = 12  # as a power of two
-
-
-def _train(function: Function, inputs: Sequence[Tensor], grad: Tensor) -> None:
-    torch.autograd.grad(function(*inputs), inputs, grad)
+_MODES = ("inference", "training")
+_WIDTH, _SMALLEST = 1024, 12  # the second as a power of two
 
 
 def _calls(name: str, settings: Settings) -> Iterator[tuple[Row, dict[tuple[str, str], Call]]]:
     """Largest first, since torch.compile tunes its kernels for the first size that it sees."""
-    case, dtype = CASES[name], torch.bfloat16 if settings.on_gpu else torch.float32
+    case = dataclasses.replace(EVERY_CASE[name], columns=_WIDTH)
+    dtype = torch.bfloat16 if settings.on_gpu else torch.float32
     functions = {"ours": case.ours, "eager": case.eager}
     if name in settings.compiled and not settings.quick:
         functions["compiled"] = compiled(case.eager, dynamic=True)
     for power in range((settings.size // dtype.itemsize).bit_length() - 1, _SMALLEST - 1, -2 if settings.quick else -1):
-        inputs = case.inputs((2**power,), dtype, settings.device)
-        grad, constants = torch.randn_like(inputs[0]), [each.detach() for each in inputs]
+        data = case.data(2**power * dtype.itemsize, dtype, settings.device)
+        constants = [each.detach() for each in data.inputs]
         calls = {(key, "inference"): partial(function, *constants) for key, function in functions.items()}
-        calls |= {(key, "training"): partial(_train, function, inputs, grad) for key, function in functions.items()}
+        calls |= {(key, "training"): partial(train, function, data) for key, function in functions.items()}
         yield {"case": name, "dtype": name_of(dtype), "elements": 2**power}, calls
 
 
@@ -43,9 +42,15 @@ def _measure(name: str, settings: Settings) -> list[Row]:
     rows = []
     for labels, calls in _calls(name, settings):
         times = wall_times(calls, settings.device, min(settings.rounds, 7))
-        for mode in MODES:
-            rows.append(labels | {"mode": mode} | {key: time for (key, own), time in times.items() if own == mode})
+        for mode in _MODES:
+            medians = {key: median(each).value for (key, own), each in times.items() if own == mode}
+            rows.append(labels | {"mode": mode} | medians)
     return rows
+
+
+def _jobs(settings: Settings) -> list[Job]:
+    names = settings.chosen(EVERY_CASE[name] for name in ("relu", "swiglu", "chain", "rms_norm"))
+    return [Job(name, partial(_measure, name, settings), partial(_warm, name, settings), True) for name in names]
 
 
 def overtakes_at(rows: Sequence[Row]) -> int | None:
@@ -58,6 +63,19 @@ def overtakes_at(rows: Sequence[Row]) -> int | None:
     return found
 
 
-def jobs(settings: Settings) -> list[Job]:
-    names = settings.chosen(CASES[name] for name in ("relu", "swiglu", "chain"))
-    return [Job(name, partial(_measure, name, settings), partial(_warm, name, settings), True) for name in names]
+def _section(rows: list[Row]) -> Iterator[str]:
+    yield (
+        "Wall time of a call among many in a row, host cost included, on the same tensors: small ones stay in the "
+        "cache. Training is forward and backward. Here torch.compile has dynamic shapes."
+    )
+    peers, lines = [key for key in NAMES if key in rows[0]], []
+    for labels, own in grouped(rows, "case", "dtype", "mode").items():
+        ends = [pick(own, key=lambda row: row["elements"]) for pick in (min, max)]
+        times = [" / ".join(shown(row.get(peer), ",.0f") for peer in peers) for row in ends]
+        size = overtakes_at(own)
+        lines.append([*labels, f"{size:,}" if size else "never", *times])
+    sizes = [f"µs at {row['elements']:,}: {' / '.join(NAMES[peer] for peer in peers)}" for row in ends]
+    yield table(["case", "dtype", "mode", "faster than eager from (elements)", *sizes], lines, labels=3)
+
+
+PART = Part("Sizes", "cuda", _jobs, _section)

@@ -2,20 +2,23 @@
 
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import torch
 
-from ..harness.jobs import Job, Row
-from ..harness.settings import ROOT, Settings, cores
+from ..harness.jobs import Job, Part
+from ..harness.settings import MIB, ROOT, Settings, cores
 from ..harness.timing import synchronize
-from ..workloads.cases import CASES, COLUMNS
+from ..reporting.estimates import median, ratio
+from ..reporting.tables import NAMES, Row, table
+from ..reporting.targets import Target
+from ..workloads.cases import CASES
 
 _IN_ORDER = ("bias_gelu_dropout", "chain")  # the second finds the compiler loaded
 _IMPORT = "import time, torch; t = time.perf_counter(); import torch_nvops; print(time.perf_counter() - t)"
@@ -43,8 +46,7 @@ def print_first_calls(contender: str, device: str) -> None:
     """The seconds until forward is done, and until backward is too, for each case."""
     where, seconds = torch.device(device), []
     for name in _IN_ORDER:
-        inputs = CASES[name].inputs((512, COLUMNS), torch.bfloat16, where)
-        grad = torch.randn_like(inputs[0])
+        inputs, (grad,) = CASES[name].data(8 * MIB, torch.bfloat16, where)
         # Autograd's first run starts its threads and imports SymPy, whoever wrote the operator.
         torch.autograd.grad(inputs[0] * 2, inputs[0], grad)
         synchronize(where)
@@ -59,24 +61,58 @@ def print_first_calls(contender: str, device: str) -> None:
 
 
 def _first_calls(settings: Settings) -> list[Row]:
-    contenders = ["ours", "compiled"] * (2 if cores() >= 16 else 1)
+    contenders = ["ours", "compiled"] * (4 if cores() >= 16 else 1)
     code = "from benchmarks.parts.startup import print_first_calls; print_first_calls({!r}, {!r})"
     runs = _in_fresh_processes([code.format(contender, str(settings.device)) for contender in contenders])
     return [
         {"case": name, "is_first": not i, "way": way}
-        | {contenders[j]: statistics.mean(run[i][way] for run in runs[j::2]) for j in range(2)}
+        | {contenders[j]: [run[i][way] for run in runs[j::2]] for j in range(2)}
         for i, name in enumerate(_IN_ORDER)
         for way in ("forward", "both")
     ]
 
 
-def _import(settings: Settings) -> list[Row]:
-    return [{"seconds": statistics.median(_in_fresh_processes([_IMPORT] * (1 if settings.quick else 3)))}]
+def _first_call_section(rows: list[Row]) -> Iterator[str]:
+    yield (
+        "Seconds in a fresh process with empty disk caches, after torch and the device have started. The first "
+        "function also pays for loading the compiler, and the second does not."
+    )
+    lines = [
+        [
+            f"{'first' if row['is_first'] else 'second'}: {row['case']}",
+            "forward" if row["way"] == "forward" else "forward and backward",
+            *(f"{median(row[key]):.2f}" for key in ("ours", "compiled")),
+        ]
+        for row in rows
+    ]
+    yield table(["function", "call", NAMES["ours"], NAMES["compiled"]], lines, labels=2)
 
 
-def first_call(settings: Settings) -> list[Job]:
-    return [Job("fresh processes", partial(_first_calls, settings))]
+def _first_call_targets(rows: list[Row]) -> Iterator[Target]:
+    figures = {row["way"]: ratio(row["ours"], row["compiled"]) for row in rows if row["is_first"]}
+    yield Target("First call in a fresh process: time over torch.compile's", 1 / 3, figures, at_most=True)
 
 
-def import_time(settings: Settings) -> list[Job]:
-    return [Job("fresh processes", partial(_import, settings))]
+def _import_jobs(settings: Settings) -> list[Job]:
+    return [
+        Job("fresh processes", lambda: [{"seconds": _in_fresh_processes([_IMPORT] * (1 if settings.quick else 5))}])
+    ]
+
+
+def _import_section(rows: list[Row]) -> Iterator[str]:
+    yield f"`import torch_nvops` adds {median(rows[0]['seconds']):.2f} s to `import torch`."
+
+
+def _import_targets(rows: list[Row]) -> Iterator[Target]:
+    figures = {"after torch": median(rows[0]["seconds"])} if rows else {}
+    yield Target("import torch_nvops: seconds", 0.3, figures, at_most=True)
+
+
+FIRST_CALL = Part(
+    "First call",
+    "cuda",
+    lambda settings: [] if settings.quick else [Job("fresh processes", partial(_first_calls, settings))],
+    _first_call_section,
+    _first_call_targets,
+)
+IMPORT = Part("Import", "any", _import_jobs, _import_section, _import_targets)

@@ -1,81 +1,180 @@
-"""Device time on large tensors, forward and backward: the parts "operators" and "fused"."""
+"""Device time forward and backward, beside the peers and a plain copy: the parts "operators", "fused" and "rows"."""
 
-import math
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
-from torch import Tensor
 
-from ..harness.jobs import Job, Row, failure
-from ..harness.settings import Settings, name_of
+from ..harness.jobs import Job, Part, failure
+from ..harness.settings import MIB, Settings, has, name_of
 from ..harness.timing import phase_times
-from ..workloads.cases import CASES, FILLS, FUSED, MAXOUTS, OPERATORS, Case, matrix, normal
-from ..workloads.contenders import check, has_liger, implementation, kept_for_backward, phases
+from ..reporting.estimates import Estimate, median, ratio
+from ..reporting.tables import NAMES, Row, by_contender, grouped, shown, table
+from ..reporting.targets import Target
+from ..workloads import EVERY_CASE
+from ..workloads.cases import FILLS, FUSED, MAXOUTS, OPERATORS, SUMS, Case, Data
+from ..workloads.contenders import check, implementation, kept_for_backward, phases
+from ..workloads.rows import ROWS
+
+WAYS = ("forward", "backward")
+Contenders = dict[str, Row]
+_METHOD = """\
+Each figure is the median of {rounds} rounds, in which the contenders and a plain copy take turns. Results and gradients
+are first checked against the eager formula in float32. Forward runs as in training. A result holds {mib:g} MiB, unless
+the case names a smaller shape. On a GPU, times are between CUDA events, with no data in the cache; a round counts only
+if the host had queued all of it before the device began, so no launch cost is in them.
+
+- **×** is the peer's time over ours: above 1, we are faster.
+- **Of copy** is the bytes that the operation must move, over our time, as a share of the copy's bandwidth. Each input
+  and each output counts once, and a parameter not at all.
+- **Kept** is the bytes that autograd saves, inputs included, for each element of the result.
+- torch.compile runs in its default mode with static shapes. What Liger overwrites is restored outside the timing.
+
+Cells give forward / backward, and ratios also / both together. `benchmarks/workloads/` defines every case."""
 
 
-def _data(case: Case, dtype: torch.dtype, settings: Settings) -> tuple[list[Tensor], Tensor]:
-    """The inputs, and the incoming gradient."""
-    shape = matrix(settings.size, dtype)
-    inputs = case.inputs(shape, dtype, settings.device)
-    shape = inputs[0].shape if inputs[0].numel() == math.prod(shape) else shape
-    return inputs, normal(shape, dtype, settings.device)
+def data_sets(case: Case, size: int, dtype: torch.dtype, settings: Settings) -> list[Data]:
+    """Small ones are timed several in a row, since a GPU's clock is too coarse for one."""
+    first = case.data(size, dtype, settings.device)
+    more = 7 if settings.on_gpu and first.elements * dtype.itemsize < 32 * MIB else 0
+    return [first, *(case.data(size, dtype, settings.device) for _ in range(more))]
 
 
-def warm(name: str, dtype: torch.dtype, contenders: Sequence[str], settings: Settings) -> None:
-    inputs, grad = _data(CASES[name], dtype, settings)
+def _warm(name: str, dtype: torch.dtype, contenders: Sequence[str], settings: Settings) -> None:
+    data = EVERY_CASE[name].data(settings.size, dtype, settings.device)
     for contender in contenders:
         if contender != "eager":
-            for call in phases(implementation(CASES[name], contender), inputs, grad).values():
+            for call in phases(implementation(EVERY_CASE[name], contender), [data]).values():
                 call()
 
 
-def measure(name: str, dtype: torch.dtype, contenders: Sequence[str], settings: Settings) -> list[Row]:
+def _measure(name: str, dtype: torch.dtype, contenders: Sequence[str], settings: Settings) -> list[Row]:
     """A row for each contender. One that fails is not timed, and does not stop the others."""
-    case, rows, ready = CASES[name], [], {}
-    inputs, grad = _data(case, dtype, settings)
+    case, rows, ready = EVERY_CASE[name], [], {}
+    sets = data_sets(case, settings.size, dtype, settings)
+    elements = sets[0].elements
     for contender in contenders:
         rows.append(row := {"case": name, "dtype": name_of(dtype), "contender": contender})
         try:
             function = implementation(case, contender)
             if contender != "eager":
-                check(case, function, inputs, grad)
+                check(case, function, sets[0])
             with kept_for_backward() as kept:
-                function(*inputs)
-            row["kept"] = sum(kept.values()) / grad.numel()
-            ready[contender] = phases(function, inputs, grad, overwrites=contender == "liger")
+                function(*sets[0].inputs)
+            row["kept"] = sum(kept.values()) / elements
+            ready[contender] = phases(function, sets, overwrites=contender == "liger")
         except Exception as error:
             traceback.print_exc()
             row["error"] = f"{name}, {name_of(dtype)}, {contender}: {failure(error)}"
 
-    times = phase_times(ready, settings.size, settings.device, settings.rounds)
-    bandwidth = 2 * settings.size / times["copy", "forward"].median  # bytes per µs
+    source = torch.randn(settings.size // 4, device=settings.device)
+    copy = {"copy": {"forward": partial(torch.empty_like(source).copy_, source)}}
+    times = phase_times(ready | copy, settings.device, settings.rounds)
     for row in rows:
         if row["contender"] in ready:
-            own = {way: times[row["contender"], way] for way in case.ways}
-            for way, timing in own.items():
-                row[way] = timing.median
-                row[f"{way}_share"] = case.bytes_per_element(way, dtype) * grad.numel() / timing.median / bandwidth
-            row |= {"spread": max(timing.spread for timing in own.values()), "copy_gbps": bandwidth / 1e3}
+            row |= {way: [time / len(sets) for time in times[row["contender"], way]] for way in case.ways}
+            row["bytes"] = {way: case.bytes_per_element(way, dtype) * elements for way in case.ways}
+            row |= {"copy": times["copy", "forward"], "copy_bytes": 2 * settings.size}
     return rows
 
 
-def _job(name: str, dtype: torch.dtype, settings: Settings) -> Job:
-    contenders = ["ours", "eager"]
-    if name in settings.compiled and dtype in settings.dtypes:
-        contenders.append("compiled")
-    if CASES[name].liger and settings.on_triton and has_liger():
-        contenders.append("liger")
-    arguments = name, dtype, contenders, settings
-    label = f"{name} {name_of(dtype)}"
-    return Job(label, partial(measure, *arguments), partial(warm, *arguments), "compiled" in contenders)
+def _jobs(cases: Sequence[Case], settings: Settings) -> list[Job]:
+    jobs, with_float16 = [], OPERATORS[0] in cases and settings.on_gpu and not settings.quick
+    for dtype in (*settings.dtypes, *[torch.float16] * with_float16):
+        for name in settings.chosen(cases):
+            contenders = ["ours", "eager"]
+            if name in settings.compiled and dtype in settings.dtypes:
+                contenders.append("compiled")
+            if EVERY_CASE[name].liger and settings.on_triton and has("liger_kernel"):
+                contenders.append("liger")
+            calls = (partial(each, name, dtype, contenders, settings) for each in (_measure, _warm))
+            jobs.append(Job(f"{name} {name_of(dtype)}", *calls, "compiled" in contenders))
+    return jobs
 
 
-def operators(settings: Settings) -> list[Job]:
-    dtypes = (*settings.dtypes, torch.float16) if settings.on_gpu and not settings.quick else settings.dtypes
-    return [_job(name, dtype, settings) for dtype in dtypes for name in settings.chosen((*OPERATORS, *MAXOUTS, *FILLS))]
+def times_of(row: Row, way: str) -> list[float]:
+    """`way` may also be "both"."""
+    return [*map(sum, zip(*map(row.get, row["bytes"]), strict=True))] if way == "both" else row.get(way, [])
 
 
-def fused(settings: Settings) -> list[Job]:
-    return [_job(name, dtype, settings) for dtype in settings.dtypes for name in settings.chosen(FUSED)]
+def share_of_copy(row: Row, way: str) -> Estimate | None:
+    if way not in row:
+        return None
+    return ratio([time * row["bytes"][way] / row["copy_bytes"] for time in row["copy"]], row[way])
+
+
+def _speedup(peer: str, contenders: Contenders, way: str) -> Estimate | None:
+    theirs = times_of(contenders[peer], way) if peer in contenders else None
+    return ratio(theirs, times_of(contenders["ours"], way)) if theirs else None
+
+
+def _section(rows: list[Row]) -> Iterator[str]:
+    yield _METHOD.format(rounds=len(rows[0]["copy"]), mib=rows[0]["copy_bytes"] / 2 / MIB)
+    bandwidth = median(row["copy_bytes"] / time / 1e3 for row in rows for time in row["copy"])
+    yield f"The copy moves {bandwidth.with_range(',.0f')} GB/s."
+    for (dtype,), own in grouped(rows, "dtype").items():
+        peers, lines = [peer for (peer,) in grouped(own, "contender") if peer != "ours"], []
+        for (name,), contenders in by_contender(own, "case").items():
+            ours = contenders["ours"]
+            cells = [[shown(median(ours[way]) if way in ours else None, ",.1f") for way in WAYS]]
+            cells += [[shown(share_of_copy(ours, way), ".0%") for way in WAYS]]
+            cells += [[shown(_speedup(peer, contenders, way), ".2f") for way in (*WAYS, "both")] for peer in peers]
+            cells += [[shown(contenders.get(key, {}).get("kept"), ".2f") for key in ("ours", *peers)]]
+            lines.append([name, *(" / ".join(each) if set(each) != {"–"} else "" for each in cells)])
+        kept = "kept: " + " / ".join(NAMES[key] for key in ("ours", *peers))
+        yield table([dtype, "µs", "of copy", *(f"× {NAMES[peer]}" for peer in peers), kept], lines)
+
+
+def _figures(
+    rows: list[Row], cases: Sequence[Case], ways: Sequence[str], figure: Callable[[Contenders, str], Estimate | None]
+) -> dict[str, Estimate | None]:
+    names = {case.name for case in cases}
+    return {
+        f"{name}, {dtype}" + ("" if way == "both" else f", {way}"): figure(contenders, way)
+        for (name, dtype), contenders in by_contender(rows, "case", "dtype").items()
+        for way in ways
+        if name in names
+    }
+
+
+def _near_copy(rows: list[Row], what: str, cases: Sequence[Case], bound: float) -> Target:
+    figures = _figures(rows, cases, WAYS, lambda contenders, way: share_of_copy(contenders["ours"], way))
+    return Target(f"{what}, each way: share of the copy bandwidth", bound, figures)
+
+
+def _faster(
+    rows: list[Row], what: str, cases: Sequence[Case], peer: str, bound: float, ways: Sequence[str] = ("both",)
+) -> Target:
+    how = {WAYS: "each way", ("both",): "both ways together"}.get(ways, ways[0])
+    return Target(
+        f"{what}, {how}: speed over {NAMES[peer]}", bound, _figures(rows, cases, ways, partial(_speedup, peer))
+    )
+
+
+def _operator_targets(rows: list[Row]) -> Iterator[Target]:
+    for what, cases in (("Activations and unary operations", OPERATORS), ("Maxout and fills", (*MAXOUTS, *FILLS))):
+        yield _near_copy(rows, what, cases, 0.9)
+        yield _faster(rows, what, cases, "eager", 0.97, WAYS)
+    yield _faster(rows, "ReLU", [EVERY_CASE["relu"]], "eager", 1.15)
+    yield _faster(rows, "Maxout", MAXOUTS, "eager", 2)
+    yield _faster(rows, "fill_normal", [EVERY_CASE["fill_normal"]], "eager", 1, ("forward",))
+
+
+def _fused_targets(rows: list[Row]) -> Iterator[Target]:
+    yield _faster(rows, "Fused expressions", FUSED, "compiled", 1)
+    yield _faster(rows, "Gradients that are hard to sum", SUMS, "compiled", 1)
+    yield _faster(rows, "SwiGLU and GeGLU", FUSED, "liger", 1)
+    for way in ("forward", "both"):
+        yield _faster(rows, "Five-step chain", [EVERY_CASE["chain"]], "eager", 4, (way,))
+
+
+def _row_targets(rows: list[Row]) -> Iterator[Target]:
+    yield _near_copy(rows, "Rows", ROWS, 0.85)
+    yield _faster(rows, "Rows", ROWS, "compiled", 1)
+    yield _faster(rows, "RMSNorm and RoPE", ROWS, "liger", 1)
+
+
+OPERATOR_PART = Part("Operators", "cuda", partial(_jobs, (*OPERATORS, *MAXOUTS, *FILLS)), _section, _operator_targets)
+FUSED_PART = Part("Fused expressions", "cuda", partial(_jobs, (*FUSED, *SUMS)), _section, _fused_targets)
+ROW_PART = Part("Norms, softmax and RoPE", "cuda", partial(_jobs, ROWS), _section, _row_targets)

@@ -1,1 +1,1 @@
-"""The results of a run as verdicts, tables and plots."""
+"""What the parts report with: figures and their noise, targets, and tables."""

@@ -1,32 +1,42 @@
-"""The project's performance targets, judged on the rows of a run."""
+"""A performance target, and its verdict."""
 
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from ..parts import host
-from ..workloads.cases import CASES, FILLS, FUSED, MAXOUTS, OPERATORS, Case
-from .figures import WAYS, Contenders, by_case, speedup
-
-Figures = dict[str, float]  # by what each was measured on
+from .estimates import Estimate
 
 
 class Target(NamedTuple):
     claim: str
     bound: float
-    figures: Figures
+    figures: Mapping[str, Estimate | None]  # by what each was measured on
     at_most: bool = False
+    is_complete: bool = True  # no job of its part failed
+
+    def _holds(self, figure: float) -> bool:
+        return figure <= self.bound if self.at_most else figure >= self.bound
+
+    def _verdict(self, figure: Estimate) -> str:
+        return ("missed", "unclear", "met")[self._holds(figure.low) + self._holds(figure.high)]
 
     @property
-    def misses(self) -> list[str]:
+    def measured(self) -> dict[str, Estimate]:
         """Worst first."""
-        sign = -1 if self.at_most else 1
-        missed = [label for label, figure in self.figures.items() if not sign * figure >= sign * self.bound]
-        return sorted(missed, key=lambda label: sign * self.figures[label])
+        pairs = [(label, figure) for label, figure in self.figures.items() if figure]
+        return dict(sorted(pairs, key=lambda pair: pair[1].value, reverse=self.at_most))
+
+    def judged(self, verdict: str) -> dict[str, Estimate]:
+        return {label: figure for label, figure in self.measured.items() if self._verdict(figure) == verdict}
 
     @property
     def verdict(self) -> str:
-        return "unmeasured" if not self.figures else "missed" if self.misses else "met"
+        """A figure whose range has the bound inside it is unclear."""
+        if not self.measured:
+            return "unmeasured"
+        if self.judged("missed"):
+            return "missed"
+        return "met" if self.is_complete and not self.judged("unclear") else "unclear"
 
     @property
     def goal(self) -> str:
@@ -34,71 +44,12 @@ class Target(NamedTuple):
 
     @property
     def evidence(self) -> str:
-        if not self.figures:
+        if not (figures := self.measured):
             return ""
-        worst = (max if self.at_most else min)(self.figures, key=self.figures.__getitem__)
-        figure, count = f"{self.figures[worst]:.3f} ({worst})", len(self.figures)
-        if count == 1:
-            return figure
-        median = statistics.median(self.figures.values())
-        return f"worst {figure}, median {median:.3f}; {count - len(self.misses)} of {count} hold"
-
-
-def _on_gpu(parts: dict) -> Iterator[Target]:
-    cases = by_case([*parts.get("operators", ()), *parts.get("fused", ())])
-
-    def over(chosen: Sequence[Case], ways: Sequence[str], figure: Callable[[Contenders, str], float | None]) -> Figures:
-        names = {case.name for case in chosen}
-        every = {
-            f"{name}, {dtype}" + ("" if way == "both" else f", {way}"): figure(contenders, way)
-            for (name, dtype), contenders in cases.items()
-            for way in ways
-            if name in names
-        }
-        return {label: value for label, value in every.items() if value is not None}
-
-    def against(peer: str, chosen: Sequence[Case], ways: Sequence[str] = ("both",)) -> Figures:
-        return over(chosen, ways, lambda contenders, way: speedup(contenders, peer, way))
-
-    for kind, chosen in (("Activations and unary operations", OPERATORS), ("Maxout and fills", (*MAXOUTS, *FILLS))):
-        shares = over(chosen, WAYS, lambda contenders, way: contenders["ours"].get(f"{way}_share"))
-        yield Target(f"{kind}, each way: share of the copy bandwidth", 0.9, shares)
-        yield Target(f"{kind}, each way: speed over eager", 0.97, against("eager", chosen, WAYS))
-    yield Target("Fused expressions, both ways together: speed over torch.compile", 1, against("compiled", FUSED))
-    yield Target("SwiGLU and GeGLU, both ways together: speed over Liger", 1, against("liger", FUSED))
-    yield Target("Five-step chain, forward: speed over eager", 4, against("eager", [CASES["chain"]], ["forward"]))
-    yield Target("Five-step chain, both ways together: speed over eager", 4, against("eager", [CASES["chain"]]))
-    yield Target("ReLU, both ways together: speed over eager", 1.15, against("eager", [CASES["relu"]]))
-    yield Target("Maxout, both ways together: speed over eager", 2, against("eager", MAXOUTS))
-    yield Target("fill_normal: speed over torch.randn", 1, against("eager", [CASES["fill_normal"]]))
-    first = {row["way"]: row["ours"] / row["compiled"] for row in parts.get("first-call", ()) if row["is_first"]}
-    yield Target("First call in a fresh process: time over torch.compile's", 1 / 3, first, at_most=True)
-
-
-def _on_host(parts: dict) -> Iterator[Target]:
-    routes = {row["route"]: row for row in parts.get("host", ())}
-    for ours, peer, bound in (
-        (host.DIRECT, host.FUNCTION, 0.75),
-        (host.FUSED, host.FUNCTION, 1.5),
-        (host.REGISTERED, host.CUSTOM_OP, 0.5),
-    ):
-        ratios = {key.replace("_", " "): routes[ours][key] / routes[peer][key] for key in ("no_grad", "grad") if routes}
-        yield Target(f"{ours}: host time over {peer.split()[0]}'s", bound, ratios, at_most=True)
-    seconds = {"after torch": parts["import"][0]["seconds"]} if parts.get("import") else {}
-    yield Target("import torch_nvops: seconds", 0.3, seconds, at_most=True)
-
-
-def _on_cpu(parts: dict) -> Iterator[Target]:
-    times = {row["case"]: row["ours"] / row["eager"] for row in parts.get("cpu", ())}
-    chain = {"float32": 1 / times["chain"]} if "chain" in times else {}
-    yield Target("CPU, five-step chain: speed over eager", 2, chain)
-    singles = [times[case.name] for case in OPERATORS if case.name in times]
-    mean = {f"geometric mean of {len(singles)}": statistics.geometric_mean(singles)} if singles else {}
-    yield Target("CPU, single operators: time over eager's", 1.25, mean, at_most=True)
-    fills = {case.name: times[case.name] for case in FILLS if case.random and case.name in times}
-    yield Target("CPU, random fills: time over eager's", 3, fills, at_most=True)
-
-
-def judge(results: dict) -> list[Target]:
-    parts = results["parts"]
-    return [*_on_gpu(parts if results["run"]["gpu"] else {}), *_on_host(parts), *_on_cpu(parts)]
+        label, worst = next(iter(figures.items()))
+        text = f"{worst.with_range('.3f')} ({label})"
+        if len(figures) > 1:
+            counts = [f"{len(self.judged(each))} {each}" for each in ("met", "unclear", "missed") if self.judged(each)]
+            middle = statistics.median(figure.value for figure in figures.values())
+            text = f"worst {text}, median {middle:.3f}; {', '.join(counts)}"
+        return text if self.is_complete else f"{text}; some jobs gave no result"

@@ -1,8 +1,11 @@
 """What is measured: each operation as we spell it, as PyTorch does, and the bytes that it must move."""
 
+import math
+import pkgutil
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,18 +16,17 @@ import torch_nvops as nv
 Shape = tuple[int, ...]
 COLUMNS = 8192
 DROPPED = 0.1
-_IMAGE = (256, 32, 32)
 
 
 def normal(shape: Shape, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.randn(shape, device=device).to(dtype)  # drawn in bfloat16 on the CPU, about 1 in 200 would be 0
 
 
-def _same(shape: Shape) -> list[Shape]:
+def same(shape: Shape) -> list[Shape]:
     return [shape]
 
 
-def _pair(shape: Shape) -> list[Shape]:
+def pair(shape: Shape) -> list[Shape]:
     return [shape, shape]
 
 
@@ -32,7 +34,7 @@ def _doubled(shape: Shape) -> list[Shape]:
     return [(*shape[:-1], 2 * shape[-1])]
 
 
-def _with_bias(shape: Shape) -> list[Shape]:
+def with_bias(shape: Shape) -> list[Shape]:
     return [shape, shape[-1:]]
 
 
@@ -40,8 +42,18 @@ def _pair_with_bias(shape: Shape) -> list[Shape]:
     return [shape, shape[-1:], shape]
 
 
-def _images_with_bias(shape: Shape) -> list[Shape]:
-    return [(shape[0] * shape[1] // torch.Size(_IMAGE).numel(), *_IMAGE), _IMAGE[:1]]
+def batch_of(item: Shape, shape: Shape) -> Shape:
+    """The same elements, as so many of `item`."""
+    return math.prod(shape) // math.prod(item), *item
+
+
+class Data(NamedTuple):
+    inputs: list[Tensor]
+    grads: list[Tensor]  # the incoming ones, for each result
+
+    @property
+    def elements(self) -> int:
+        return self.grads[0].numel()
 
 
 @dataclass(frozen=True)
@@ -52,11 +64,15 @@ class Case:
     # The result-sized tensors that must be read or written, forward and backward. With no backward, 0.
     tensors: tuple[int, int] = (2, 3)
     extra_bytes: float = 0  # for each element, each way: a bit mask, maxout's index, a bool result
-    shapes: Callable[[Shape], list[Shape]] = _same  # of the inputs, from that of the result
+    shapes: Callable[[Shape], list[Shape]] = same  # of the inputs, from that of the result
     into_domain: Callable[[Tensor], Tensor] = lambda x: x
-    liger: str | None = None  # its autograd.Function, as "module:name"
+    liger: Callable[..., Tensor] | None = None
     drops: bool = False  # `eager` takes `dropout=`
     random: bool = False
+    columns: int = COLUMNS
+    most_rows: float = math.inf
+    results: int = 1  # all of one shape
+    tables: int = 0  # the last inputs, which are constant and have equal halves, as RoPE's do
 
     @property
     def ways(self) -> tuple[str, ...]:
@@ -65,14 +81,23 @@ class Case:
     def bytes_per_element(self, way: str, dtype: torch.dtype) -> float:
         return self.tensors[self.ways.index(way)] * dtype.itemsize + self.extra_bytes
 
-    def inputs(self, shape: Shape, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
-        tensors = [self.into_domain(normal(each, dtype, device)) for each in self.shapes(shape)]
-        return [tensor.requires_grad_("backward" in self.ways) for tensor in tensors]
+    def data(self, size: int, dtype: torch.dtype, device: torch.device, blank: bool = False) -> Data:
+        """For a result of `size` bytes. `blank` data is never written, so it takes no memory or time."""
+        make = partial(torch.empty if blank else normal, dtype=dtype, device=device)
+        shape = min(size // dtype.itemsize // self.columns, self.most_rows), self.columns
+        shapes = self.shapes(shape)
+        variables = len(shapes) - self.tables
+        inputs = [make(each) if blank else self.into_domain(make(each)) for each in shapes[:variables]]
+        inputs = [each.requires_grad_("backward" in self.ways) for each in inputs]
+        inputs += [make((*each[:-1], each[-1] // 2)).tile(2) for each in shapes[variables:]]
+        shape = shapes[0] if math.prod(shapes[0]) == math.prod(shape) else shape
+        return Data(inputs, [make(shape) for _ in range(self.results)])
 
 
-def matrix(size: int, dtype: torch.dtype) -> Shape:
-    """The shape of a result of `size` bytes."""
-    return size // dtype.itemsize // COLUMNS, COLUMNS
+def in_liger(function: str, *options: object) -> Callable[..., Tensor]:
+    """One of its autograd.Functions, as "module:name". Liger is imported at the first call."""
+    resolved = cache(lambda: pkgutil.resolve_name(f"liger_kernel.ops.{function}"))
+    return lambda *inputs: resolved().apply(*inputs, *options)
 
 
 def _operator(name: str, eager: Callable[..., Tensor] | None = None, parameters: tuple = (), **rest) -> Case:
@@ -80,7 +105,7 @@ def _operator(name: str, eager: Callable[..., Tensor] | None = None, parameters:
     return Case(name, lambda x: function(x, *parameters), eager or getattr(torch, name), **rest)
 
 
-def _fused(name: str, function: Callable[..., Tensor], tensors: tuple[int, int], **rest) -> Case:
+def fused(name: str, function: Callable[..., Tensor], tensors: tuple[int, int], **rest) -> Case:
     return Case(name, nv.fuse(function), function, tensors, **rest)
 
 
@@ -159,58 +184,74 @@ def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 
+def _channel_bias(name: str, image: Shape) -> Case:
+    return Case(
+        name,
+        lambda x, bias: nv.bias_activation(x, bias, "silu", dim=1),
+        lambda x, bias: F.silu(x + bias[:, None, None]),
+        shapes=lambda shape: [batch_of(image, shape), image[:1]],
+        columns=math.prod(image),
+    )
+
+
+_BIAS_GELU = Case(
+    "bias_gelu",
+    lambda x, bias: nv.bias_activation(x, bias, "gelu_erf"),
+    lambda x, bias: F.gelu(x + bias),
+    shapes=with_bias,
+)
 FUSED = (
-    Case("swiglu", nv.swiglu, _swiglu, (3, 5), shapes=_pair, liger="swiglu:LigerSiLUMulFunction"),
+    Case("swiglu", nv.swiglu, _swiglu, (3, 5), shapes=pair, liger=in_liger("swiglu:LigerSiLUMulFunction")),
     Case(
         "swiglu_halves",
         lambda x: nv.nn.SwiGLU()(x),
         lambda x: _swiglu(*x.chunk(2, -1)),
         (3, 5),
         shapes=_doubled,
-        liger="swiglu:LigerFusedGateUpSiLUMulFunction",
+        liger=in_liger("swiglu:LigerFusedGateUpSiLUMulFunction"),
     ),
     Case(
         "geglu",
         lambda gate, up: nv.geglu(gate, up, "tanh"),  # the form that Liger has
         lambda gate, up: F.gelu(gate, approximate="tanh") * up,
         (3, 5),
-        shapes=_pair,
-        liger="geglu:LigerGELUMulFunction",
+        shapes=pair,
+        liger=in_liger("geglu:LigerGELUMulFunction"),
     ),
-    Case(
-        "bias_gelu",
-        lambda x, bias: nv.bias_activation(x, bias, "gelu_erf"),
-        lambda x, bias: F.gelu(x + bias),
-        shapes=_with_bias,
-    ),
-    Case(
-        "channel_bias_silu",
-        lambda x, bias: nv.bias_activation(x, bias, "silu", dim=1),
-        lambda x, bias: F.silu(x + bias[:, None, None]),
-        shapes=_images_with_bias,
-    ),
-    _fused(
+    _BIAS_GELU,
+    _channel_bias("channel_bias_silu", (256, 32, 32)),
+    fused(
         "bias_gelu_dropout",
         lambda x, bias, dropout=_dropout: dropout(F.gelu(x + bias)),
         (2, 3),
-        shapes=_with_bias,
+        shapes=with_bias,
         drops=True,
     ),
-    _fused(
+    fused(
         "bias_geglu_dropout",
         lambda x, bias, up, dropout=_dropout: dropout(F.gelu(x + bias, approximate="tanh") * up),
         (3, 5),
         shapes=_pair_with_bias,
         drops=True,
     ),
-    _fused(
+    fused(
         "dropout_residual",
         lambda x, residual, dropout=_dropout: dropout(x) + residual,
         (3, 2),  # the residual's gradient is the incoming one
-        shapes=_pair,
+        shapes=pair,
         drops=True,
     ),
-    _fused("chain", lambda x: torch.tanh(F.silu(x * 1.5 + 0.25)) * 0.5, (2, 3)),
+    fused("chain", lambda x: torch.tanh(F.silu(x * 1.5 + 0.25)) * 0.5, (2, 3)),
 )
 
-CASES = {case.name: case for case in (*OPERATORS, *MAXOUTS, *FILLS, *FUSED)}
+# Gradients whose sums are hard to spread over a GPU.
+SUMS = (
+    *(
+        replace(_BIAS_GELU, name=f"bias_gelu_{rows}x{columns}", columns=columns, most_rows=rows)
+        for rows, columns in ((512, 768), (2048, 1024), (2**22, 8))
+    ),
+    fused("learned_slope", F.prelu, (2, 3), shapes=lambda shape: [shape, (1,)], most_rows=2**26 // COLUMNS),
+    replace(_channel_bias("channel_bias_silu_256x512x7x7", (512, 7, 7)), most_rows=256),
+)
+
+CASES = {case.name: case for case in (*OPERATORS, *MAXOUTS, *FILLS, *FUSED, *SUMS)}

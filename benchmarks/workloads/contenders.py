@@ -1,18 +1,16 @@
 """The implementations of a case, checked against a reference and ready to be timed."""
 
-import importlib.util
-import pkgutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 
 import torch
 from torch import Tensor
 
 from ..harness.timing import Phases
-from .cases import DROPPED, Case
+from .cases import DROPPED, Case, Data
 
-Function = Callable[..., Tensor]
-NAMES = {"ours": "nvops", "eager": "eager", "compiled": "torch.compile", "liger": "Liger"}
+Function = Callable[..., Tensor | tuple[Tensor, ...]]
 
 
 class WrongResult(Exception):
@@ -25,40 +23,42 @@ def compiled(function: Function, dynamic: bool = False) -> Function:
     return torch.compile(lambda *inputs: function(*inputs), fullgraph=True, dynamic=dynamic)
 
 
-def has_liger() -> bool:
-    return importlib.util.find_spec("liger_kernel") is not None
-
-
 def implementation(case: Case, contender: str) -> Function:
-    if contender == "compiled":
-        return compiled(case.eager)
-    if contender == "liger":
-        return pkgutil.resolve_name(f"liger_kernel.ops.{case.liger}").apply
-    return getattr(case, contender)
+    return compiled(case.eager) if contender == "compiled" else getattr(case, contender)
 
 
 @contextmanager
-def kept_for_backward(excluded: Iterable[Tensor] = ()) -> Iterator[dict[int, int]]:
+def kept_for_backward() -> Iterator[dict[int, int]]:
     """Collects the bytes of each storage that autograd saves, by its address."""
-    sizes, skipped = {}, {tensor.untyped_storage().data_ptr() for tensor in excluded}
+    sizes = {}
 
     def pack(tensor: Tensor) -> Tensor:
         storage = tensor.untyped_storage()
-        if storage.data_ptr() not in skipped:
-            sizes[storage.data_ptr()] = storage.nbytes()
+        sizes[storage.data_ptr()] = storage.nbytes()
         return tensor.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
         yield sizes
 
 
-def _copies(inputs: Sequence[Tensor], dtype: torch.dtype | None = None) -> list[Tensor]:
-    return [each.detach().to(dtype, copy=True).requires_grad_(each.requires_grad) for each in inputs]
+def _copy(data: Data, dtype: torch.dtype | None = None) -> Data:
+    return Data(*([x.detach().to(dtype, copy=True).requires_grad_(x.requires_grad) for x in own] for own in data))
 
 
-def _with_gradients(result: Tensor, inputs: Sequence[Tensor], grad: Tensor) -> list[Tensor]:
-    gradients = torch.autograd.grad(result, inputs, grad.view_as(result)) if inputs[0].requires_grad else ()
-    return [result.detach(), *gradients]
+def _gradients(results: Tensor | Sequence[Tensor], data: Data) -> Sequence[Tensor]:
+    wanted = [each for each in data.inputs if each.requires_grad]
+    return torch.autograd.grad(results, wanted, data.grads) if wanted else ()
+
+
+def train(function: Function, data: Data) -> None:
+    """Forward, then backward."""
+    _gradients(function(*data.inputs), data)
+
+
+def _results_and_gradients(function: Function, data: Data, **named: object) -> dict[str, Tensor]:
+    results = function(*data.inputs, **named)
+    found = {"result": [results] if torch.is_tensor(results) else results, "gradient": _gradients(results, data)}
+    return {f"{kind} {i}": each.detach() for kind, own in found.items() for i, each in enumerate(own)}
 
 
 def _expect(holds: bool | Tensor, complaint: str) -> None:
@@ -66,18 +66,22 @@ def _expect(holds: bool | Tensor, complaint: str) -> None:
         raise WrongResult(complaint)
 
 
-def check(case: Case, function: Function, inputs: Sequence[Tensor], grad: Tensor) -> None:
-    """Compares the result and the gradients with the eager formula in float32, on the very inputs that are timed."""
-    own, wide, named = _copies(inputs), _copies(inputs, torch.float32), {}
-    found = _with_gradients(function(*own), own, grad)
+def expect_close(found: Tensor, expected: Tensor, what: str) -> None:
+    """Of a whole network, whose errors add up from layer to layer."""
+    error = (found.float() - expected.float()).norm() / expected.float().norm()
+    _expect(error < max(8 * torch.finfo(found.dtype).eps, 1e-4), f"{what} is off by {error:.2g} of its size")
+
+
+def check(case: Case, function: Function, data: Data) -> None:
+    """Compares the results and the gradients with the eager formula in float32, on the very inputs that are timed."""
+    found, named = _results_and_gradients(function, _copy(data)), {}
     if case.drops:  # the first gradient shows which mask was drawn
-        keep = found[1] != 0
+        keep = found["gradient 0"] != 0
         _expect(abs(keep.float().mean() - (1 - DROPPED)) < 0.01, "the wrong share is dropped")
         named["dropout"] = lambda x: x * keep / (1 - DROPPED)
-    expected = _with_gradients(case.eager(*wide, **named), wide, grad.float())
-    tolerance = max(torch.finfo(inputs[0].dtype).eps, 1e-4)
-    for i, (value, reference) in enumerate(zip(found, expected, strict=True)):
-        what, value, reference = f"gradient {i - 1}" if i else "the result", value.float(), reference.float()
+    tolerance = max(torch.finfo(data.inputs[0].dtype).eps, 1e-4)
+    for what, reference in _results_and_gradients(case.eager, _copy(data, torch.float32), **named).items():
+        value, reference = found[what].float(), reference.float()
         _expect(value.shape == reference.shape, f"{what} has shape {tuple(value.shape)}")
         if case.random:
             moments = zip(torch.std_mean(value), torch.std_mean(reference), strict=True)
@@ -87,18 +91,23 @@ def check(case: Case, function: Function, inputs: Sequence[Tensor], grad: Tensor
             _expect(error <= tolerance * scale, f"{what} is off by {error / scale:.2g} of its size")
 
 
-def phases(function: Function, inputs: Sequence[Tensor], grad: Tensor, overwrites: bool = False) -> Phases:
-    """A forward call as in training, then its backward. One that `overwrites` its inputs gets them afresh."""
-    if not inputs[0].requires_grad:
-        return {"forward": lambda: function(*inputs)}
-    own, results = _copies(inputs) if overwrites else inputs, []
+def phases(function: Function, sets: Sequence[Data], overwrites: bool = False) -> Phases:
+    """A forward call on each set as in training, then their backwards. One that `overwrites` gets its data afresh."""
+    own, results = [*map(_copy, sets)] if overwrites else sets, []
 
     def restore() -> None:
-        for copy, original in zip(own, inputs, strict=True):
-            copy.detach().copy_(original.detach())
+        for copy, original in zip(own, sets, strict=True):
+            for target, source in zip(chain(*copy), chain(*original), strict=True):
+                target.detach().copy_(source.detach())
 
-    both = {
-        "forward": lambda: results.append(function(*own)),
-        "backward": lambda: torch.autograd.grad(results.pop(), own, grad),
-    }
-    return {"restore": restore, **both} if overwrites else both
+    def forward() -> None:
+        results.clear()
+        results.extend(function(*data.inputs) for data in own)
+
+    def backward() -> None:
+        for i, data in enumerate(own):
+            results[i] = _gradients(results[i], data)  # held, so that each set writes to memory of its own
+        results.clear()
+
+    calls = {"restore": restore} if overwrites else {}
+    return calls | {"forward": forward} | ({"backward": backward} if own[0].inputs[0].requires_grad else {})
