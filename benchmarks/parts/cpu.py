@@ -67,10 +67,10 @@ def _model(name: str, dtype: torch.dtype, settings: Settings) -> list[Row]:
     prompt, length = inputs["input_ids"][:, :16], dict.fromkeys(("min_new_tokens", "max_new_tokens"), _NEW_TOKENS)
     options = {"attention_mask": torch.ones_like(prompt), "do_sample": False, "use_cache": True, **length}
     generate = {key: partial(each.generate, prompt, **options) for key, each in models.items()}
-    rows = [_row("model", f"{name}, training step", dtype, steps, 3 * settings.rounds)]
+    rows = [_row("model", f"{name}, training step", dtype, steps, 2 * settings.rounds)]
     for each in models.values():
         each.eval()
-    return [*rows, _row("model", f"{name}, generate", dtype, generate, 3 * settings.rounds)]
+    return [*rows, _row("model", f"{name}, generate", dtype, generate, 2 * settings.rounds)]
 
 
 def _jobs(settings: Settings) -> list[Job]:
