@@ -80,6 +80,8 @@ OPERATIONS = {
 
 def inline_ptx(self, text, constraints, operands, *_):
     (x,) = operands
+    if text.startswith("mov."):
+        return SimpleNamespace(get_result=lambda _: x)
     result = flushed(INSTRUCTIONS[text.removesuffix(".ftz.f32 $0, $1;")](flushed(x.data)))
     return SimpleNamespace(get_result=lambda _: TensorHandle(result, tl.float32))
 

@@ -74,3 +74,15 @@ class Log(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         self.names.append(func.name())
         return func(*args, **(kwargs or {}))
+
+
+ACTIVATIONS = (torch.tanh, torch.nn.functional.silu, torch.nn.functional.gelu, torch.nn.functional.mish)
+
+
+def long_program(*tensors):
+    """64 steps."""
+    y = tensors[0]
+    for i in range(32):
+        other = tensors[(i + 1) % len(tensors)]
+        y = ACTIVATIONS[i % 4](y + other if i % 2 else y * other)
+    return y

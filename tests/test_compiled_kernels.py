@@ -5,6 +5,7 @@ import multiprocessing
 import re
 import runpy
 from concurrent.futures import ProcessPoolExecutor
+from functools import reduce
 
 import pytest
 import torch
@@ -17,6 +18,8 @@ from benchmarks.workloads.cases import CASES, OPERATORS
 from torch_nvops._backends.triton.pointwise import TUNING
 from torch_nvops.triton_kernels import activations, arithmetic, short, unary
 from torch_nvops.triton_kernels.steps import Step
+
+from .subjects import ACTIVATIONS, long_program
 
 BF16, FP32, FP64 = torch.bfloat16, torch.float32, torch.float64
 ROWS = (512, 1024)
@@ -50,6 +53,13 @@ CALLS |= {
     "variance": (nv.fuse(lambda square, x: square - x * x), [ROWS] * 2),
     "transposed": (lambda a, b: nv.reglu(a, b.T), [(512, 512)] * 2),
 }
+LONG_PROGRAMS = {
+    "16 tensors": (nv.fuse(long_program), [ROWS] * 16),
+    "15 biases": (nv.fuse(long_program), [ROWS] + [ROWS[1:]] * 15),
+    "64 activations": (nv.fuse(lambda x: reduce(lambda x, f: f(x), ACTIVATIONS * 16, x)), [ROWS]),
+    "periodic": (nv.fuse(lambda x: x.sin().cos().tan().sin().cos().tan()), [ROWS]),
+}
+CALLS |= LONG_PROGRAMS
 
 
 def kernels_of(name, dtype):
@@ -129,6 +139,15 @@ def test_kernels_compile_without_spills(compiler, name, dtype):
     spills = compiler(spills_of, name, dtype)
     assert len(spills) == {"fill": 1, "bias": 3}.get(name[:4], 2)
     assert not any(spills)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("16 tensors", BF16), ("15 biases", FP32), ("64 activations", FP64), ("periodic", BF16)],
+    ids=str,
+)
+def test_64_steps_on_16_tensors_do_not_spill(compiler, name, dtype):
+    assert set(compiler(spills_of, name, dtype)) == {0}
 
 
 @pytest.mark.parametrize("dtype", [FP32, FP64], ids=str)

@@ -20,6 +20,7 @@ import torch_nvops as nv
 from .conftest import needs_gpu
 from .layouts import channels_last, contiguous, every_other
 from .memory import bytes_kept
+from .subjects import long_program
 
 
 @nv.fuse
@@ -70,6 +71,11 @@ def test_bytes_kept(device, function, shapes, per_element):
     seed_and_bias = 8 + 64 * 2
     kept = bytes_kept(function, *leaves(device, *shapes, dtype=torch.bfloat16))
     assert 0 <= kept - per_element * 256 * 64 <= seed_and_bias
+
+
+def test_a_long_program(device):
+    inputs = leaves(device, (3, 20), (3, 20), (20,), (3, 1), dtype=torch.float64)
+    assert_same_both_ways(nv.fuse(long_program)(*inputs), long_program(*inputs), inputs)
 
 
 def test_only_needed_gradients_are_computed(launches, triton_device):

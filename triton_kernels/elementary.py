@@ -23,6 +23,16 @@ def _ptx(instruction: tl.constexpr, x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def pinned(x: tl.tensor) -> tl.tensor:
+    """x, computed here. The compiler would put it off until its use, and hold all that it is made from."""
+    if is_cuda() and x.dtype.is_fp32():
+        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [x], dtype=tl.float32, is_pure=False, pack=1)
+    elif is_cuda() and x.dtype.is_fp64():
+        x = tl.inline_asm_elementwise("mov.b64 $0, $1;", "=d,d", [x], dtype=tl.float64, is_pure=False, pack=1)
+    return x
+
+
+@triton.jit
 def fast_exp2(x: tl.tensor) -> tl.tensor:
     """2ˣ to 2 ulp. A subnormal result may be 0."""
     return _ptx("ex2.approx.ftz.f32 $0, $1;", x) if is_cuda() and x.dtype.is_fp32() else tl.exp2(x)

@@ -51,6 +51,7 @@ class Kernel:
     arguments: tuple[Any, ...]  # for each run-time parameter: a Pointer, a scalar's dtype, or a tuple of such
     constants: tuple[Any, ...]
     warps: int = 4
+    all_registers: bool = False  # or the assembler may spill a few, to fit more blocks on an SM
 
     def compile(self, target: GPUTarget) -> CompiledKernel:
         types = [*map(_signature, self.arguments), *["constexpr"] * len(self.constants)]
@@ -62,8 +63,10 @@ class Kernel:
             {path: [["tt.divisibility", 16]] for path in _aligned(self.arguments)},
         )
         # Contracting two steps into an FMA would make `square - x * x` negative. Formulas ask for their own.
-        options = {"num_warps": self.warps, "num_stages": 1, "enable_fp_fusion": False}
+        options: dict[str, Any] = {"num_warps": self.warps, "num_stages": 1, "enable_fp_fusion": False}
+        options["sanitize_overflow"] = False  # its checks take time to compile, only to be dropped
         if target.backend == "cuda":
+            options["maxnreg"] = min(255, 2048 // self.warps) if self.all_registers else None
             options["enable_reflect_ftz"] = False  # or libdevice flushes subnormals
         return triton.compile(source, target, options)
 

@@ -12,9 +12,11 @@ from ..._ir.dtypes import computed_in
 from ..._ir.graph import Instruction, picker
 from ..._ir.shapes import coalesce, dense, expanded, reach
 from ...triton_kernels.pointwise import Operand, Pointwise, pointwise
+from ...triton_kernels.steps import Body
 from ..task import Buffer, Runner, Task, mask_shape
 from .blocks import SMALL_BLOCK, power_below
 from .launch import TRITON_TYPES, Kernel, Pointer, index_type, load, typed
+from .registers import fit
 from .steps import unroll
 from .sums import finisher
 from .tiling import Goals, Use, choose
@@ -98,7 +100,7 @@ def _place(task: Task, sources: list[_Source], groups: int) -> tuple[Walk, list[
     return walk, placed, index_type(max(walk.padded, *(reach(sizes, own) for own in strides)))
 
 
-def _block(task: Task, sources: list[_Source]) -> tuple[int, int]:
+def _block(task: Task, sources: list[_Source], most_per_thread: int) -> tuple[int, int]:
     """Warps and elements. A block that takes one tile is small, however many tensors there are."""
     numel = math.prod(task.shape)
     sizes = [b.dtype.itemsize for b in (*task.inputs.values(), *task.outputs) if math.prod(b.shape) == numel]
@@ -108,7 +110,7 @@ def _block(task: Task, sources: list[_Source]) -> tuple[int, int]:
     once = sum(source.buffer.dtype.itemsize for source in sources if source.content == "draws")
     each = sum(source.buffer.dtype.itemsize for source in sources if source.content != "draws")
     each += sum((computed_in(b.dtype) if task.is_summed(b) else b.dtype).itemsize for b in task.outputs)
-    per_thread = min(per_thread, power_below((SMALL_BLOCK // 32 - once) // each))
+    per_thread = min(per_thread, most_per_thread, power_below((SMALL_BLOCK // 32 - once) // each))
     warps = min(TUNING.warps, power_below(SMALL_BLOCK // (32 * (once + each * per_thread))))
     return warps, 32 * warps * per_thread
 
@@ -121,7 +123,9 @@ def _pointer(buffer: Buffer) -> Pointer:
 def prepare(task: Task) -> Runner:
     unrolled = unroll(task.code, tuple(output.dtype for output in task.outputs))
     sources = [_source(task, read) for read in unrolled.reads]
-    warps, block = _block(task, sources)
+    number_types = tuple(TRITON_TYPES[number.dtype] for number in unrolled.numbers)
+    body, most_per_thread, is_long = fit(Body(number_types, unrolled.steps, unrolled.results), len(sources))
+    warps, block = _block(task, sources, most_per_thread)
     walk, placed, index = _place(task, sources, block // LANES)
     has_coordinates = any(each.access.name in ("aligned", "uniform", "gather") for each in placed)
     geometry = (
@@ -131,11 +135,9 @@ def prepare(task: Task) -> Runner:
         *walk.rows_and_loop(),
     )
     specialisation = Pointwise(
+        **vars(body),
         inputs=tuple(each.operand for each in placed[: len(sources)]),
         outputs=tuple(each.operand for each in placed[len(sources) :]),
-        number_types=tuple(TRITON_TYPES[number.dtype] for number in unrolled.numbers),
-        steps=unrolled.steps,
-        results=unrolled.results,
         width=walk.tiling.width,
         height=walk.tiling.height,
         index_type=TRITON_TYPES[index],
@@ -149,7 +151,7 @@ def prepare(task: Task) -> Runner:
         tuple(number.dtype for number in unrolled.numbers),
         *typed(geometry, index),
     )
-    launch = load(Kernel(pointwise, arguments, (specialisation,), warps), task.device)
+    launch = load(Kernel(pointwise, arguments, (specialisation,), warps, is_long), task.device)
 
     blocks, targets = math.prod(walk.blocks), placed[len(sources) :]
     allocators = [target.buffer.allocator(task.device) for target in targets]
