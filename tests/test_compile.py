@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import torch_nvops as nv
-from torch_nvops._backends.eager import evaluation as evaluation
+from torch_nvops._ops import arithmetic
 from torch_nvops._runtime import library
 
 from .conftest import TRITON_DEVICE, needs_gpu
@@ -292,9 +292,9 @@ def test_a_changed_formula_is_not_served_from_the_cache(tmp_path, monkeypatch):
 
     assert value() == -1
     package = shutil.copytree(Path(nv.__file__).parent, tmp_path / "torch_nvops")
-    with (package / "_formulas" / "unary.py").open("a") as formulas:
+    with (package / "_ops" / "arithmetic.py").open("a") as formulas:
         formulas.write("def neg(x): return x * 7")
-    monkeypatch.setitem(evaluation._FORMULAS, "neg", lambda x: x * 7)  # as importing that copy would
+    monkeypatch.setattr(arithmetic.neg, "formula", lambda x: x * 7)  # as importing that copy would
     monkeypatch.setattr(library, "_CACHE_TAG", library._tag_of(package))
     assert value() == 7
 

@@ -307,11 +307,12 @@ def without_grad(x):
 @pytest.mark.parametrize(
     ("function", "named"),
     [
-        (lambda x: x.sum(), "sum"),
+        (lambda x: x.sum(0), "sum over dim 0"),
+        (lambda x: x - x.mean(), "after a sum or mean of all"),
         (lambda x: x @ x, "matmul"),
         (lambda x: x if x > 0 else -x, "`if` on a tensor"),
-        (lambda x: x[0], "indexing"),
-        (lambda x: x.T, "T"),
+        (lambda x: x[x > 0], "indexing"),
+        (lambda x: x.softmax(-1).T * 2, "view of an intermediate"),
         (lambda x: float(x), "float"),
         (lambda x: x.max(0), "max as a reduction"),
         (lambda x: F.softmax(x, 0), "softmax"),

@@ -212,3 +212,22 @@ def enclosing_checkpoints() -> list[tuple[Any, str]]:
 def is_recomputing() -> bool:
     """Whether backward is running a checkpoint's function again."""
     return hasattr(torch._C._current_autograd_node(), "run_function") or bool(_hooks_of("_recomputation_hook"))
+
+
+def autocast_devices(operator: str) -> tuple[str, ...]:
+    """The types of device on which autocast has a rule for this ATen operator."""
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return tuple(each for each in ("cuda", "cpu") if has_kernel(f"aten::{operator}", f"Autocast{each.upper()}"))
+
+
+without_modes = torch._C._DisableTorchDispatch
+is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
+# Entering a TorchDispatchMode takes several microseconds, and imports Dynamo.
+push_dispatch_mode, pop_dispatch_mode = torch._C._push_on_torch_dispatch_stack, torch._C._pop_torch_dispatch_stack
+
+
+def written_by(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that this call of an operator overwrites."""
+    given = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
+    written = [given.get(each.name) for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]
+    return [t for each in written for t in (each if isinstance(each, list) else [each]) if isinstance(t, Tensor)]

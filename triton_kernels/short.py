@@ -257,11 +257,6 @@ def tan(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def cos_slope(x: tl.tensor) -> tl.tensor:
-    return negate(sin(x))
-
-
-@triton.jit
 def tan_slope(x: tl.tensor) -> tl.tensor:
     y = tan(x)
     return tl.fma(y, y, 1.0)
@@ -299,6 +294,3 @@ def gelu_erf_slope(x: tl.tensor) -> tl.tensor:
     a = at_most(tl.abs(x), GELU_END)
     tail = (GELU_DIP - a) * fast_exp2(polynomial(a, GELU_SLOPE_TAIL))
     return tl.where(x > 0, 1 - tail, tail)
-
-
-exp_slope, expm1_slope, sin_slope, sinh_slope, cosh_slope = exp, exp, cos, cosh, sinh

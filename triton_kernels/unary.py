@@ -67,19 +67,8 @@ def sqrt(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def sqrt_slope(x: tl.tensor) -> tl.tensor:
-    return 0.5 * rsqrt(x)
-
-
-@triton.jit
 def rsqrt(x: tl.tensor) -> tl.tensor:
     return libdevice.rsqrt(x)
-
-
-@triton.jit
-def rsqrt_slope(x: tl.tensor) -> tl.tensor:
-    r = rsqrt(x)
-    return -0.5 * r * r * r
 
 
 @triton.jit
@@ -138,11 +127,6 @@ def cos(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def cos_slope(x: tl.tensor) -> tl.tensor:
-    return negate(sin(x))
-
-
-@triton.jit
 def tan(x: tl.tensor) -> tl.tensor:
     return libdevice.tan(x)
 
@@ -176,11 +160,6 @@ def asin_slope(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def acos(x: tl.tensor) -> tl.tensor:
     return libdevice.acos(x)
-
-
-@triton.jit
-def acos_slope(x: tl.tensor) -> tl.tensor:
-    return negate(asin_slope(x))
 
 
 @triton.jit
@@ -242,6 +221,3 @@ def erf_slope(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def erfc(x: tl.tensor) -> tl.tensor:
     return libdevice.erfc(x)
-
-
-exp_slope, expm1_slope, sin_slope, sinh_slope, cosh_slope = exp, exp, cos, cosh, sinh

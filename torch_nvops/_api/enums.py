@@ -2,6 +2,7 @@
 
 import numbers
 import operator
+from collections.abc import Sequence
 from enum import Enum, IntEnum
 from typing import Any
 
@@ -58,11 +59,11 @@ class FillOperation(IntEnum):
 
 
 # The operators' names. Those that have a number stand at that index.
-ACTIVATIONS = (*(member.name.lower() for member in ActivationType), "leaky_relu_max", "silu", "mish", "hard_swish")
+ACTIVATIONS = [member.name.lower() for member in ActivationType]
 UNARY_OPERATIONS = tuple("logical_not" if member.name == "NOT" else member.name.lower() for member in UnaryOperation)
 FILLS = ("fill_linspace", "fill_uniform", "fill_normal")
 
-_NAMES: dict[str, tuple[str, ...]] = {
+_NAMES: dict[str, Sequence[str]] = {
     "ActivationType": ACTIVATIONS,
     "UnaryOperation": UNARY_OPERATIONS,
     "FillOperation": FILLS,
@@ -82,6 +83,13 @@ def _spellings(enum: type[IntEnum]) -> dict[str | int, str]:
 
 
 _SPELLINGS = {enum.__name__: _spellings(enum) for enum in (ActivationType, UnaryOperation, FillOperation)}
+
+
+def add_activation(name: str) -> None:
+    """Lets an activation that TensorRT has no number for be chosen by its name."""
+    if name not in ACTIVATIONS:
+        ACTIVATIONS.append(name)
+        _SPELLINGS[ActivationType.__name__][_folded(name)] = name
 
 
 def operator_name(operation: str, op: Any, enum: type[IntEnum]) -> str:

@@ -6,7 +6,6 @@ from torch import Tensor
 
 from .._compat import is_stand_in
 from .._fuse.fuse import fuse
-from .._fuse.trace import reshaped
 from .._ir.dtypes import check_tensor
 from .activations import resolve
 from .enums import ActivationType
@@ -27,6 +26,26 @@ def _gated(name: str, gate: Tensor, up: Tensor) -> Tensor:
 @fuse
 def _biased(name: str, x: Tensor, bias: Tensor, parameters: tuple[Any, ...]) -> Tensor:
     return OPERATORS[name].call(x + bias, parameters, False, None)
+
+
+@fuse
+def _gated_halves(name: str, whole: Tensor, gate: int) -> Tensor:
+    halves = whole.chunk(2, -1)
+    return _gated(name, halves[gate], halves[1 - gate])
+
+
+def gate_halves(operation: str, name: str, whole: Tensor, dim: int, *, gate: int) -> Tensor:
+    """The activation `name` of half number `gate`, times the other half. The gradient is written as one tensor."""
+    if not is_stand_in(whole):
+        check_tensor(operation, "input", whole)
+        if not -whole.dim() <= dim < whole.dim():
+            raise IndexError(f"{operation}: dim must be in [{-whole.dim()}, {whole.dim() - 1}], not {dim}")
+        if whole.size(dim) % 2:
+            error = RuntimeError if operation == "GLU" else ValueError  # as torch's GLU does
+            raise error(f"{operation}: the input's size along dim {dim} must be even, not {whole.size(dim)}")
+    if dim == -1:
+        return _gated_halves(name, whole, gate)
+    return _gated_halves(name, whole.transpose(dim, -1), gate).transpose(dim, -1)
 
 
 def _gate(operation: str, name: str, gate: Tensor, up: Tensor) -> Tensor:
@@ -78,4 +97,4 @@ def bias_activation(
     if bias.shape != (x.shape[dim],):
         raise ValueError(f"bias_activation: bias must have shape ({x.shape[dim]},), not {tuple(bias.shape)}")
     trailing = rank - 1 - dim % rank
-    return _biased(name, x, reshaped(bias, [x.shape[dim]] + [1] * trailing) if trailing else bias, parameters)
+    return _biased(name, x, bias.reshape([x.shape[dim]] + [1] * trailing) if trailing else bias, parameters)

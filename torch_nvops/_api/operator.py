@@ -1,21 +1,25 @@
-"""An activation or a unary operation: its registered forms, and the way from `nv.NAME` to a kernel."""
+"""The public form of an activation or a unary operation: its operators, and its function in `nv`."""
 
 import inspect
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 from torch.overrides import handle_torch_function
 
+from .._backends.eager.evaluation import as_tensor
 from .._compat import PLAIN_TYPES, OpOverload, is_direct, is_stand_in, is_transforming, is_view, is_watched
-from .._fuse.trace import Proxy, record
-from .._ir.dtypes import NUMBER_KINDS, TENSOR_KINDS, check_dtype, check_tensor
+from .._fuse.proxy import Proxy, spell
+from .._ir.dtypes import NUMBER_TYPES, TENSOR_TYPES, check_dtype, check_tensor
+from .._ir.op import Op, boolean
 from .._ir.program import Program, one_step
-from .._ir.steps import WIDENED_BY_AUTOCAST
+from .._ir.value import Value, record
+from .._ops import SPELLINGS, Spelling
 from .._runtime.autograd import run_directly, run_into
+from .._runtime.derived import PUBLIC
 from .._runtime.destination import check_in_place, check_out, is_writable, overlap
 from .._runtime.library import LIBRARY, Call, define_composite, define_pointwise
 from .._runtime.plan import direct_plan, needs_of, plan_for
@@ -24,25 +28,29 @@ from .parameters import Parameter as Parameter
 
 
 @lru_cache(maxsize=4096)
-def _on_numbers(name: str, dtype: torch.dtype, default: torch.dtype, *types: type) -> Program | None:
+def _on_numbers(op: Op, dtype: torch.dtype, default: torch.dtype, *kinds: type) -> Program | None:
     """The program for parameters of these types, if they are Python's own numbers."""
-    check_dtype(name, "x", dtype)
-    if not all(each in NUMBER_KINDS for each in types):
+    check_dtype(op.name, "x", dtype)
+    if not all(each in NUMBER_TYPES for each in kinds):
         return None
-    return one_step(name, [TENSOR_KINDS[dtype][1], *(NUMBER_KINDS[each] for each in types)], default)
+    return one_step(op, [TENSOR_TYPES[dtype][1], *(NUMBER_TYPES[each] for each in kinds)], default)
 
 
 class Operator:
     """Registers `NAME` and `NAME_`, each with a `Tensor` overload if there are parameters, and `NAME.out`."""
 
-    def __init__(self, function: Callable[..., Tensor]) -> None:
-        """The public `function` gives the name, and the parameters with their defaults."""
-        self.function, self.name = function, function.__name__
-        parameters = [p for p in inspect.signature(function).parameters.values() if p.name in ("alpha", "beta")]
-        self.defaults = {p.name: None if p.default is p.empty else p.default for p in parameters}
-        self._default_values = tuple(self.defaults.values())
-        self.widens = self.name in WIDENED_BY_AUTOCAST
-        self.gives_bool = self.name in ("logical_not", "isinf", "isnan")
+    def __init__(self, op: Op, by_name_only: bool) -> None:
+        if not (op.onnx or op.definition):
+            raise TypeError(f"{op.name}: the operation's record lacks onnx, which a public operator needs")
+        self.op, self.name, self.defaults = op, op.name, dict(op.parameters)
+        self._default_values, self._positional = (
+            tuple(self.defaults.values()),
+            0 if by_name_only else len(self.defaults),
+        )
+        self.gives_bool = op.types is boolean
+        self.spelling = Spelling(self.name, self._record).with_inplace_flag(1 + len(self.defaults))
+        self.function = self._function()
+        SPELLINGS[self.function], PUBLIC[op] = self.spelling, self._as_formula
 
         scalars = "".join(f", Scalar {p}" + ("" if d is None else f"={d!r}") for p, d in self.defaults.items())
         tensors = "".join(f", Tensor {parameter}" for parameter in self.defaults)
@@ -54,12 +62,66 @@ class Operator:
 
     def _register(self, overload: str, parameters: str, call_of: Any) -> OpOverload:
         op = define_pointwise(f"{self.name}{overload}(Tensor x{parameters}) -> Tensor", call_of, torch.Tag.pointwise)
-        if self.widens:
-            torch.library.register_autocast(op, "cuda", torch.float32, lib=LIBRARY)
+        spell_operator(op, Spelling(self.name, self._record))
+        for device in self.op.widened_on:
+            torch.library.register_autocast(op, device, torch.float32, lib=LIBRARY)
         if not self.gives_bool:
             schema = f"{self.name}_{overload}(Tensor(a!) x{parameters}) -> Tensor(a!)"
             self._in_place.append(define_composite(schema, self._inplace_overload))
+            spell_operator(self._in_place[-1], SPELLINGS[op].in_place(f"{self.name}_"))
         return op
+
+    def _function(self) -> Callable[..., Tensor]:
+        count = len(self.defaults) if self._positional == len(self.defaults) else -1
+
+        def function(
+            x: Tensor, *parameters: Any, inplace: bool = False, out: Tensor | None = None, **named: Any
+        ) -> Tensor:
+            if named or len(parameters) != count:
+                parameters = self._bound(parameters, named, self._positional)
+            return self.call(x, parameters, inplace, out)
+
+        # torch.compile counts its recompilations by code object, so each function gets its own.
+        function.__code__ = function.__code__.replace(co_name=self.name, co_qualname=self.name)
+        function.__name__ = function.__qualname__ = self.name
+        function.__doc__ = self.op.doc
+        signature = inspect.signature(function)
+        x, _, *flags, _ = signature.parameters.values()
+        kind = x.POSITIONAL_OR_KEYWORD if self._positional else x.KEYWORD_ONLY
+        own = [
+            inspect.Parameter(p, kind, default=x.empty if d is None else d, annotation=Parameter)
+            for p, d in self.defaults.items()
+        ]
+        function.__signature__ = signature.replace(parameters=[x, *own, *flags])  # type: ignore[attr-defined]
+        return function
+
+    def _bound(self, given: tuple[Any, ...], named: dict[str, Any], positional: int) -> tuple[Any, ...]:
+        """All the parameters, in order."""
+        if len(given) > positional:
+            raise TypeError(
+                f"{self.name}() takes {positional + 1} positional arguments but {len(given) + 1} were given"
+            )
+        rest = [*self.defaults][len(given) :]
+        for name in named:
+            if name not in rest:
+                raise TypeError(
+                    f"{self.name}() got {'multiple values for' if name in self.defaults else 'an unexpected keyword'} argument {name!r}"
+                )
+        for name in rest:
+            if self.defaults[name] is None and name not in named:
+                raise TypeError(f"{self.name}() missing the argument {name!r}")
+            given += (named.get(name, self.defaults[name]),)
+        return given
+
+    def _record(self, x: Value, *parameters: Any, **named: Any) -> Value:
+        return record(self.op, x, *self._bound(parameters, named, len(self.defaults)))
+
+    def _as_formula(self, x: Tensor, *parameters: Any) -> Tensor:
+        if not tensors_among(parameters):
+            return self.on_numbers(x, *parameters)
+        return self.on_tensors(
+            x, *[p if isinstance(p, Tensor) else as_tensor(p, x.dtype, x.device) for p in parameters]
+        )
 
     def _completed(self, parameters: tuple[Any, ...]) -> tuple[Any, ...]:
         """The dispatcher leaves out trailing arguments that equal their defaults."""
@@ -67,11 +129,11 @@ class Operator:
 
     def _call_on_numbers(self, x: Tensor, *parameters: Any) -> Call:
         parameters = self._completed(parameters)
-        program = _on_numbers(self.name, x.dtype, torch.get_default_dtype(), *map(type, parameters))
+        program = _on_numbers(self.op, x.dtype, torch.get_default_dtype(), *map(type, parameters))
         if program is None or x.layout is not torch.strided or x.is_nested:
             self._checked(x, parameters)
-            types = [SYMBOLIC.get(type(parameter), type(parameter)) for parameter in parameters]
-            program = _on_numbers(self.name, x.dtype, torch.get_default_dtype(), *types)
+            kinds = [SYMBOLIC.get(type(parameter), type(parameter)) for parameter in parameters]
+            program = _on_numbers(self.op, x.dtype, torch.get_default_dtype(), *kinds)
         assert program is not None
         return program, (x,), parameters
 
@@ -79,8 +141,8 @@ class Operator:
         self._checked(tensors[0], tensors[1:])
         for position, name in enumerate(self.defaults, 1):
             check_joins(self.name, name, tensors[position], tensors[:position])
-        kinds = [TENSOR_KINDS[tensor.dtype][tensor.dim() > 0] for tensor in tensors]
-        return one_step(self.name, kinds, torch.get_default_dtype()), tensors, ()
+        types = [TENSOR_TYPES[tensor.dtype][tensor.dim() > 0] for tensor in tensors]
+        return one_step(self.op, types, torch.get_default_dtype()), tensors, ()
 
     def _inplace_overload(self, x: Tensor, *parameters: Any) -> Tensor:
         return self._write(x, self._completed(parameters), x, inplace=True)
@@ -92,25 +154,21 @@ class Operator:
         check_tensor(self.name, "x", x)
         return [checked_number(self.name, name, value) for name, value in zip(self.defaults, parameters, strict=True)]
 
-    def spelling(self, x: Tensor, *parameters: Any, **named: Any) -> Tensor:
-        """`torch.ops.nvops.NAME` inside a fused function."""
-        given = dict(zip(self.defaults, parameters, strict=False)) | named
-        return record(self.name, x, *(self.defaults | given).values())
-
     def call(self, x: Tensor, parameters: tuple[Any, ...], inplace: bool, out: Tensor | None) -> Tensor:
         """The body of `nv.NAME`."""
         if not is_compiling():
             if type(x) in PLAIN_TYPES and out is None and not inplace and not is_watched():
-                program = _on_numbers(self.name, x.dtype, torch.get_default_dtype(), *map(type, parameters))
-                is_widened = self.widens and torch.is_autocast_enabled("cuda")
+                program = _on_numbers(self.op, x.dtype, torch.get_default_dtype(), *map(type, parameters))
+                is_widened = self.op.widened_on and any(map(torch.is_autocast_enabled, self.op.widened_on))
                 is_dense = x.layout is torch.strided and not x.is_nested
                 if program and is_dense and not is_widened and (plan := direct_plan(program, (x,))):
                     return run_directly(plan, (x,), parameters)[0]
             if type(x) is Proxy or Proxy in map(type, (*parameters, out)):
-                if out is not None:
-                    raise TypeError(f"fuse: cannot fuse {self.name} with out=")
-                result = record(self.name, x, *parameters)
-                return Proxy.overwrite(x, result, self.name) if inplace else result
+                return spell(
+                    self.spelling,
+                    (x, *parameters),
+                    {"inplace": inplace, "out": out} if inplace or out is not None else {},
+                )
             if is_stand_in(x):
                 named = dict(zip(self.defaults, parameters, strict=True))
                 return handle_torch_function(self.function, (x,), x, **named, inplace=inplace, out=out)
@@ -144,7 +202,7 @@ class Operator:
                 run_into(program, tensors, numbers, out)
                 return out
             gradient = plan_for(program, tensors, needs).gradient
-            is_read_again = bool(gradient and gradient.kept)
+            is_read_again = bool(gradient and 0 in gradient.saved)
         elif not is_transforming():  # under vmap, a tensor does not tell that it needs a gradient
             is_read_again = inplace and needs_of(tensors) is not None
         result = dispatch(self.on_numbers, self.on_tensors, x.clone() if is_read_again else x, parameters)
@@ -156,10 +214,13 @@ class Operator:
 
 
 OPERATORS: dict[str, Operator] = {}
-Function = TypeVar("Function", bound=Callable[..., Tensor])
 
 
-def register(function: Function) -> Function:
-    """Make the operator that has this public function's name and parameters."""
-    OPERATORS[function.__name__] = Operator(function)
-    return function
+def spell_operator(overload: OpOverload, spelling: Spelling) -> None:
+    SPELLINGS[overload] = SPELLINGS[overload.overloadpacket] = spelling
+
+
+def public(op: Op, *, by_name_only: bool = False) -> Callable[..., Tensor]:
+    """Registers the operation in `torch.ops.nvops`, and gives `NAME(x, <parameters>, *, inplace=False, out=None)`."""
+    OPERATORS[op.name] = Operator(op, by_name_only)
+    return OPERATORS[op.name].function

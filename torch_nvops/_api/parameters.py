@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._backends.eager.evaluation import as_tensor
 from .._compat import OpOverload
-from .._ir.dtypes import NUMBER_KINDS, check_tensor, computed_in
+from .._ir.dtypes import NUMBER_TYPES, check_tensor, computed_in
 from .._runtime.sharding import load_sharding_rules
 
 Parameter = float | Tensor
@@ -23,7 +23,7 @@ def checked_number(operation: str, argument: str, value: Any) -> Any:
         value = torch.as_tensor(value)
     if isinstance(value, Tensor):
         check_tensor(operation, argument, value)
-    elif type(value) not in NUMBER_KINDS and type(value) not in SYMBOLIC:
+    elif type(value) not in NUMBER_TYPES and type(value) not in SYMBOLIC:
         if not isinstance(value, numbers.Real):
             raise TypeError(f"{operation}: {argument} must be a real number or a tensor, not {type(value).__name__}")
         return int(value) if isinstance(value, numbers.Integral) else float(value)

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from .._ir.graph import Code
-from .._ir.shapes import Shape, Strides, broadcast
+from .._ir.graph import Code, Instruction
+from .._ir.lowering import noise_shape
+from .._ir.shapes import Shape, Strides
 
 
 class Buffer(NamedTuple):
@@ -26,6 +27,12 @@ class Buffer(NamedTuple):
     def stored(self) -> "Buffer":
         return Buffer(torch.uint8, ((math.prod(self.shape) + 7) // 8,), (1,)) if self.packed else self
 
+    @property
+    def nbytes(self) -> int:
+        """An expanded dimension counts once."""
+        dtype, shape, strides, *_ = self.stored
+        return dtype.itemsize * math.prod(n for n, stride in zip(shape, strides, strict=True) if stride or not n)
+
     def allocator(self, device: torch.device) -> Callable[[], Tensor]:
         dtype, shape, strides, *_ = self.stored
         return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
@@ -38,18 +45,17 @@ class Buffer(NamedTuple):
 class Task:
     code: Code
     device: torch.device
-    shape: Shape
+    shape: Shape  # the domain. For code by rows it ends in 1, and each buffer has the width of its value there.
     order: Sequence[int]  # in which to walk the dimensions, innermost first
     inputs: Mapping[int, Buffer]  # by slot
-    outputs: Sequence[Buffer]  # one with fewer elements than `shape` is summed over its broadcast dimensions
-    input_shapes: Sequence[Shape]  # of the forward inputs
+    outputs: Sequence[Buffer]  # one that is smaller than the domain is summed over its broadcast dimensions
+    input_shapes: Sequence[Shape]  # by slot, of those that it does not read too
 
     def is_summed(self, output: Buffer) -> bool:
-        return math.prod(output.shape) != math.prod(self.shape)
+        return math.prod(output.shape[:-1] if self.code.by_rows else output.shape) != math.prod(self.shape)
 
-
-def mask_shape(slots: Sequence[int], input_shapes: Sequence[Shape]) -> Shape:
-    return broadcast(input_shapes[slot] for slot in slots)
+    def noise_shape(self, random: Instruction) -> Shape:
+        return noise_shape(random, self.input_shapes)
 
 
 class Runner(Protocol):

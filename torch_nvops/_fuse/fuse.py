@@ -1,120 +1,29 @@
 """The callables that `nv.fuse` returns."""
 
 import copy
-import dataclasses
 import functools
-import inspect
 import pkgutil
-import threading
 import types
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
-import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
 
-from .._compat import is_jit_tracing, version_of
-from .._runtime.run import run
-from . import spellings  # noqa: F401 (it fills the table that proxies look up)
-from .printing import describe
-from .trace import Proxy, Refusal, Trace, refuse
+from .._ir.program import Rounding
+from .call import call_fused, expression_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
-class _Thread(threading.local):
-    is_tracing = False
-
-
-_thread = _Thread()
-
-
-def _mapped(function: Callable[[Any], Any], value: Any, leaf: type = Tensor) -> Any:
-    """`function` applied to the leaves of nested tuples, lists and dicts."""
-    if isinstance(value, Tensor):
-        return function(value)
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return type(value)(*[_mapped(function, item, leaf) for item in value])
-    if type(value) in (tuple, list):
-        return type(value)([_mapped(function, item, leaf) for item in value])
-    if type(value) is dict:
-        return {key: _mapped(function, item, leaf) for key, item in value.items()}
-    return function(value) if isinstance(value, leaf) else value
-
-
-def _in_results(function: Callable[[Tensor], Any], returned: Any) -> Any:
-    """The same for tensors, also in dataclasses and in other kinds of dict. As arguments, those are not copied."""
-
-    def visit(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return function(value)
-        if isinstance(value, dict):
-            value = copy.copy(value)
-            for key, item in list(value.items()):
-                value[key] = _in_results(function, item)
-        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-            value = copy.copy(value)
-            for field in dataclasses.fields(value):
-                object.__setattr__(value, field.name, _in_results(function, getattr(value, field.name)))
-        return value
-
-    return _mapped(visit, returned, object)
-
-
-def _traced(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Trace, Any]:
-    trace, before, _thread.is_tracing = Trace(), _thread.is_tracing, True
-    try:
-        proxies = []
-        for arg in args:
-            proxies.append(trace.argument(arg) if type(arg) is Tensor else _mapped(trace.argument, arg))
-        returned = function(*proxies, **_mapped(trace.argument, kwargs)) if kwargs else function(*proxies)
-        for tensor, version in trace.outside:
-            if version_of(tensor) != version:
-                refuse("a write to a tensor that an earlier step reads: the steps run only when the function returns")
-        return trace, returned
-    except Refusal as refusal:
-        raise TypeError(*refusal.args).with_traceback(refusal.__traceback__) from None
-    finally:
-        _thread.is_tracing = before
-
-
-def _positions(trace: Trace, returned: Any) -> list[int]:
-    found: list[Tensor] = []
-    _in_results(lambda tensor: found.append(tensor) or tensor, returned)  # type: ignore[func-returns-value]
-    return [each.position for each in found if isinstance(each, Proxy) and each.owning_trace is trace]
-
-
-def call_fused(function: Callable[..., R], args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
-    # Compilers and tracers see ordinary operators, and an outer fused function records the steps as its own.
-    if is_compiling() or is_jit_tracing() or _thread.is_tracing:
-        return function(*args, **kwargs)
-    trace, returned = _traced(function, args, kwargs)
-    if type(returned) is Proxy and returned.owner is trace.owner and returned.position not in trace.sources:
-        return run(*trace.call((returned.position,)))[0]  # type: ignore[return-value]
-    values = trace.evaluate(_positions(trace, returned))
-    return _in_results(
-        lambda t: values[t.position] if isinstance(t, Proxy) and t.owning_trace is trace else t, returned
-    )
-
-
-def expression_of(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-    with torch.random.fork_rng(devices=[a.device for a in args if isinstance(a, Tensor) and a.is_cuda]):
-        trace, returned = _traced(function, args, kwargs)
-    names = {id(value): name for name, value in inspect.signature(function).bind(*args, **kwargs).arguments.items()}
-    program, tensors, numbers = trace.call(tuple(_positions(trace, returned)))
-    return describe(program, [names.get(id(tensor), f"input{i}") for i, tensor in enumerate(tensors)], numbers)
-
-
-def _method(function: Any) -> Any:
+def _method(function: Any, rounding: Rounding) -> Any:
     """A plain function, since that is the only kind of method that torch.compile and torch.export take."""
 
     @functools.wraps(function)
     def method(*args: Any, **kwargs: Any) -> Any:
-        return call_fused(function, args, kwargs)
+        return call_fused(function, args, kwargs, rounding)
 
-    method.expression = FusedFunction(function).expression  # type: ignore[attr-defined]
+    method.expression = FusedFunction(function, rounding).expression  # type: ignore[attr-defined]
     return method
 
 
@@ -123,12 +32,12 @@ class FusedFunction(Generic[P, R]):
 
     __qualname__: str
 
-    def __init__(self, function: Callable[P, R]) -> None:
+    def __init__(self, function: Callable[P, R], rounding: Rounding = "once") -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function = function
+        self._function, self._rounding = function, rounding
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        return call_fused(self._function, args, kwargs)
+        return call_fused(self._function, args, kwargs, self._rounding)
 
     def expression(self, *args: P.args, **kwargs: P.kwargs) -> str:
         """What a call with these arguments fuses, as text. No kernel runs."""
@@ -136,7 +45,7 @@ class FusedFunction(Generic[P, R]):
 
     def __set_name__(self, owner: type, name: str) -> None:
         if isinstance(self._function, types.FunctionType):
-            setattr(owner, name, _method(self._function))
+            setattr(owner, name, _method(self._function, self._rounding))
 
     def __repr__(self) -> str:
         return f"fuse({getattr(self, '__qualname__', self._function)})"
@@ -147,11 +56,15 @@ class FusedFunction(Generic[P, R]):
             has_the_name = pkgutil.resolve_name(f"{self.__module__}:{self.__qualname__}") is self
         except (AttributeError, ImportError, ValueError):
             has_the_name = False
-        return self.__qualname__ if has_the_name else (fuse, (self._function,))
+        return (
+            self.__qualname__ if has_the_name else (functools.partial(fuse, rounding=self._rounding), (self._function,))
+        )
 
 
 class FusedSequential(nn.Sequential):
     """What `nv.fuse` makes of a module. It shares a Sequential's children and hooks, so `state_dict` keys stay."""
+
+    rounding: Rounding = "once"
 
     def _steps(self, input: Tensor, *others: Any, **named: Any) -> Any:
         if any(getattr(module, "inplace", False) for module in self.modules()):
@@ -161,7 +74,7 @@ class FusedSequential(nn.Sequential):
         return input
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return call_fused(self._steps, args, kwargs)
+        return call_fused(self._steps, args, kwargs, self.rounding)
 
     def expression(self, *args: Any, **kwargs: Any) -> str:
         """What a call with these arguments fuses, as text. No kernel runs."""
@@ -169,11 +82,15 @@ class FusedSequential(nn.Sequential):
 
 
 @overload
-def fuse(function: nn.Module) -> FusedSequential: ...  # type: ignore[overload-overlap]
+def fuse(function: nn.Module, *, rounding: Rounding = "once") -> FusedSequential: ...  # type: ignore[overload-overlap]
 @overload
-def fuse(function: Callable[P, R]) -> FusedFunction[P, R]: ...
-def fuse(function: Any) -> Any:
-    """Make an elementwise function or module run as one kernel forward and one backward.
+def fuse(function: Callable[P, R], *, rounding: Rounding = "once") -> FusedFunction[P, R]: ...
+@overload
+def fuse(*, rounding: Rounding) -> Callable[[Callable[P, R]], FusedFunction[P, R]]: ...
+def fuse(function: Any = ..., *, rounding: Rounding = "once") -> Any:
+    """Make a function or module of elementwise steps and steps along rows run as one kernel forward and one backward.
+
+    Intermediates stay in float32. With `rounding="torch"`, each is rounded to the type that torch would give it.
 
     >>> @nv.fuse
     ... def gated(x, bias, up):
@@ -184,15 +101,18 @@ def fuse(function: Any) -> Any:
     >>> print(gated.expression(x, bias, up))
     relu(x + bias) * up
     """
-    if type(function) in (nn.Sequential, FusedSequential):
-        fused = copy.copy(function)
-        fused.__class__ = FusedSequential
-        return fused
+    if rounding not in ("once", "torch"):
+        raise ValueError(f"fuse: rounding must be 'once' or 'torch', not {rounding!r}")
+    if function is ...:
+        return functools.partial(fuse, rounding=rounding)
     if isinstance(function, nn.Module):
-        fused = FusedSequential(function)
-        fused.training = function.training
+        fused = copy.copy(function) if type(function) in (nn.Sequential, FusedSequential) else FusedSequential(function)
+        fused.__class__ = FusedSequential
+        vars(fused).update(training=function.training, rounding=rounding)
         return fused
+    if isinstance(function, type) and issubclass(function, nn.Module):
+        raise TypeError(f"fuse: function is the class {function.__name__}; pass an instance, {function.__name__}(...)")
     if not callable(function):
         raise TypeError(f"fuse: expected a function or a module, not {type(function).__name__}")
     is_method = isinstance(function, types.FunctionType) and function.__code__.co_varnames[:1] == ("self",)
-    return _method(function) if is_method else FusedFunction(function)
+    return _method(function, rounding) if is_method else FusedFunction(function, rounding)

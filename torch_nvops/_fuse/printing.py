@@ -3,39 +3,47 @@
 from collections.abc import Sequence
 from typing import Any
 
-from .._ir.program import Program
+from .._ir.op import NUMBER, TENSOR, Kind
+from .._ir.program import Program, Step
+from .._ops import casts, random, rows, views
 
-_SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
-_SIGNS |= {"gt": ">", "ge": ">=", "bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"}
+
+def _call(step: Step, arguments: list[str]) -> str:
+    op, _, type, detail = step
+    if op is casts.contiguous:
+        return arguments[0]
+    if op is views.take:
+        return f"{arguments[0]}[..., {detail.start}:{detail.stop}{f':{detail.step}' * (detail.step > 1)}]"
+    if op is random.dropout:
+        return f"dropout({arguments[0]}, {1 - 1 / scale if (scale := float(arguments[2])) else 1:.4g})"
+    if op in (casts.cast, casts.retype):
+        return f"{str(type.dtype).removeprefix('torch.')}({arguments[0]})"
+    if op.kind is Kind.RANDOM:
+        return f"{op.name}()"
+    if op is rows.total:
+        return f"{'mean' if arguments[1:] else 'sum'}({arguments[0]})"
+    name = ("cat" if detail[0][0].step == 1 else "interleave") if op is views.place else op.name
+    return f"{name}({', '.join(arguments)})"
 
 
 def describe(program: Program, names: Sequence[str], numbers: Sequence[Any]) -> str:
     """One expression, after a line for each intermediate that it uses twice."""
-    uses = [*(o for step in program.steps if step.name != "keep" for o in step.operands), *program.results]
-    leaves = {"tensor": iter(names), "number": (f"{number:g}" for number in numbers)}
+    uses = [*(o for step in program.steps if step.op.kind is not Kind.RANDOM for o in step.operands), *program.results]
+    leaves = {TENSOR: iter(names), NUMBER: (f"{number:g}" for number in numbers)}
     lines: list[str] = []
     bare: list[str] = []
     nested: list[str] = []  # in brackets where an operator around it would need them
-    for position, (name, operands, kind, detail) in enumerate(program.steps):
-        arguments = [bare[operand] for operand in operands]
-        if name in leaves:
-            text = next(leaves[name])
-        elif name in _SIGNS:
-            text = f" {_SIGNS[name]} ".join(nested[operand] for operand in operands)
-        elif name == "contiguous":
-            text = arguments[0]
-        elif name == "power":
-            text = f"{nested[operands[0]]} ** {detail}"
-        elif name == "dropout":
-            text = f"dropout({arguments[0]}, {1 - 1 / scale if (scale := float(arguments[2])) else 1:.4g})"
-        elif name in ("cast", "retype"):
-            text = f"{str(kind.dtype).removeprefix('torch.')}({arguments[0]})"
+    for position, step in enumerate(program.steps):
+        sign = step.op.sign
+        if step.op in leaves:
+            text = next(leaves[step.op])
+        elif sign:
+            text = f" {sign} ".join(nested[operand] for operand in step.operands)
         else:
-            text = f"{detail if name == 'root' else name}({', '.join(arguments)})"
-        is_operator = name in _SIGNS or name == "power"
-        if operands and uses.count(position) > 1:
+            text = _call(step, [(nested if step.op is views.take else bare)[operand] for operand in step.operands])
+        if step.operands and uses.count(position) > 1:
             lines.append(f"t{len(lines)} = {text}")
-            text, is_operator = f"t{len(lines) - 1}", False
+            text, sign = f"t{len(lines) - 1}", None
         bare.append(text)
-        nested.append(f"({text})" if is_operator else text)
+        nested.append(f"({text})" if sign else text)
     return "\n".join([*lines, ", ".join(bare[result] for result in program.results)])

@@ -1,8 +1,8 @@
 """Which types are accepted, how they promote, and what they are computed in."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from enum import IntEnum
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,19 +22,22 @@ class Weight(IntEnum):
     TENSOR = 2
 
 
-class Kind(NamedTuple):
-    """What torch's promotion rules need to know of a value."""
+@dataclass(frozen=True, eq=False)
+class Type:
+    """What torch's promotion rules need to know of a value. There is one object for each, which is quick to hash."""
 
     dtype: torch.dtype
     weight: Weight
 
 
-NUMBER_KINDS = {
-    bool: Kind(torch.bool, Weight.NUMBER),
-    int: Kind(torch.int64, Weight.NUMBER),
-    float: Kind(torch.float64, Weight.NUMBER),
+TYPES = {(dtype, weight): Type(dtype, weight) for dtype in SUPPORTED for weight in Weight}
+NUMBER_TYPES = {
+    bool: TYPES[torch.bool, Weight.NUMBER],
+    int: TYPES[torch.int64, Weight.NUMBER],
+    float: TYPES[torch.float64, Weight.NUMBER],
 }
-TENSOR_KINDS = {dtype: (Kind(dtype, Weight.ZERO_DIM), Kind(dtype, Weight.TENSOR)) for dtype in SUPPORTED}
+# By dtype, then by whether the tensor has any dimensions.
+TENSOR_TYPES = {dtype: (TYPES[dtype, Weight.ZERO_DIM], TYPES[dtype, Weight.TENSOR]) for dtype in SUPPORTED}
 
 
 def check_tensor(operation: str, argument: str, tensor: object) -> None:
@@ -54,9 +57,19 @@ def check_dtype(operation: str, argument: str, dtype: torch.dtype) -> None:
         )
 
 
-def promote(kinds: Iterable[Kind], default: torch.dtype) -> torch.dtype:
+def category(dtype: torch.dtype) -> tuple[bool, bool]:
+    """Orders bool before the integers, and those before the floats."""
+    return dtype.is_floating_point, dtype != torch.bool
+
+
+def check_cast(operation: str, argument: str, dtype: torch.dtype, target: torch.dtype) -> None:
+    if category(dtype) > category(target):
+        raise RuntimeError(f"{operation}: the result is {dtype}, which can't be cast to {argument}'s {target}")
+
+
+def promote(types: Iterable[Type], default: torch.dtype) -> torch.dtype:
     """`torch.result_type`, for any number of operands."""
-    ranked = [((dtype.is_floating_point, dtype != torch.bool, weight), dtype) for dtype, weight in kinds]
+    ranked = [((*category(each.dtype), each.weight), each.dtype) for each in types]
     best = max(rank for rank, _ in ranked)
     floating, _, weight = best
     if floating and weight == Weight.NUMBER:

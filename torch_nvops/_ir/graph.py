@@ -4,35 +4,61 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
 
-from .dtypes import HALVES, INTEGERS
+from .dtypes import HALVES, INTEGERS, computed_in
+from .op import BITS, CONSTANT, MARKED, OPS, TENSOR, Kind, Op, boolean
 
 
 class Instruction(NamedTuple):
-    """One formula, applied to earlier instructions. Or a leaf, with no operands, whose `detail` says which:
+    """A primitive applied to earlier instructions, or a leaf.
 
-    "input" and "bits": a slot among the call's tensors; "number": a slot among its numbers; "constant": the value.
-    "keep", a dropout mask, has as its detail the slots whose shapes broadcast to the mask's.
+    The detail of a random one is for `noise_shape`.
     """
 
-    name: str
+    op: Op
     operands: tuple[int, ...]
     dtype: torch.dtype
     detail: Any = None
+    width: int = 1  # of a row. Elementwise code knows no sizes, and treats each element as a row of its own.
 
 
-class Code(NamedTuple):
-    """What a back end runs. Every instruction is needed, and none appears twice."""
+@dataclass(frozen=True, eq=False)
+class Code:
+    """What a back end runs. Every instruction is needed. Equal code is one object, so it is quick to hash."""
 
     instructions: tuple[Instruction, ...]
     results: tuple[int, ...]
+    is_exact: bool = False  # no cheaper kernel may stand in for an operation whose bits IEEE 754 fixes
 
+    @cached_property
+    def by_rows(self) -> bool:
+        return any(each.op.kind.is_by_rows or each.width != 1 for each in self.instructions)
+
+    @cached_property
+    def widths(self) -> list[int]:
+        """Those of the results."""
+        return [self.instructions[result].width for result in self.results]
+
+    @cached_property
     def slots(self) -> list[int]:
-        return sorted(each.detail for each in self.instructions if each.name in ("input", "bits"))
+        """Those of the tensors that it reads."""
+        return sorted(each.detail for each in self.instructions if each.op in (TENSOR, BITS))
+
+    @cached_property
+    def unmarked(self) -> Code:
+        """Without the marks that only derivatives need."""
+        graph, nodes = Graph(), list[Node]()
+        for op, operands, *rest in self.instructions:
+            nodes.append(nodes[operands[-1]] if op is MARKED else graph.add(op, [nodes[o] for o in operands], *rest))
+        return graph.extract([nodes[result].position for result in self.results], is_exact=self.is_exact)
+
+
+_interned = lru_cache(maxsize=4096)(Code)
 
 
 def reachable(operands: Sequence[Sequence[int]], roots: Iterable[int]) -> dict[int, int]:
@@ -56,106 +82,127 @@ class Graph:
         self.instructions = list(instructions)
         self._positions = {each: position for position, each in enumerate(self.instructions)}
 
-    def add(self, name: str, operands: Iterable[Node], dtype: torch.dtype, detail: Any = None) -> Node:
-        instruction = Instruction(name, tuple(node.position for node in operands), dtype, detail)
+    def add(
+        self, op: Op, operands: Sequence[Node], dtype: torch.dtype, detail: Any = None, width: int | None = None
+    ) -> Node:
+        if width is None:
+            widths = [node.width for node in operands]
+            width = op.shape([(each,) for each in widths], detail)[-1] if op.shape else _broadcast(widths)
+        instruction = Instruction(op, tuple(node.position for node in operands), dtype, detail, width)
         position = self._positions.setdefault(instruction, len(self.instructions))
         if position == len(self.instructions):
             self.instructions.append(instruction)
         return Node(self, position)
 
-    def extract(self, results: Sequence[int], replaced: Mapping[int, Instruction] = {}) -> Code:
+    def apply(self, op: Op, operands: Sequence[Operand], detail: Any = None) -> Node:
+        """A primitive's instruction, or those of a composition. Numbers become constants."""
+        given = [each for each in operands if isinstance(each, Node)]
+        model = next((each for each in given if each.dtype != torch.bool), given[0])
+        nodes = [each if isinstance(each, Node) else model.constant(each) for each in operands]
+        definition = (model.dtype == torch.int64 and op.on_integers) or op.definition
+        if not definition:
+            return self.add(op, nodes, torch.bool if op.types is boolean else model.dtype, detail)
+        value = definition(*nodes) if detail is None else definition(*nodes, detail)
+        return MARKED(*nodes, value, detail=op) if op.pullback and value.dtype.is_floating_point else value
+
+    def extract(
+        self, results: Sequence[int], replaced: Mapping[int, Instruction] = {}, *, is_exact: bool = False
+    ) -> Code:
         instructions = [replaced.get(position, each) for position, each in enumerate(self.instructions)]
         moved = reachable([each.operands for each in instructions], results)
-        kept = (instructions[old] for old in moved)
-        return Code(
-            tuple(each._replace(operands=tuple(moved[o] for o in each.operands)) for each in kept),
+        needed = (instructions[old] for old in moved)
+        return _interned(
+            tuple(each._replace(operands=tuple(moved[o] for o in each.operands)) for each in needed),
             tuple(moved[result] for result in results),
+            is_exact,
         )
+
+
+def _broadcast(widths: Iterable[int]) -> int:
+    return next((width for width in widths if width != 1), 1)
+
+
+def _operator(name: str, *, reflected: bool = False) -> Callable[[Node, Operand], Node]:
+    return lambda a, b: OPS[name](b, a) if reflected else OPS[name](a, b)
 
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """A value in a graph, with operators so that derivatives read as mathematics."""
+    """A value in a graph. Its operators let definitions and derivatives read as mathematics; `_ops` supplies them."""
 
     graph: Graph
     position: int
 
     @property
+    def instruction(self) -> Instruction:
+        return self.graph.instructions[self.position]
+
+    @property
     def dtype(self) -> torch.dtype:
-        return self.graph.instructions[self.position].dtype
+        return self.instruction.dtype
+
+    @property
+    def width(self) -> int:
+        return self.instruction.width
+
+    @property
+    def known(self) -> float | None:
+        """Its value, if it is a constant."""
+        return self.instruction.detail if self.instruction.op is CONSTANT else None
 
     def constant(self, value: float) -> Node:
-        return self.graph.add("constant", (), self.dtype, value)
+        return self.graph.add(CONSTANT, (), self.dtype, value)
 
     def to(self, dtype: torch.dtype) -> Node:
         if dtype == self.dtype:
             return self
+        node, convert = self, OPS["convert"]
+        if self.instruction.op is convert and self.dtype == computed_in(dtype):
+            narrow = Node(self.graph, self.instruction.operands[0])
+            if narrow.dtype == dtype:  # it was only widened
+                return narrow
         # As in torch, 16-bit floats convert through float32, and a float wraps into a narrow integer through int64.
-        node = self
         if (dtype in HALVES or self.dtype in HALVES) and torch.float32 not in (dtype, self.dtype):
             node = node.to(torch.float32)
         if dtype in INTEGERS and dtype != torch.int64 and node.dtype.is_floating_point:
             node = node.to(torch.int64)
-        return self.graph.add("convert", (node,), dtype)
+        return self.graph.add(convert, (node,), dtype, dtype)
 
-    def __add__(self, other: Operand) -> Node:
-        return apply("add", self, other)
+    def rounded(self, dtype: torch.dtype) -> Node:
+        """To `dtype`, and on to the type in which that is computed."""
+        return self.to(dtype).to(computed_in(dtype))
 
-    def __sub__(self, other: Operand) -> Node:
-        return apply("sub", self, other)
+    def with_width(self, width: int) -> Node:
+        """Summed to width 1, or broadcast from it."""
+        if width == self.width:
+            return self
+        return OPS["row_sum"](self) if width == 1 else OPS["place"](self, detail=((range(width),), width))
 
-    def __rsub__(self, other: Operand) -> Node:
-        return apply("sub", other, self)
-
-    def __mul__(self, other: Operand) -> Node:
-        return apply("mul", self, other)
-
-    def __truediv__(self, other: Operand) -> Node:
-        return apply("div", self, other)
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", reflected=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", reflected=True)
+    __lt__, __gt__ = _operator("lt"), _operator("lt", reflected=True)
+    __le__, __ge__ = _operator("le"), _operator("le", reflected=True)
+    __and__, __or__, __xor__ = _operator("bitwise_and"), _operator("bitwise_or"), _operator("bitwise_xor")
 
     def __neg__(self) -> Node:
-        return self * -1
+        return OPS["neg"](self)
 
-    def __lt__(self, other: Operand) -> Node:
-        return compare("lt", self, other)
-
-    def __le__(self, other: Operand) -> Node:
-        return compare("le", self, other)
-
-    def __gt__(self, other: Operand) -> Node:
-        return compare("lt", other, self)
-
-    def __ge__(self, other: Operand) -> Node:
-        return compare("le", other, self)
-
-    def __and__(self, other: Node) -> Node:
-        return apply("bitwise_and", self, other)
-
-    def __or__(self, other: Node) -> Node:
-        return apply("bitwise_or", self, other)
+    def __abs__(self) -> Node:
+        return OPS["abs"](self)
 
     def __invert__(self) -> Node:
-        return apply("bitwise_xor", self, True if self.dtype == torch.bool else -1)
+        return OPS["bitwise_not"](self)
 
 
 Operand = Node | float
 
 
-def _lifted(operands: Sequence[Operand]) -> list[Node]:
-    model = next(each for each in operands if isinstance(each, Node))
-    return [each if isinstance(each, Node) else model.constant(each) for each in operands]
-
-
-def apply(name: str, *operands: Operand, detail: Any = None) -> Node:
-    nodes = _lifted(operands)
-    return nodes[0].graph.add(name, nodes, nodes[0].dtype, detail)
-
-
-def compare(name: str, a: Operand, b: Operand) -> Node:
-    nodes = _lifted((a, b))
-    return nodes[0].graph.add(name, nodes, torch.bool)
-
-
-def where(condition: Node, a: Operand, b: Operand) -> Node:
-    nodes = _lifted((a, b))
-    return condition.graph.add("where", (condition, *nodes), nodes[0].dtype)
+def depends_on(instructions: Sequence[Instruction], is_source: Callable[[Instruction], bool]) -> set[int]:
+    """The positions of the sources, and of all that is computed from them. Noise is made from its seed, not computed."""
+    found: set[int] = set()
+    for position, each in enumerate(instructions):
+        if is_source(each) or (each.op.kind is not Kind.RANDOM and not found.isdisjoint(each.operands)):
+            found.add(position)
+    return found

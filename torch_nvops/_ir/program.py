@@ -1,92 +1,190 @@
-"""A recorded elementwise expression. It knows types but no shapes, so one program serves every size."""
+"""A recorded expression as a list of steps. It holds no tensors and no sizes but those of slices, so it keys caches."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from typing import Any, Literal, NamedTuple
 
 import torch
+from torch import Tensor
 
-from .derivatives import Gradient
-from .dtypes import SUPPORTED, Kind, Weight, computed_in
-from .graph import Code, Graph, Node, reachable
-from .steps import Step, lower, result_kind
+from .dtypes import NUMBER_TYPES, SUPPORTED, TYPES, Type, Weight, computed_in
+from .graph import Code, reachable
+from .op import CONSTANT, NUMBER, OPS, TENSOR, Kind, Op
+from .value import Value, check_length, result_type
 
-_DTYPES = {str(dtype): dtype for dtype in SUPPORTED}
+Rounding = Literal["once", "torch"]
 
 
+class Step(NamedTuple):
+    """An operation on earlier steps, or a leaf: the call's next tensor or number."""
+
+    op: Op
+    operands: tuple[int, ...]
+    type: Type  # of the result, as torch would type it
+    detail: Any = None
+
+
+@dataclass(frozen=True, eq=False)
 class Program:
-    """Compared by identity, which is cheap: the functions below give equal programs the same object."""
+    """Equal programs are one object, so it is quick to hash.
 
-    def __init__(self, steps: tuple[Step, ...], results: tuple[int, ...]) -> None:
-        self.steps, self.results = steps, results
-        self.dtypes = tuple(steps[result].kind.dtype for result in results)
-        self.input_dtypes = tuple(step.kind.dtype for step in steps if step.name == "tensor")
-        # A "first_half" step changes no value. It says along which dimension the two inputs are halves of one.
-        self.halved_along: int | None = next((step.detail for step in steps if step.name == "first_half"), None)
-        self.gradient = lru_cache(maxsize=32)(self._gradient)
+    All its tensors broadcast to one shape, which every result has. A program that works `by_rows` broadcasts all but
+    the last dimension, and each result has its own width. A total is then summed to one number.
+    """
 
-    def _gradient(self, needs: tuple[bool, ...], with_bits: bool) -> Gradient:
-        return Gradient(self.code, self.dtypes, needs, with_bits)
+    steps: tuple[Step, ...]
+    results: tuple[int, ...]
+    rounding: Rounding
+    by_rows: bool
+    is_derived: bool = False  # it is a derivative, so its own gradients are zeros where others have none
 
     @cached_property
-    def code(self) -> Code:
-        graph = Graph()
-        values: list[Node | int] = []  # a number stays a slot until its use says which type to round it to
-        sources: list[frozenset[int]] = []
-        slots = {"tensor": 0, "number": 0}
+    def dtypes(self) -> tuple[torch.dtype, ...]:
+        return tuple(self.steps[result].type.dtype for result in self.results)
 
-        def operand(i: int, dtype: torch.dtype) -> Node:
-            value = values[step.operands[i]]
-            return value.to(dtype) if isinstance(value, Node) else graph.add("number", (), dtype, value)
+    @cached_property
+    def totals(self) -> tuple[bool, ...]:
+        return tuple(self.steps[result].op is OPS["total"] for result in self.results)
 
-        for step in self.steps:
-            if step.name in slots:
-                slot, is_tensor = slots[step.name], step.name == "tensor"
-                slots[step.name] += 1
-                sources.append(frozenset([slot] if is_tensor else []))
-                values.append(graph.add("input", (), step.kind.dtype, slot) if is_tensor else slot)
-                continue
-            sources.append(frozenset().union(*(sources[o] for o in step.operands)))
-            shaped = step._replace(detail=tuple(sorted(sources[-1]))) if step.name == "keep" else step
-            values.append(lower(shaped, [self.steps[o].kind for o in step.operands], operand))
-        nodes = [value for result in self.results if isinstance(value := values[result], Node)]
-        return graph.extract([node.to(computed_in(node.dtype)).position for node in nodes])
+    @cached_property
+    def without_totals(self) -> Program:
+        """Gives each total's terms in its place, unrounded."""
+
+        def terms(step: Step) -> Step:
+            return step._replace(op=OPS["terms"], type=TYPES[computed_in(step.type.dtype), Weight.TENSOR])
+
+        steps = tuple(terms(step) if step.op is OPS["total"] else step for step in self.steps)
+        return _interned(steps, self.results, self.rounding, self.by_rows, self.is_derived)
 
     @cached_property
     def text(self) -> str:
         """The program as an operator's argument. It lives only as long as a trace: nothing stores it."""
-        return json.dumps([self.steps, self.results], default=str, separators=(",", ":"))
+        return json.dumps([self.steps, self.results, self.rounding, self.by_rows, self.is_derived], default=_encoded)
+
+
+_interned = lru_cache(maxsize=2048)(Program)
+_DTYPES = {str(dtype): dtype for dtype in SUPPORTED}
+
+
+def _encoded(value: Any) -> dict[str, Any]:
+    if isinstance(value, Type):
+        return {"type": (value.dtype, value.weight)}
+    if isinstance(value, range):
+        return {"range": (value.start, value.stop, value.step)}
+    return {"op" if isinstance(value, Op) else "dtype": str(value)}
+
+
+def _decoded(value: Any) -> Any:
+    match value:
+        case {"type": parts}:
+            return TYPES[_decoded(parts)]
+        case {"range": parts}:
+            return range(*parts)
+        case {"op": name}:
+            return OPS[name]
+        case {"dtype": name}:
+            return _DTYPES[name]
+    return tuple(map(_decoded, value)) if isinstance(value, list) else value
 
 
 @lru_cache(maxsize=1024)
 def parse(text: str) -> Program:
-    steps, results = json.loads(text)
-    parsed = (
-        Step(name, tuple(operands), Kind(_DTYPES[dtype], Weight(weight)), _DTYPES.get(detail, detail))
-        for name, operands, (dtype, weight), detail in steps
-    )
-    return _interned(tuple(parsed), tuple(results))
+    steps, *rest = _decoded(json.loads(text))
+    return _interned(tuple(map(Step._make, steps)), *rest)
 
 
-_interned = lru_cache(maxsize=1024)(Program)
+@lru_cache(maxsize=2048)
+def _of_steps(rounding: Rounding, results: tuple[int, ...], *steps: Any) -> Program:
+    """A leaf is given as its type alone."""
+
+    def step_of(each: Any) -> Step:
+        if isinstance(each, Type):
+            return Step(NUMBER if each.weight == Weight.NUMBER else TENSOR, (), each)
+        return Step._make(each)
+
+    check_length(sum(not isinstance(each, Type) for each in steps))
+    full = tuple(map(step_of, steps))
+    by_rows = any(step.op.kind.is_by_rows and step.op is not OPS["total"] for step in full)
+    return _interned(full, results, rounding, by_rows)
+
+
+def _list(values: Sequence[Any], places: dict[Any, int], steps: list[Any], call: tuple[list, list]) -> tuple[int, ...]:
+    positions = []
+    for value in values:
+        if type(value) is not Value:
+            position = len(steps)
+            steps.append(NUMBER_TYPES[type(value)])
+            call[1].append(value)
+        elif (tensor := value.tensor) is not None:
+            position = places.setdefault(id(tensor), len(steps))
+            if position == len(steps):
+                steps.append(value.type)
+                call[0].append(tensor)
+        elif (position := places.get(value, -1)) < 0:
+            steps.append((value.op, _list(value.operands, places, steps, call), value.type, value.detail))
+            position = places[value] = len(steps) - 1
+        positions.append(position)
+    return tuple(positions)
+
+
+def program_of(values: Sequence[Value], rounding: Rounding = "once") -> tuple[Program, list[Tensor], list[Any]]:
+    """The program that computes the values, and the tensors and numbers to call it with."""
+    steps: list[Any] = []
+    tensors, numbers = call = list[Tensor](), list[Any]()
+    results = _list(values, {}, steps, call)
+    return _of_steps(rounding, results, *steps), tensors, numbers
+
+
+def one_step(op: Op, types: Sequence[Type], default: torch.dtype) -> Program:
+    step = op, tuple(range(len(types))), result_type(op, None, default, False, *types), None
+    return _of_steps("once", (len(types),), *types, step)
 
 
 @lru_cache(maxsize=1024)
-def extract(steps: tuple[Step, ...], results: tuple[int, ...]) -> tuple[Program, list[int], list[int]]:
-    """The program that computes `results`, and which of the recorded tensors and numbers it reads."""
+def part_of(program: Program, results: tuple[int, ...]) -> tuple[Program, list[int], list[int]]:
+    """The program that computes these steps, and the slots of the tensors and numbers that it reads."""
+    steps = program.steps
     moved = reachable([step.operands for step in steps], results)
-    kept = tuple(steps[old]._replace(operands=tuple(moved[o] for o in steps[old].operands)) for old in moved)
+    needed = [steps[old]._replace(operands=tuple(moved[o] for o in steps[old].operands)) for old in moved]
 
-    def slots(leaf: str) -> list[int]:
-        positions = [position for position, step in enumerate(steps) if step.name == leaf]
+    def slots(op: Op) -> list[int]:
+        positions = [position for position, step in enumerate(steps) if step.op is op]
         return [slot for slot, position in enumerate(positions) if position in moved]
 
-    return _interned(kept, tuple(moved[result] for result in results)), slots("tensor"), slots("number")
+    return _of_steps(program.rounding, tuple(moved[r] for r in results), *needed), slots(TENSOR), slots(NUMBER)
 
 
-def one_step(name: str, kinds: Sequence[Kind], default: torch.dtype) -> Program:
-    leaves = [Step("number" if kind.weight == Weight.NUMBER else "tensor", (), kind) for kind in kinds]
-    step = Step(name, tuple(range(len(kinds))), result_kind(name, tuple(kinds), None, default))
-    return _interned((*leaves, step), (len(kinds),))
+def with_tensor_at(program: Program, position: int) -> Program:
+    """Reads one more tensor in the place of this step."""
+    steps = (*program.steps[:position], Step(TENSOR, (), program.steps[position].type), *program.steps[position + 1 :])
+    return _interned(steps, program.results, program.rounding, program.by_rows)
+
+
+@lru_cache(maxsize=1024)
+def raised(code: Code, dtypes: tuple[torch.dtype, ...]) -> tuple[Program, list[int], list[int]]:
+    """Derived code as a program with results of these types, so that it can go wherever a recorded one can.
+
+    Also gives the positions in the code that become its tensors, noise among them, and those that become its numbers.
+    """
+    steps: list[Step] = []
+    places, tensors, numbers = list[int](), list[int](), list[int]()
+    for position, (op, operands, dtype, detail, _) in enumerate(code.instructions):
+        if op in (NUMBER, CONSTANT):
+            numbers.append(position)
+            steps.append(Step(NUMBER, (), NUMBER_TYPES[float if dtype.is_floating_point else int]))
+            steps.append(Step(OPS["cast"], (len(steps) - 1,), TYPES[dtype, Weight.TENSOR], dtype))
+        elif op.kind in (Kind.LEAF, Kind.RANDOM):
+            tensors.append(position)
+            steps.append(Step(TENSOR, (), TYPES[dtype, Weight.TENSOR]))
+        else:
+            own = tuple(places[operand] for operand in operands)
+            steps.append(Step(OPS["cast"] if op is OPS["convert"] else op, own, TYPES[dtype, Weight.TENSOR], detail))
+        places.append(len(steps) - 1)
+    for result, dtype in zip(code.results, dtypes, strict=True):
+        steps.append(Step(OPS["retype"], (places[result],), TYPES[dtype, Weight.TENSOR], dtype))
+    results = tuple(range(len(steps) - len(dtypes), len(steps)))
+    return _interned(tuple(steps), results, "once", code.by_rows, True), tensors, numbers

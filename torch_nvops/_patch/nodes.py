@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._api.operator import OPERATORS
-from .._fuse.trace import SPELLINGS
+from .._ops import SPELLINGS
 
 Registers = list[Any]
 

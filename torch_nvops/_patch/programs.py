@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._api.dropout import record_dropout
-from .._backends.eager.philox import draw_seed
 from .._compat import is_direct, is_view, shares_storage
 from .._fuse.printing import describe
-from .._fuse.trace import Proxy, Trace
+from .._fuse.proxy import Proxy
+from .._fuse.trace import Trace
 from .._ir.program import Program
 from .._ir.shapes import broadcast
+from .._ops.random import draw_seed
 from .._runtime.autograd import run_into
 from .._runtime.destination import is_writable
 from .._runtime.plan import needs_of, plan_for

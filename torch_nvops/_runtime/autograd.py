@@ -1,12 +1,8 @@
-"""Derivatives of a program's call, on both routes.
-
-A first derivative of ordinary tensors is one launch. Anything more (a higher derivative, a tangent, a transform, a
-compiler's trace) evaluates the same derived code with torch operations, which torch can take further.
-"""
+"""Derivatives of a call, on both routes. Each is one launch, and can be differentiated in the same way again."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,11 +21,27 @@ from .._compat import (
     is_transforming,
     one_transform_level,
     primal,
+    version_of,
 )
-from .._ir.derivatives import Gradient, tangent_code
+from .._ir.derivatives import Gradient, gradient_of, tangent_code
+from .._ir.dtypes import computed_in
+from .._ir.graph import Code
+from .._ir.lowering import domain_of, lower, shape_in
 from .._ir.program import Program
+from .._ir.shapes import Shape
+from .derived import dispatch_code
 from .plan import Plan, direct_plan, geometry, needs_of, plan_for
 from .sharding import load_sharding_rules, run_sharded
+
+
+class _Unplanned(NamedTuple):
+    """What backward needs of a plan, for tensors that have no memory to plan for."""
+
+    gradient: Gradient
+    shapes: Sequence[Shape]
+    dtypes: Sequence[torch.dtype]
+    domain: Shape
+    is_derived: bool
 
 
 def _anchor(beside: Tensor) -> Tensor:
@@ -41,86 +53,141 @@ def _anchor(beside: Tensor) -> Tensor:
 
 
 def _save(
-    ctx: Any, gradient: Gradient, tensors: Sequence[Tensor], produced: list[Tensor], varies: Sequence[bool]
+    ctx: Any, gradient: Gradient, tensors: Sequence[Any], produced: list[Tensor], varies: Sequence[bool]
 ) -> tuple[Tensor, ...]:
-    """Keep what backward reads. `produced` holds the results, then the bit masks; returns the Function's outputs."""
-    count = len(gradient.dtypes)
-    outputs, saved = produced[:count], [*gradient.pick_kept(tensors)]
-    if gradient.bit_count:
-        outputs.append(_anchor(produced[0]))
-        saved += [*produced[count:], outputs[-1]]
-    ctx.save_for_backward(*saved)
+    """Save what backward reads. `produced` holds the results, then the extras; returns the Function's outputs."""
+    anchors = [_anchor(produced[0])] if gradient.has_bits else []
+    outputs = (*produced[: len(gradient.dtypes)], *anchors)
+    ctx.save_for_backward(*gradient.pick_inputs(tensors), *gradient.pick_outputs(produced), *anchors)
     if len(outputs) > 1:
         ctx.set_materialize_grads(False)
     if False in varies:
         ctx.mark_non_differentiable(*[output for output, flag in zip(outputs, varies, strict=False) if not flag])
-    return tuple(outputs)
+    return outputs
 
 
-def _by_slot(gradient: Gradient, saved: Sequence[Tensor], grads: Sequence[Tensor | None]) -> list[Any]:
-    tensors: list[Any] = [None] * len(gradient.needs)
-    for slot, tensor in zip(gradient.kept, saved, strict=False):
-        tensors[slot] = tensor
-    if gradient.bit_count:
-        return [*tensors, *grads[:-1], *[bits.contiguous() for bits in saved[len(gradient.kept) : -1]]]
-    return [*tensors, *grads]
+def _saved_for_several(ctx: Any, gradient: Gradient, present: tuple[bool, ...]) -> Sequence[Tensor]:
+    """Independent results may each get a backward pass, but autograd frees the saved tensors after the first."""
+    done, held = ctx.__dict__.pop("unfinished", ((False,) * len(present), None))
+    if held is None or torch.is_grad_enabled() or any(version_of(tensor) != version for tensor, version in held):
+        saved = ctx.saved_tensors
+    else:
+        saved = [tensor for tensor, _ in held]
+    done = tuple(map(any, zip(done, present, strict=True)))
+    if True in done and gradient.leaves_some_unused(done):
+        ctx.unfinished = done, [(tensor.detach(), version_of(tensor)) for tensor in saved]
+    return saved
 
 
 @hidden_from_dynamo
 def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-    plan, gradient, shapes, numbers = ctx.call
-    saved = ctx.saved_tensors
-    tensors = _by_slot(gradient, saved, grads)
-    given = [grad for grad in grads[: len(gradient.dtypes)] if grad is not None]
-    if not given:
-        anchor = grads[-1] if gradient.bit_count else None
-        wanted = zip(shapes, gradient.needs, strict=True)
-        return None, *[anchor.new_zeros(shape) if needed and anchor is not None else None for shape, needed in wanted]
-    if plan and not torch.is_grad_enabled() and not torch.compiler.is_compiling() and is_direct((*saved, *given)):
-        run, places = plan.backward(*[tensor if tensor is None else geometry(tensor) for tensor in tensors])
-        if run:
-            tensors += run(tensors, numbers)
-        return None, *[place if place is None else tensors[place] for place in places]
-
-    tensors[gradient.first_bit :] = [unpack(bits, plan.bits) for bits in tensors[gradient.first_bit :]]
-    code, slots = gradient.code(tuple(grad is not None for grad in grads[: len(gradient.dtypes)]))
-    with backend(plan.backend) if plan else nullcontext():
-        values = Evaluation(code, tensors, numbers, shapes, given[0].device, differentiable=True).whole()
-    results: list[Tensor | None] = [None] * len(shapes)
-    for slot, value in zip(slots, values, strict=True):
-        if value.shape != given[0].shape:  # a constant
-            value = value + torch.zeros_like(given[0], dtype=value.dtype)
-        value = value.sum_to_size(shapes[slot])  # autograd casts it to the input's type
-        if torch.is_grad_enabled() and saved and (gradient.bit_count or not value.requires_grad):
-            tie = saved[-1] if gradient.bit_count or tensors[slot] is None else tensors[slot]
-            value = value + tie.expand(0, *tie.shape).sum()  # the derivative of a step is zero, not an error
-        results[slot] = value
+    call, numbers = ctx.call
+    gradient: Gradient = call.gradient
+    count = len(gradient.dtypes)
+    present = tuple([grad is not None for grad in grads[:count]])
+    saved = ctx.saved_tensors if count == 1 else _saved_for_several(ctx, gradient, present)
+    tensors: list[Any] = [None] * gradient.slot_count
+    tensors[len(gradient.needs) : gradient.first_output] = grads[:count]
+    for slot, tensor in zip(gradient.saved, saved, strict=False):
+        tensors[slot] = tensor
+    if gradient.has_bits:
+        first = gradient.first_output + count
+        tensors[first:] = *[bits.contiguous() for bits in tensors[first:]], saved[-1]
+    given = [grad for grad in grads if grad is not None]
+    results: list[Tensor | None]
+    if True not in present:
+        results = [None] * len(gradient.needs)
+    elif type(call) is Plan and not torch.compiler.is_compiling() and is_direct((*saved, *given)):
+        needs = tuple([t is not None and t.requires_grad for t in tensors]) if torch.is_grad_enabled() else ()
+        plan, places = call.backward(
+            needs if True in needs else None, *[t if t is None else geometry(t) for t in tensors]
+        )
+        if plan:
+            tensors += run_directly(plan, tensors, numbers)
+        results = [place if place is None else tensors[place] for place in places]
+    else:
+        results = _dispatched_backward(call, tensors, numbers, present, saved)
+    if given and (call.is_derived or (len(grads) > count and grads[-1] is not None)):
+        for slot, is_needed in enumerate(gradient.needs):  # the derivative of a step function is zero, not an error
+            if is_needed and results[slot] is None:
+                results[slot] = given[0].new_zeros(()).expand(call.shapes[slot])
     return None, *results
 
 
-class Pointwise(torch.autograd.Function):
+def _summed_to(code: Code, domain: Shape, targets: Sequence[tuple[Shape, torch.dtype]], *call: Any) -> list[Tensor]:
+    """Runs derived code through the dispatcher, for results of these shapes and types."""
+    wholes = [shape_in(domain, width) for width in code.widths]
+    dtypes = tuple(
+        dtype if tuple(shape) == whole else computed_in(dtype)
+        for (shape, dtype), whole in zip(targets, wholes, strict=True)
+    )
+    values = dispatch_code(code, dtypes, *call) if targets else ()
+    return [
+        value.expand(whole).sum_to_size(shape).to(dtype)
+        for value, whole, (shape, dtype) in zip(values, wholes, targets, strict=True)
+    ]
+
+
+def _dispatched_backward(
+    call: Plan | _Unplanned,
+    tensors: list[Any],
+    numbers: Sequence[Any],
+    present: tuple[bool, ...],
+    saved: Sequence[Tensor],
+) -> list[Tensor | None]:
+    gradient, forcing = call.gradient, nullcontext()
+    assert gradient is not None
+    if isinstance(call, Plan):
+        forcing, domain, dtypes = (
+            backend(call.site.backend),
+            call.site.domain.shape,
+            [each.dtype for each in call.inputs],
+        )
+        for slot, buffer in enumerate(call.backward_slots(gradient)):
+            if buffer.packed and tensors[slot] is not None:
+                tensors[slot] = unpack(tensors[slot], buffer)
+    else:
+        domain, dtypes = call.domain, call.dtypes
+    code, slots = gradient.code(present, False)
+    grad = tensors[len(gradient.needs) + present.index(True)]
+    with forcing:
+        targets = [(call.shapes[slot], dtypes[slot]) for slot in slots]
+        values = _summed_to(code, domain, targets, tensors, numbers, call.shapes, grad.device)
+    results: list[Tensor | None] = [None] * len(gradient.needs)
+    for slot, value in zip(slots, values, strict=True):
+        if not code.slots:  # a constant, which a transform has to see as a gradient
+            value = value + torch.zeros_like(grad, dtype=value.dtype).sum()
+        if torch.is_grad_enabled() and saved and (gradient.has_bits or not value.requires_grad):
+            tie = saved[-1] if gradient.has_bits or tensors[slot] is None else tensors[slot]
+            value = value + tie.expand(0, *tie.shape).sum()  # as the anchor does on the direct route
+        results[slot] = value
+    return results
+
+
+class Fused(torch.autograd.Function):
     """The direct route."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Plan, Sequence[Any], Sequence[Tensor] | None], *tensors: Tensor) -> Any:
+    def forward(ctx: Any, call: tuple[Plan, Sequence[Any], Sequence[Tensor] | None], *tensors: Any) -> Any:
         """In place, the call also brings `originals`: the inputs, with a copy of the first if backward reads it."""
         plan, numbers, originals = call
         gradient = plan.gradient
         assert gradient is not None
-        ctx.call = plan, gradient, plan.shapes, numbers
+        ctx.call = plan, numbers
+        varies = () if plan.is_derived else gradient.differentiable
         if originals:
             ctx.mark_dirty(tensors[0])
-            return _save(ctx, gradient, originals, plan.forward(tensors, numbers, tensors[0]), gradient.differentiable)
+            return _save(ctx, gradient, originals, plan.forward(tensors, numbers, tensors[0]), varies)
         produced = plan.forward(tensors, numbers)
-        if len(produced) > 1 or not gradient.differentiable[0]:
-            return _save(ctx, gradient, tensors, produced, gradient.differentiable)
-        ctx.save_for_backward(*gradient.pick_kept(tensors))  # the usual case, spared a tenth of its time
+        if len(produced) > 1 or False in varies or gradient.saves_results:
+            return _save(ctx, gradient, tensors, produced, varies)
+        ctx.save_for_backward(*gradient.pick_inputs(tensors))  # the usual case, spared a tenth of its time
         return produced[0]
 
     backward = staticmethod(_backward)
 
 
-class DispatchedPointwise(torch.autograd.Function):
+class DispatchedFused(torch.autograd.Function):
     """The Autograd key of an operator."""
 
     @staticmethod
@@ -128,41 +195,50 @@ class DispatchedPointwise(torch.autograd.Function):
         program, numbers, needs, proceed = call
         result = proceed()
         produced = [result] if isinstance(result, Tensor) else list(result)
-        ctx.results = [(each.shape, each.dtype) for each in produced]
-        plan, gradient, shapes = None, program.gradient(needs, False), [tensor.shape for tensor in tensors]
+        shapes = [tensor.shape for tensor in tensors]
+        code, domain = lower(program, shapes), domain_of(program, shapes)
+        ctx.for_tangents = code, domain, [(each.shape, each.dtype) for each in produced]
+        planned: Plan | _Unplanned
         if any(needs) and not is_transforming() and are_plain((*tensors, *produced)):
-            # Keep what the direct route keeps: a checkpoint may run a call under a mode and repeat it without.
-            plan = plan_for(program, tensors, needs)
-            gradient = plan.gradient or gradient
-            masks = Evaluation(gradient.bit_code, tensors, numbers, shapes, plan.device).whole()
-            produced += [pack(mask, plan.bits) for mask in masks]
-        ctx.call, ctx.program = (plan, gradient, shapes, numbers), program
+            # Save what the direct route saves: a checkpoint may run a call under a mode and repeat it without.
+            planned = plan_for(program, tensors, needs)
+            assert planned.gradient
+            extras = Evaluation(planned.gradient.extras, tensors, numbers, shapes, planned.site.device).whole()
+            for value, buffer in zip(extras, planned.extras(planned.gradient), strict=True):
+                produced.append(pack(value, buffer) if buffer.packed else value.expand(buffer.shape))
+        else:
+            dtypes = [tensor.dtype for tensor in tensors]
+            planned = _Unplanned(gradient_of(code, program.dtypes, needs), shapes, dtypes, domain, program.is_derived)
+        assert planned.gradient
+        ctx.call = planned, numbers
         ctx.save_for_forward(*tensors)
         ctx.set_materialize_grads(False)
-        ctx.varies = program.gradient((True,) * len(tensors), False).differentiable  # any input may have a tangent
-        return _save(ctx, gradient, tensors, produced, ctx.varies)
+        ctx.varies = gradient_of(code, program.dtypes, (True,) * len(tensors)).differentiable  # any may have a tangent
+        return _save(ctx, planned.gradient, tensors, produced, ctx.varies)
 
     backward = staticmethod(_backward)
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Any:
-        _, gradient, shapes, numbers = ctx.call
-        code = tangent_code(ctx.program.code, tuple(None if t is None else t.dtype for t in tangents))
+        (call, numbers), (code, domain, targets) = ctx.call, ctx.for_tangents
+        code = tangent_code(code, tuple(None if t is None else t.dtype for t in tangents))
         with forward_mode(True):  # autograd turns it off here, which would give an outer jvp a silent zero
             tensors: list[Any] = [*map(primal, ctx.saved_tensors), *tangents]
-            values = Evaluation(code, tensors, numbers, shapes, tensors[0].device, differentiable=True).whole()
-            results = [
-                value.to(dtype).expand(shape).clone() if varies else None
-                for value, (shape, dtype), varies in zip(values, ctx.results, ctx.varies, strict=True)
-            ]
-        return (*results, _anchor(values[0])) if gradient.bit_count else tuple(results)
+            values = _summed_to(code, domain, targets, tensors, numbers, call.shapes, tensors[0].device)
+            results = [_own(value) if varies else None for value, varies in zip(values, ctx.varies, strict=True)]
+        return (*results, _anchor(values[0])) if call.gradient.has_bits else tuple(results)
 
 
-_apply_direct, _apply_dispatched = applier(Pointwise), applier(DispatchedPointwise)
+def _own(tangent: Tensor) -> Tensor:
+    """A tangent may be written to, so it must be no broadcast and no input."""
+    return tangent.clone() if 0 in tangent.stride() or torch.compiler.is_compiling() else tangent
 
 
-def run_directly(plan: Plan, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> Sequence[Tensor]:
-    """The program's results, perhaps with more after them."""
+_apply_direct, _apply_dispatched = applier(Fused), applier(DispatchedFused)
+
+
+def run_directly(plan: Plan, tensors: Sequence[Any], numbers: Sequence[Any]) -> Sequence[Tensor]:
+    """The results, perhaps with more after them."""
     if plan.gradient is None:
         return plan.forward(tensors, numbers)
     results = _apply_direct((plan, numbers, None), *tensors)
@@ -171,10 +247,9 @@ def run_directly(plan: Plan, tensors: Sequence[Tensor], numbers: Sequence[Any]) 
 
 def run_into(program: Program, tensors: Sequence[Tensor], numbers: Sequence[Any], out: Tensor) -> None:
     """Write a program's one result into `out`. Where a gradient is needed, `out` is the first input."""
-    needs = needs_of(tensors)
-    plan = plan_for(program, tensors, needs, out)
+    plan = plan_for(program, tensors, needs_of(tensors), out)
     if plan.gradient:
-        _apply_direct((plan, numbers, [out.clone(), *tensors[1:]] if 0 in plan.gradient.kept else tensors), *tensors)
+        _apply_direct((plan, numbers, [out.clone(), *tensors[1:]] if 0 in plan.gradient.saved else tensors), *tensors)
     else:
         plan.forward(tensors, numbers, out)
         torch.autograd.graph.increment_version(out)

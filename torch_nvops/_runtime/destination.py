@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._compat import is_direct
-from .._ir.dtypes import check_tensor
+from .._ir.dtypes import check_cast, check_tensor
 from .._ir.shapes import overlaps_itself, reach
 
 
@@ -17,8 +17,9 @@ def check_out(operation: str, out: Tensor, inputs: Sequence[Tensor], shape: Sequ
         raise RuntimeError(
             f"{operation}: out= does not support automatic differentiation, but an argument requires grad"
         )
-    if out.device != inputs[0].device:
-        raise RuntimeError(f"{operation}: out must be on {inputs[0].device}, not on {out.device}")
+    device = next((tensor for tensor in inputs if not tensor.is_cpu), inputs[0]).device  # a CPU scalar may join others
+    if out.device != device:
+        raise RuntimeError(f"{operation}: out must be on {device}, not on {out.device}")
     _check_target(operation, "out", dtype, out)
     if out.shape != tuple(shape):
         if out.numel():
@@ -33,18 +34,13 @@ def check_in_place(operation: str, x: Tensor, result: Tensor) -> None:
 
 
 def _check_target(operation: str, argument: str, dtype: torch.dtype, target: Tensor) -> None:
-    check_cast(operation, argument, dtype, target)
+    check_cast(operation, argument, dtype, target.dtype)
     if not torch.compiler.is_compiling() and _is_frozen(target):  # copy_ would raise only after writing
         raise RuntimeError(f"{operation}: {argument} is an inference tensor, which only inference mode may overwrite")
 
 
 def _is_frozen(tensor: Tensor) -> bool:
     return tensor.is_inference() and not torch.is_inference_mode_enabled()
-
-
-def check_cast(operation: str, argument: str, dtype: torch.dtype, target: Tensor) -> None:
-    if (dtype.is_floating_point, dtype != torch.bool) > (target.dtype.is_floating_point, target.dtype != torch.bool):
-        raise RuntimeError(f"{operation}: the result is {dtype}, which can't be cast to {argument}'s {target.dtype}")
 
 
 def _span(tensor: Tensor) -> tuple[int, int]:

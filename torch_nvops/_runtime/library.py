@@ -1,6 +1,7 @@
 """Registers operators in `torch.ops.nvops`."""
 
 import hashlib
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,8 @@ from torch import Tensor
 from .._backends.eager.evaluation import Evaluation, moved
 from .._compat import FakeTensorMode, FunctionalTensorMode, OpOverload, hidden_from_dynamo
 from .._ir.dtypes import computed_in
+from .._ir.lowering import domain_of, lower, shape_in
 from .._ir.program import Program, parse
-from .._ir.shapes import broadcast
 from .autograd import run_directly, run_dispatched
 from .plan import direct_plan, plan_for
 
@@ -79,9 +80,19 @@ def on_one_device(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
 
 def _by_formulas(program: Program, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> list[Tensor]:
     shapes = [tensor.shape for tensor in tensors]
-    evaluation, shape = Evaluation(program.code, tensors, numbers, shapes, tensors[0].device), broadcast(shapes)
+    code, domain = lower(program, shapes), domain_of(program, shapes)
+    values = Evaluation(code, tensors, numbers, shapes, tensors[0].device).whole()
+    wholes = [value.expand(shape_in(domain, width)) for value, width in zip(values, code.widths, strict=True)]
     # Compilers drop the copy, which keeps a result from being an input or another result.
-    return [v.expand(shape).to(dtype, copy=True) for v, dtype in zip(evaluation.whole(), program.dtypes, strict=True)]
+    return [each.to(dtype, copy=True) for each, dtype in zip(summed(program, wholes), program.dtypes, strict=True)]
+
+
+def summed(program: Program, results: Sequence[Tensor], first_dim: int = 0) -> list[Tensor]:
+    """The results of `program.without_totals`, made into those of `program`."""
+    return [
+        each.reshape(*each.shape[:first_dim], math.prod(each.shape[first_dim:])).sum(-1).to(dtype) if is_total else each
+        for each, dtype, is_total in zip(results, program.dtypes, program.totals, strict=True)
+    ]
 
 
 def _one_example(tensor: Tensor, dim: int | None) -> Tensor:
@@ -129,7 +140,8 @@ def define_pointwise(schema: str, call_of: Callable[..., Call], *tags: torch.Tag
     def batched(info: Any, dims: Any, *args: Any) -> Any:
         if returns_list:
             text, tensors, numbers = args
-            results = op(text, _with_batch_first(on_one_device(tensors), dims[1], info.batch_size), numbers)
+            program, tensors = parse(text), _with_batch_first(on_one_device(tensors), dims[1], info.batch_size)
+            results = summed(program, op(program.without_totals.text, tensors, numbers), 1)
             return results, [0] * len(results)
         if len(args) == 1 or not isinstance(args[1], Tensor):
             return op(*args), dims[0]

@@ -1,10 +1,10 @@
-"""Everything about a call that its program and its tensors' geometry decide, worked out once."""
+"""Everything about a call that its code and its tensors' geometry decide, worked out once."""
 
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,12 +13,19 @@ from .._backends import forced_backend, uses_triton
 from .._backends.eager import pointwise as eager
 from .._backends.task import Buffer, Runner, Task
 from .._compat import escapes_matcher, is_direct, matcher
-from .._ir.derivatives import Gradient
+from .._ir.derivatives import Gradient, gradient_of
 from .._ir.graph import Code, Graph
+from .._ir.lowering import lower
+from .._ir.op import TENSOR
 from .._ir.program import Program
-from .._ir.shapes import Shape, Strides, broadcast, dense, memory_order, result_strides
+from .._ir.shapes import Shape, Strides, dense
+from .._ops.casts import convert
+from .layouts import Domain, results_of
 
 Geometry = tuple[torch.dtype, Shape, Strides, bool, torch.device]  # a Buffer's fields, then the device
+Needs = tuple[bool, ...] | None  # marks the inputs that want a gradient
+ANCHOR = Buffer(torch.float32, (0,), (1,))  # see `autograd._anchor`
+_RESULT_GAINS = 0.75  # a saved result must not be overwritten, so it has to keep clearly less than the inputs
 
 
 def geometry(tensor: Tensor) -> Geometry:
@@ -29,146 +36,145 @@ def _buffer(at: Geometry) -> Buffer:
     return Buffer(at[0], tuple(at[1]), at[2], at[3])
 
 
-def _results(program: Program, inputs: Sequence[Buffer]) -> list[Buffer]:
-    """Shapes and strides, step by step as torch would give them."""
-    layouts: list[tuple[Shape, Strides] | None] = []
-    unread = iter(inputs)
-    for step in program.steps:
-        operands = step.operands[:1] if step.name in ("keep", "dropout") else step.operands
-        known = [layout for operand in operands if (layout := layouts[operand])]
-        if step.name == "tensor":
-            layouts.append(next(unread)[1:3])
-        elif known:
-            shape = broadcast(shape for shape, _ in known)
-            layouts.append((shape, dense(shape) if step.name == "contiguous" else result_strides(shape, known)))
-        else:
-            layouts.append(None)
-    return [Buffer(dtype, *(layouts[r] or ((), ()))) for r, dtype in zip(program.results, program.dtypes, strict=True)]
+class Site(NamedTuple):
+    """What a call shares with all of its derivatives."""
+
+    device: torch.device
+    backend: str
+    domain: Domain
 
 
 class Plan:
-    """A program's results all have one shape. `needs` marks the inputs that want a gradient, and may be None."""
+    """Runs code on `inputs`, which are by slot. A backward pass is a plan too, and so can be differentiated in turn."""
 
     def __init__(
         self,
-        program: Program,
-        forced: str | None,
-        needs: tuple[bool, ...] | None,
-        out: Geometry | None,
-        *tensors: Geometry,
+        code: Code,
+        site: Site,
+        inputs: Sequence[Buffer],
+        outputs: Sequence[Buffer],
+        needs: Needs,
+        *,
+        may_save_results: bool = True,
+        is_derived: bool = False,
     ) -> None:
-        self.device = tensors[0][-1]
-        self.backend = "triton" if uses_triton(self.device, forced) else "eager"
-        inputs = [*map(_buffer, tensors)]
+        self.code, self.site, self.inputs, self.outputs, self.is_derived = code, site, inputs, outputs, is_derived
         self.shapes = [buffer.shape for buffer in inputs]
-        results = _results(program, inputs)
-        self.shape, self._order = results[0].shape, memory_order(results[0].strides)
-        self.bits = Buffer(torch.bool, self.shape, dense(self.shape, self._order), packed=True)
-        self._program = program
-        if out is not None:
-            results[0] = _buffer(out)
-        self.gradient = self._smaller_gradient(program, needs, inputs) if needs else None
-        code = self.gradient.forward_with_bits if self.gradient else program.code
-        masks = [self.bits] * (self.gradient.bit_count if self.gradient else 0)
-        self._forward_task = code, dict(enumerate(inputs)), [*results, *masks]
-        self.backward = lru_cache(maxsize=16)(self._backward)
+        self.gradient = self._smallest_gradient(needs, may_save_results) if needs else None
+        self._backward_plans: dict[Any, tuple[Plan | None, list[int | None]]] = {}
 
     @cached_property
     def forward(self) -> Runner:
-        """Gives the results, then the bit masks."""
-        return self._prepare(*self._forward_task)
-
-    def _smaller_gradient(self, program: Program, needs: tuple[bool, ...], inputs: list[Buffer]) -> Gradient:
-        def kept_bits(gradient: Gradient) -> int:
-            kept = sum(math.prod(inputs[slot].shape) * inputs[slot].dtype.itemsize for slot in gradient.kept)
-            return 8 * kept + gradient.bit_count * math.prod(self.shape)
-
-        return min(program.gradient(needs, False), program.gradient(needs, True), key=kept_bits)
-
-    def _prepare(self, code: Code, inputs: dict[int, Buffer], outputs: list[Buffer]) -> Runner:
-        device = self.device
-        if 0 in self.shape:
-            return lambda _, __, *given: [
-                *given,
-                *(output.allocate(device).zero_() for output in outputs[len(given) :]),
-            ]
-        task = Task(
-            code, device, self.shape, self._order, {slot: inputs[slot] for slot in code.slots()}, outputs, self.shapes
-        )
-        if self.backend == "eager":
+        """Gives the results, then the gradient's extras."""
+        (device, backend, domain), gradient = self.site, self.gradient
+        code = (gradient.forward if gradient else self.code).unmarked
+        outputs = [*self.outputs, *(self.extras(gradient) if gradient else ())]
+        if 0 in domain.shape:
+            return lambda _, __, *given: [*given, *(each.allocate(device).zero_() for each in outputs[len(given) :])]
+        inputs = {slot: self.inputs[slot] for slot in code.slots}
+        task = Task(code, device, domain.shape, domain.order, inputs, outputs, self.shapes)
+        if (
+            backend == "eager"
+            or code.by_rows
+            or any(each.op.name in ("uniform", "normal") for each in code.instructions)
+        ):
             return eager.prepare(task)
-        from .._backends.triton import (
-            pointwise as triton_pointwise,  # Triton is slow to import, and may not be installed
-        )
+        from .._backends.triton import pointwise  # Triton is slow to import, and may not be installed
 
-        return triton_pointwise.prepare(task)
+        return pointwise.prepare(task)
 
-    def _backward(self, *tensors: Geometry | None) -> tuple[Runner | None, list[int | None]]:
-        """For the backward code's tensors, by slot: what to run, and where each input's gradient is then found.
+    def extras(self, gradient: Gradient) -> list[Buffer]:
+        shape, order = self.site.domain
+        return [Buffer(dtype, shape, dense(shape, order), packed=gradient.has_bits) for dtype in gradient.extra_dtypes]
 
-        The places count through those tensors and on through the runner's results. So a gradient that only passes
-        through, as a residual's does, is not copied, and two equal ones are written once.
+    def backward_slots(self, gradient: Gradient) -> list[Buffer]:
+        return [*self.inputs, *self.outputs, *self.outputs, *self.extras(gradient), *[ANCHOR] * gradient.has_bits]
+
+    def saved_bytes(self, gradient: Gradient) -> int:
+        slots = self.backward_slots(gradient)
+        return sum(slots[slot].nbytes for slot in gradient.saved)
+
+    def _smallest_gradient(self, needs: tuple[bool, ...], may_save_results: bool) -> Gradient:
+        code, dtypes = self.code, tuple(output.dtype for output in self.outputs)
+        best = gradient_of(code, dtypes, needs, (), False, code.by_rows)
+        if not code.by_rows and not self.is_derived:
+            best = min(best, gradient_of(code, dtypes, needs, (), True), key=self.saved_bytes)
+        if may_save_results and best.saved:
+            results = [i for i, each in enumerate(self.outputs) if best.differentiable[i] and each.shape]  # no totals
+            choices = [*((i,) for i in results), tuple(results)]
+            other = min(
+                (gradient_of(code, dtypes, needs, each, False, code.by_rows) for each in choices), key=self.saved_bytes
+            )
+            best = other if self.saved_bytes(other) < _RESULT_GAINS * self.saved_bytes(best) else best
+        return best
+
+    def backward(self, needs: Needs, *tensors: Geometry | None) -> tuple["Plan | None", list[int | None]]:
+        """For backward's tensors, by slot: what to run, and where each input's gradient is then found.
+
+        Each gradient is an index into `[*tensors, *results]`. So one that only passes through, as a residual's does, is
+        not copied, and two equal ones are written once.
         """
+        found = self._backward_plans.get(key := (needs, tensors))
+        if found is None:
+            if len(self._backward_plans) > 16:
+                self._backward_plans.clear()
+            found = self._backward_plans[key] = self._backward(needs, tensors)
+        return found
+
+    def _backward(self, needs: Needs, tensors: Sequence[Geometry | None]) -> tuple["Plan | None", list[int | None]]:
         gradient = self.gradient
         assert gradient is not None
-        dtypes = (*self._program.input_dtypes, *gradient.dtypes)
-        self._check(tensors, dtypes)
-        inputs = {slot: _buffer(at) if slot < len(dtypes) else self.bits for slot, at in enumerate(tensors) if at}
-        code, slots = gradient.code(tuple(at is not None for at in tensors[len(self.shapes) : len(dtypes)]))
-        if self._program.halved_along is not None and len(slots) == 2:
-            return self._into_halves(code, inputs, self._program.halved_along), [len(tensors), len(tensors) + 1]
-        places: list[int | None] = [None] * len(self.shapes)
+        inputs = [self._checked(*pair) for pair in zip(self.backward_slots(gradient), tensors, strict=True)]
+        present = tuple(at is not None for at in tensors[len(self.inputs) : gradient.first_output])
+        code, slots = gradient.code(present, needs is None)
+        places: list[int | None] = [None] * len(self.inputs)
         written: dict[tuple[int, Buffer], int] = {}
         for result, slot in zip(code.results, slots, strict=True):
-            shape = self.shapes[slot]
-            lacking = len(self.shape) - len(shape)
-            output = Buffer(dtypes[slot], shape, dense(shape, [d - lacking for d in self._order if d >= lacking]))
-            source = _passed_through(code, result)
-            if source is not None and inputs[source][:2] == output[:2]:
+            output, source = (
+                self.site.domain.gradient_of(self.inputs[slot], self.code.by_rows),
+                _passed_through(code, result),
+            )
+            is_whole = math.prod(output.shape) == math.prod(self.site.domain.shape) * code.instructions[result].width
+            if source is not None and is_whole and inputs[source][:2] == output[:2]:
                 places[slot] = source
             else:
                 places[slot] = len(tensors) + written.setdefault((result, output), len(written))
         if not written:
             return None, places
         code = Graph(code.instructions).extract([result for result, _ in written])
-        return self._prepare(code, inputs, [output for _, output in written]), places
+        outputs = [output for _, output in written]
+        return Plan(code, self.site, inputs, outputs, needs, may_save_results=False, is_derived=True), places
 
-    def _check(self, tensors: Sequence[Geometry | None], dtypes: Sequence[torch.dtype]) -> None:
+    def _checked(self, expected: Buffer, at: Geometry | None) -> Buffer:
         """An unpack hook or `module.half()` can change a saved tensor, which the kernel would then misread."""
-        shapes = [*self.shapes, *[self.shape] * (len(dtypes) - len(self.shapes))]
-        for slot, at in enumerate(tensors):
-            dtype, shape = (dtypes[slot], shapes[slot]) if slot < len(dtypes) else self.bits.stored[:2]
-            if at and (at[0], at[1], at[-1]) != (dtype, shape, self.device):
-                raise RuntimeError(
-                    f"nvops: a tensor saved for backward was {dtype} of shape {shape} on {self.device}, "
-                    f"but came back as {at[0]} of shape {tuple(at[1])} on {at[-1]}"
-                )
-
-    def _into_halves(self, code: Code, inputs: dict[int, Buffer], dim: int) -> Runner:
-        """Writes the two gradients side by side."""
-        dtype, shape = self._program.input_dtypes[0], [*self.shape]
-        shape[dim] *= 2
-        whole = Buffer(dtype, tuple(shape), dense(tuple(shape), self._order))
-        first = whole._replace(shape=self.shape)
-        second = first._replace(aligned=self.shape[dim] * whole.strides[dim] * dtype.itemsize % 16 == 0)
-        run, allocate = self._prepare(code, inputs, [first, second]), whole.allocator(self.device)
-        return lambda tensors, numbers, *_: run(tensors, numbers, *allocate().chunk(2, dim))
+        dtype, shape, *_ = expected.stored
+        if at and (at[0], at[1], at[-1]) != (dtype, shape, self.site.device):
+            raise RuntimeError(
+                f"nvops: a tensor saved for backward was {dtype} of shape {shape} on {self.site.device}, "
+                f"but came back as {at[0]} of shape {tuple(at[1])} on {at[-1]}"
+            )
+        return _buffer(at) if at and not expected.packed else expected
 
 
 def _passed_through(code: Code, position: int) -> int | None:
     """The slot of the input that this value is, apart from being widened."""
-    name, operands, _, detail = code.instructions[position]
-    if name == "convert":
-        name, _, _, detail = code.instructions[operands[0]]
-    return detail if name == "input" else None
+    each = code.instructions[position]
+    if each.op is convert:
+        each = code.instructions[each.operands[0]]
+    return each.detail if each.op is TENSOR else None
 
 
-_cached_plan = lru_cache(maxsize=4096)(Plan)
+@lru_cache(maxsize=4096)
+def _cached_plan(program: Program, forced: str, needs: Needs, out: Geometry | None, *tensors: Geometry) -> Plan:
+    device, inputs = tensors[0][-1], [*map(_buffer, tensors)]
+    code = lower(program, [each.shape for each in inputs])
+    domain, outputs = results_of(program, inputs, code.widths)
+    site = Site(device, "triton" if uses_triton(device, forced) else "eager", domain)
+    outputs = [_buffer(out)] if out else outputs
+    return Plan(code, site, inputs, outputs, needs, may_save_results=not out, is_derived=program.is_derived)
 
 
-def plan_for(
-    program: Program, tensors: Sequence[Any], needs: tuple[bool, ...] | None = None, out: Tensor | None = None
-) -> Plan:
+def plan_for(program: Program, tensors: Sequence[Any], needs: Needs = None, out: Tensor | None = None) -> Plan:
     return _cached_plan(
         program, forced_backend(), needs, out if out is None else geometry(out), *map(geometry, tensors)
     )
@@ -177,7 +183,7 @@ def plan_for(
 _requires_grad = attrgetter("requires_grad")
 
 
-def needs_of(tensors: Sequence[Tensor]) -> tuple[bool, ...] | None:
+def needs_of(tensors: Sequence[Tensor]) -> Needs:
     needs = tuple(map(_requires_grad, tensors))
     return needs if True in needs and torch.is_grad_enabled() and not torch.is_inference_mode_enabled() else None
 

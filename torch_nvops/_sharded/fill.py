@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from .._api.fill.arguments import LINSPACE, Fill
 from .._api.fill.operators import lowered
 from .._api.fill.plan import fill_shard
-from .._backends.eager.philox import draw_seed
+from .._ops.random import draw_seed
 from .._runtime.destination import is_writable
 from .._runtime.plan import needs_of
 from .boxes import boxes

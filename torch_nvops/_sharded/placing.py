@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch.distributed.tensor import DTensor, Placement, Replicate
 
-from .._ir.shapes import Shape, broadcast
+from .._ir.shapes import Shape
 from .internals import cut_of, placement_of
 from .shards import Placements
 
@@ -28,9 +28,8 @@ class Placed(NamedTuple):
         return tuple(map(aligned, self.placements))
 
 
-def result_of(operands: Sequence[DTensor]) -> Placed:
+def result_of(operands: Sequence[DTensor], shape: Shape) -> Placed:
     """Along each dimension of the mesh, the largest sharded operand stays where it is. Nothing stays partial."""
-    shape = broadcast(operand.shape for operand in operands)
     by_size = sorted(operands, key=lambda operand: -operand.numel())
     wishes = zip(*[Placed(operand.shape, operand.placements).aligned_to(shape) for operand in by_size], strict=True)
     return Placed(shape, tuple(next(filter(cut_of, wished), Replicate()) for wished in wishes))

@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from .._compat import are_plain
-from .._ir.program import Program, extract
-from .._ir.steps import Step
+from .._ir.lowering import domain_of, lower, shape_in
+from .._ir.op import TENSOR, Kind
+from .._ir.program import Program, part_of, with_tensor_at
 from .._runtime.plan import needs_of, plan_for
 from .._runtime.run import run
 from .placing import Placed, result_of
@@ -17,8 +18,14 @@ from .shards import from_shard, on_one_mesh, to_shard
 
 
 def run_on_shards(program: Program, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> list[Tensor]:
+    if True in program.totals:
+        terms = run_on_shards(program.without_totals, tensors, numbers)
+        return [
+            each.sum().to(dtype) if is_total else each
+            for each, dtype, is_total in zip(terms, program.dtypes, program.totals, strict=True)
+        ]
     operands = on_one_mesh(tensors)
-    mesh, result = operands[0].device_mesh, result_of(operands)
+    mesh, result = operands[0].device_mesh, _placed(program, operands)
     masks = _masks(program, operands)
     for position, (_, mask) in masks.items():
         if mask.placements != result.aligned_to(mask.shape):
@@ -30,23 +37,31 @@ def run_on_shards(program: Program, tensors: Sequence[Tensor], numbers: Sequence
         shards[slot] = seed_of_shard(shards[slot], mesh, mask.placements)
     kept = [operands[slot] for slot in _kept(program, shards) if operands[slot].placements == wanted[slot]]
     values = run(program, shards, numbers)[: len(program.results)]
-    return [from_shard(value, mesh, result.placements, result.shape, kept) for value in values]
+    shapes = [shape_in(result.shape, width) for width in lower(program, [each.shape for each in operands]).widths]
+    return [
+        from_shard(value, mesh, result.placements, shape, kept) for value, shape in zip(values, shapes, strict=True)
+    ]
+
+
+def _placed(program: Program, operands: Sequence[DTensor]) -> Placed:
+    """The domain of a program by rows has size 1 along them, so no row stays cut."""
+    return result_of(operands, domain_of(program, [operand.shape for operand in operands]))
 
 
 def _kept(program: Program, shards: Sequence[Tensor]) -> Sequence[int]:
     """The slots that backward will read."""
     needs = needs_of(shards)
     gradient = plan_for(program, shards, needs).gradient if needs and are_plain(shards) else None
-    return gradient.kept if gradient else ()
+    return [slot for slot in gradient.saved if slot < len(shards)] if gradient else ()
 
 
 def _masks(program: Program, operands: Sequence[DTensor]) -> dict[int, tuple[int, Placed]]:
-    """For the position of each dropout mask, the slot of its seed, and where the tensor that it masks would lie."""
+    """For the position of each mask or noise, the slot of its seed, and where the tensor that it is like would lie."""
     masks = {}
     for position, step in enumerate(program.steps):
-        if step.name == "keep":
-            masked, (seed,) = (extract(program.steps, (operand,))[1] for operand in step.operands[:2])
-            masks[position] = seed, result_of([operands[slot] for slot in masked])
+        if step.op.kind is Kind.RANDOM:
+            like, (seed,) = (part_of(program, (operand,))[1] for operand in step.operands[:2])
+            masks[position] = seed, _placed(program, [operands[slot] for slot in like])
     return masks
 
 
@@ -58,12 +73,10 @@ def _with_mask_made_first(
     So one that this program would cut otherwise is made as if alone, and then moved like any other operand.
     """
 
-    def run_part(steps: tuple[Step, ...], results: tuple[int, ...], tensors: Sequence[Tensor]) -> list[Tensor]:
-        part, tensor_slots, number_slots = extract(steps, results)
+    def run_part(whole: Program, results: tuple[int, ...], tensors: Sequence[Tensor]) -> list[Tensor]:
+        part, tensor_slots, number_slots = part_of(whole, results)
         return run_on_shards(part, [tensors[s] for s in tensor_slots], [numbers[s] for s in number_slots])
 
-    before, (keep, *after) = program.steps[:position], program.steps[position:]
-    (mask,) = run_part(program.steps, (position,), operands)
-    slot = sum(step.name == "tensor" for step in before)
-    steps = (*before, Step("tensor", (), keep.kind), *after)
-    return run_part(steps, program.results, [*operands[:slot], mask, *operands[slot:]])
+    (mask,) = run_part(program, (position,), operands)
+    slot = sum(step.op is TENSOR for step in program.steps[:position])
+    return run_part(with_tensor_at(program, position), program.results, [*operands[:slot], mask, *operands[slot:]])

@@ -6,8 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._api import activations as nv
-from .._api.gated import gelu_form
-from .._api.halves import gate_halves
+from .._api.gated import gate_halves, gelu_form
 from .._api.integers import checked_integer
 from .._api.parameters import checked_number
 from .._fuse.fuse import fuse

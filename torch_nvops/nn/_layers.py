@@ -7,8 +7,7 @@ from torch import Tensor, nn
 
 from .._api import activations as nv
 from .._api.enums import ActivationType, UnaryOperation, member
-from .._api.gated import geglu, gelu_form, swiglu
-from .._api.halves import gate_halves
+from .._api.gated import gate_halves, geglu, gelu_form, swiglu
 from .._api.integers import checked_integer
 from .._api.operator import Parameter
 from .._api.unary import unary

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._fuse.trace import Proxy, refuse
+from ..._fuse.proxy import Proxy
 from ..._ir.dtypes import FLOATS, INTEGERS, computed_in
+from ..._ir.value import refuse
 from ..integers import checked_integer, is_integer
 from ..operator import checked_number
 
@@ -54,7 +55,7 @@ def checked(
 
 def check_unfused(operation: str, tensor: Tensor) -> None:
     if type(tensor) is Proxy:
-        refuse(operation)
+        refuse(operation, "use torch.rand_like or torch.randn_like, or fill before the call")
 
 
 def checked_shape(operation: str, shape: Any) -> tuple[int, ...]:

@@ -11,10 +11,10 @@ from torch.compiler import is_compiling, is_exporting
 
 from ..._backends.eager.evaluation import as_tensor, moved
 from ..._backends.eager.fill import linspace
-from ..._backends.eager.philox import draw_seed
 from ..._backends.fill_task import exact_type
 from ..._compat import OpOverload, below_autograd, hidden_from_dynamo, is_direct, is_watched
 from ..._ir.dtypes import FLOATS, check_tensor
+from ..._ops.random import draw_seed
 from ..._runtime.destination import is_writable, overlap
 from ..._runtime.library import LIBRARY, define, define_composite, step_aside
 from ..._runtime.plan import needs_of

@@ -10,11 +10,11 @@ from torch import Tensor
 from ..._backends import forced_backend, uses_triton
 from ..._backends.eager import fill as eager_fill
 from ..._backends.eager.evaluation import moved
-from ..._backends.eager.philox import draw_seed
 from ..._backends.fill_task import LinspaceRunner, LinspaceTask, RandomRunner, RandomTask
 from ..._backends.task import Buffer
 from ..._compat import hidden_from_dynamo
 from ..._ir.shapes import Shape, dense
+from ..._ops.random import draw_seed
 from ..._runtime.plan import Geometry, geometry
 from .arguments import LINSPACE, NORMAL, Fill, signed
 

@@ -1,4 +1,4 @@
-"""Code evaluated with torch operations: for the eager back end, for compilers, and where torch must differentiate."""
+"""Code evaluated with torch operations: for the eager back end, and for compilers."""
 
 import ctypes
 from collections.abc import Callable, Mapping, Sequence
@@ -8,31 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._api.enums import ACTIVATIONS, UNARY_OPERATIONS
-from ..._formulas import activations, unary
-from ..._ir.graph import Code
+from ..._ir.graph import Code, Instruction
+from ..._ir.lowering import noise_shape
+from ..._ir.op import BITS, CONSTANT, NUMBER, TENSOR, Kind, Op
 from ..._ir.shapes import Shape
-from ..task import mask_shape
 
-_ARITHMETIC: dict[str, Callable[..., Tensor]] = {
-    name: getattr(torch, name)
-    for name in "add sub mul div pow maximum minimum where lt le eq ne bitwise_and bitwise_or bitwise_xor".split()  # noqa: SIM905
-}
-_FORMULAS = vars(activations) | vars(unary) | _ARITHMETIC
-ONE_PASS = activations.ONE_PASS | unary.ONE_PASS | _ARITHMETIC.keys()
-
-
-def _through_operator(name: str) -> Callable[..., Tensor]:
-    def value(x: Tensor, *parameters: Any) -> Tensor:
-        if any(isinstance(parameter, Tensor) for parameter in parameters):
-            parameters = tuple(p if isinstance(p, Tensor) else as_tensor(p, x.dtype, x.device) for p in parameters)
-        return getattr(torch.ops.nvops, name)(x, *parameters)
-
-    return value
-
-
-# The slopes are written to be differentiated. The values are written for speed, so they go through our own operators.
-_DIFFERENTIABLE = _FORMULAS | {name: _through_operator(name) for name in (*ACTIVATIONS, *UNARY_OPERATIONS)}
+Tensors = Sequence[Any] | Mapping[int, Any]  # by slot
 
 
 def _rounded(number: Any, dtype: torch.dtype) -> Any:
@@ -56,6 +37,18 @@ def moved(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
+def source(
+    code: Code, instruction: Instruction, tensors: Tensors, numbers: Sequence[Any], shapes: Sequence[Shape]
+) -> Any:
+    """The tensor or number that a leaf stands for; or the whole of a random instruction's noise."""
+    op, operands, dtype, detail, _ = instruction
+    if op.kind is Kind.RANDOM:
+        assert op.formula
+        given = [source(code, code.instructions[operand], tensors, numbers, shapes) for operand in operands]
+        return op.formula(*given, noise_shape(instruction, shapes), dtype)
+    return tensors[detail] if op in (TENSOR, BITS) else numbers[detail] if op is NUMBER else detail
+
+
 @lru_cache(maxsize=1024)
 def _last_uses(code: Code) -> list[list[int]]:
     """For each position, the values that it is the last to read."""
@@ -71,47 +64,36 @@ class Evaluation:
     """Code with its numbers bound. `leaves` are the tensors that it reads, by position; `run` takes them or parts."""
 
     def __init__(
-        self,
-        code: Code,
-        tensors: Sequence[Any] | Mapping[int, Any],
-        numbers: Sequence[Any],
-        input_shapes: Sequence[Shape],
-        device: torch.device,
-        *,
-        differentiable: bool = False,
+        self, code: Code, tensors: Tensors, numbers: Sequence[Any], shapes: Sequence[Shape], device: torch.device
     ) -> None:
-        self.code, self.leaves, self._dying = code, {}, _last_uses(code)
-        self._formulas = _DIFFERENTIABLE if differentiable else _FORMULAS
-        self._scalars: dict[int, Any] = {}
-        self._parameters: dict[int, float] = {}  # the formulas are faster on Python floats
-        for position, (name, operands, dtype, detail) in enumerate(code.instructions):
-            if name in ("input", "bits"):
-                self.leaves[position] = tensors[detail]
-            elif name in ("number", "constant"):
-                number = numbers[detail] if name == "number" else detail
-                self._scalars[position] = as_tensor(number, dtype, device)
+        self.code = code = code.unmarked
+        self.leaves: dict[int, Tensor] = {}
+        self._scalars: dict[int, Tensor] = {}
+        self._floats: dict[int, float] = {}
+        for position, each in enumerate(code.instructions):
+            if each.op in (NUMBER, CONSTANT):
+                number = source(code, each, tensors, numbers, shapes)
+                self._scalars[position] = as_tensor(number, each.dtype, device)
                 if isinstance(number, int | float):
-                    self._parameters[position] = _rounded(number, dtype)
-            elif name == "keep":
-                seed, threshold = self.leaves[operands[0]], numbers[code.instructions[operands[1]].detail]
-                self.leaves[position] = torch.ops.nvops._keep_mask(seed, mask_shape(detail, input_shapes), threshold)
+                    self._floats[position] = _rounded(number, each.dtype)
+            elif each.op.kind in (Kind.LEAF, Kind.RANDOM):
+                self.leaves[position] = source(code, each, tensors, numbers, shapes)
 
-    def run(self, leaves: Mapping[int, Tensor], where: Callable[..., Tensor] = torch.where) -> list[Tensor]:
-        values = self._scalars | dict(leaves)
-        for position, (name, operands, dtype, detail) in enumerate(self.code.instructions):
+    def run(self, leaves: Mapping[int, Tensor], formulas: Mapping[Op, Callable[..., Tensor]] = {}) -> list[Tensor]:
+        """`formulas` stand in for the records' own."""
+        values, dying = self._scalars | dict(leaves), _last_uses(self.code)
+        for position, (op, operands, _, detail, _) in enumerate(self.code.instructions):
             if position in values:
                 continue
-            if name == "convert":
-                values[position] = values[operands[0]].detach() if detail == "detach" else values[operands[0]].to(dtype)
-            elif name in _ARITHMETIC:
-                function = where if name == "where" else _ARITHMETIC[name]
-                values[position] = function(*[values[operand] for operand in operands])
-            else:
-                parameters = [self._parameters.get(operand, values[operand]) for operand in operands[1:]]
-                values[position] = self._formulas[name](values[operands[0]], *parameters)
-            for operand in self._dying[position]:
+            given: list[Any] = [values[operand] for operand in operands]
+            if op.takes_floats:
+                given[1:] = [self._floats.get(operand, values[operand]) for operand in operands[1:]]
+            formula = formulas.get(op) or op.formula
+            assert formula
+            values[position] = formula(*given) if detail is None else formula(*given, detail)
+            for operand in dying[position]:
                 del values[operand]
         return [values[result] for result in self.code.results]
 
-    def whole(self) -> list[Tensor]:
-        return self.run(self.leaves)
+    def whole(self, formulas: Mapping[Op, Callable[..., Tensor]] = {}) -> list[Tensor]:
+        return self.run(self.leaves, formulas)

@@ -1,11 +1,7 @@
-"""Philox4x32-10 on the host, word for word as in `triton_kernels.philox`, and the drawing of seeds."""
+"""Philox4x32-10 on the host, word for word as in `triton_kernels.philox`."""
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
-
-from ..._compat import is_transforming
 
 _LOW = 2**32 - 1
 _MASK, *_FACTORS = (np.array(n, np.uint64) for n in (_LOW, 0xD2511F53, 0xCD9E8D57))  # converted once
@@ -26,11 +22,3 @@ def philox(seed: int, counters: NDArray[np.uint64], stream: int) -> NDArray[np.u
         c0, c1, c2, c3 = c1, c2, c3, c0
         k0, k1 = (k0 + 0x9E3779B9) & _LOW, (k1 + 0xBB67AE85) & _LOW
     return np.stack([c0[0], c1[0], c2[0], c3[0]], -1, dtype=np.uint32, casting="unsafe")
-
-
-def draw_seed(device: torch.device, generator: torch.Generator | None = None) -> Tensor:
-    """A seed from torch's generator, left on the device: no wait, and a CUDA graph draws a new one at each replay."""
-    if is_transforming():  # only a factory follows vmap's `randomness`
-        return torch.randint(2**63 - 1, (), generator=generator, device=device)
-    # The same draw, in a form that Inductor does not replace with random numbers of its own.
-    return torch.empty((), dtype=torch.int64, device=device).random_(2**63 - 1, generator=generator)

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from ..._ir.dtypes import computed_in
 from ..._ir.graph import Instruction, picker
+from ..._ir.op import NUMBER, TENSOR, Kind
 from ..._ir.shapes import coalesce, dense, expanded, reach
 from ...triton_kernels.pointwise import Operand, Pointwise, pointwise
 from ...triton_kernels.steps import Body
-from ..task import Buffer, Runner, Task, mask_shape
+from ..task import Buffer, Runner, Task
 from .blocks import SMALL_BLOCK, power_below
 from .launch import TRITON_TYPES, Kernel, Pointer, index_type, load, typed
 from .registers import fit
@@ -53,9 +54,9 @@ class _Placed(NamedTuple):
 
 
 def _source(task: Task, read: Instruction) -> _Source:
-    if read.name != "keep":
-        return _Source(read.detail, "values" if read.name == "input" else "bits", task.inputs[read.detail])
-    shape = mask_shape(read.detail, task.input_shapes)
+    if read.op.kind is not Kind.RANDOM:
+        return _Source(read.detail, "values" if read.op is TENSOR else "bits", task.inputs[read.detail])
+    shape = task.noise_shape(read)
     seed_slot = task.code.instructions[read.operands[0]].detail
     return _Source(seed_slot, "draws", Buffer(torch.int64, shape, dense(shape), aligned=False))
 
@@ -158,9 +159,7 @@ def prepare(task: Task) -> Runner:
     finishers = [(i, target.finish) for i, target in enumerate(targets) if target.finish]
     pick_pointers = picker([*(len(targets) + source.slot for source in sources), *range(len(targets))])
     constants = [_PYTHON_TYPES.get(n.dtype, float)(n.detail) for n in unrolled.numbers]
-    pick_numbers = picker(
-        [len(constants) + n.detail if n.name == "number" else i for i, n in enumerate(unrolled.numbers)]
-    )
+    pick_numbers = picker([len(constants) + n.detail if n.op is NUMBER else i for i, n in enumerate(unrolled.numbers)])
 
     def run(tensors: Sequence[Any], numbers: Sequence[Any], *given: Tensor) -> list[Tensor]:
         results = [*given]

@@ -1,0 +1,78 @@
+"""Computes values, in as few launches as autograd allows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._ir.program import Rounding, program_of
+from .._ir.value import Value, upstream
+from .._ops.reshaping import PENDING, tensor_of, view_in
+from .._ops.rows import total
+from .._runtime.run import run
+
+
+def _computed_for(value: Value, wanted: Sequence[Value]) -> Value | None:
+    """What a kernel has to write for this value. A view of a leaf, or of another result, stays a view as in torch."""
+    base = value
+    while view_in(base):
+        base = base.operands[0]
+        if base in wanted:
+            return None
+    while value.op is PENDING:
+        value = value.operands[0]
+    return value if base.tensor is None else None
+
+
+def _walked(value: Value) -> tuple[Any, ...]:
+    shape = value.operands[0].shape if value.op is total else value.shape
+    return tuple(map(str, shape)) if torch.SymInt in map(type, shape) else shape  # a symbolic size has no hash
+
+
+def _related(values: Sequence[Value]) -> list[list[Value]]:
+    """Results share an autograd node only if they share a step, or all their inputs.
+
+    Otherwise a backward pass from one of them would run through the history of the other's inputs, and free it.
+    """
+    groups: list[tuple[list[Value], set[Any]]] = []
+    constants = []
+    for value in values:
+        reached = upstream([value], by_gradients=True)
+        inputs = frozenset(id(each.tensor) for each in reached if each.tensor is not None and each.tensor.requires_grad)
+        if not inputs:
+            constants.append(value)
+            continue
+        members, marks = [value], {inputs, *(each for each in reached if each.tensor is None)}
+        for group in [group for group in groups if not marks.isdisjoint(group[1])]:
+            groups = [each for each in groups if each is not group]
+            members, marks = group[0] + members, marks | group[1]
+        groups.append((members, marks))
+    first, *others = [members for members, _ in groups] or [[]]
+    return [first + constants, *others]
+
+
+def launches_of(values: Sequence[Value]) -> list[list[Value]]:
+    """The values that kernels have to write, grouped into programs."""
+    needed = dict.fromkeys(found for value in values if (found := _computed_for(value, values)))
+    if len(needed) < 2:
+        return [[*needed]] if needed else []
+    by_rows: dict[Any, list[Value]] = {}
+    for value in needed:
+        shape = _walked(value)
+        by_rows.setdefault((value.device, len(shape), shape[:-1]), []).append(value)
+    launches = []
+    for alike in by_rows.values():
+        for group in _related(alike) if len(alike) > 1 and torch.is_grad_enabled() else [alike]:
+            by_shape: dict[Any, list[Value]] = {}
+            for value in group:
+                by_shape.setdefault(_walked(value), []).append(value)
+            launches += [group] if len(by_shape) == 1 or program_of(group)[0].by_rows else by_shape.values()
+    return launches
+
+
+def evaluate(values: Sequence[Value], rounding: Rounding = "once") -> list[Tensor]:
+    computed: dict[Value, Tensor] = {}
+    for group in launches_of(values):
+        computed.update(zip(group, run(*program_of(group, rounding)), strict=False))
+    return [tensor for value in values if (tensor := tensor_of(value, computed)) is not None]

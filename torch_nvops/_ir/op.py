@@ -1,0 +1,150 @@
+"""The record that defines an operation. `_ops` has one for each, and everything else reads its rules from there."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from .dtypes import Type, promote
+from .shapes import Shape
+
+if TYPE_CHECKING:
+    from .graph import Node
+
+# From the operands' types, the step's detail and the default dtype, to the result's dtype. It raises where torch would.
+TypeRule = Callable[[Sequence[Type], Any, torch.dtype], torch.dtype]
+
+
+class Kind(Enum):
+    """Which elements of its operands an element of the result depends on."""
+
+    LEAF = auto()  # it has no operands
+    ELEMENTWISE = auto()  # those at its own index
+    REDUCTION = auto()  # all of its row, which is the last dimension
+    VIEW = auto()  # one from elsewhere in its row
+    RANDOM = auto()  # none: it depends on a seed and on its index
+
+    @property
+    def is_by_rows(self) -> bool:
+        return self in (Kind.REDUCTION, Kind.VIEW)
+
+
+class Onnx(NamedTuple):
+    """The standard node of the same meaning. The functions take the operation's own parameters."""
+
+    node: str | None = None
+    inputs: int = 1  # how many of the operands it takes as inputs
+    since: int = 0  # the opset that has it
+    attributes: Callable[..., dict[str, Any] | None] | None = None  # it gives None for parameters that the node refuses
+    otherwise: Callable[..., Node] | None = None  # the same in other operations, for where the node does not serve
+
+
+def promoted(types: Sequence[Type], _: Any, default: torch.dtype) -> torch.dtype:
+    return promote(types, default)
+
+
+def floating(types: Sequence[Type], _: Any, default: torch.dtype) -> torch.dtype:
+    dtype = promote(types, default)
+    return dtype if dtype.is_floating_point else default
+
+
+def boolean(*_: Any) -> torch.dtype:
+    return torch.bool
+
+
+def of_first(types: Sequence[Type], *_: Any) -> torch.dtype:
+    return types[0].dtype
+
+
+def of_detail(_: Any, detail: torch.dtype, __: Any) -> torch.dtype:
+    return detail
+
+
+OPS: dict[str, Op] = {}
+
+
+@dataclass(eq=False, repr=False)
+class Op:
+    """A *composition* has a `definition` in other operations. A *primitive* has a `formula` and a `kernel` instead.
+
+    A step may carry a `detail`, such as a cast's dtype or a slice's columns. The rules then get it after the operands.
+    """
+
+    name: str
+    kind: Kind = Kind.ELEMENTWISE
+    doc: str | None = None
+    parameters: Mapping[str, Any] = field(default_factory=dict)  # the operands after the first, with their defaults
+    sign: str | None = None  # how it prints between two operands
+
+    # Types and shapes
+    types: TypeRule = floating
+    operands_as: Callable[[Sequence[Type], torch.dtype], Sequence[torch.dtype]] | None = None  # or the result's dtype
+    rounds_operands: bool = False  # it sees each operand as torch would have stored it
+    takes_bool: bool = False  # others compute on bool as on integers
+    widened_on: tuple[str, ...] = ()  # the types of device where autocast runs it in float32
+    shape: Callable[[Sequence[Shape], Any], Shape] | None = None  # or the operands' shapes broadcast
+    is_contiguous: bool = False  # others follow the strides of their operands
+    reads_first: bool = True  # whether the first operand gives its values, or only its shape
+
+    # Values
+    definition: Callable[..., Node] | None = None
+    on_integers: Callable[..., Node] | None = None  # a definition for int64
+    formula: Callable[..., torch.Tensor] | None = None  # in torch operations
+    takes_floats: bool = False  # the formula is faster given its parameters as Python floats
+    is_one_pass: bool = False  # the formula is then one torch call
+    kernel: str | None = None  # "module.function" in triton_kernels
+    short_kernel: str | None = None  # a cheaper one, for a value that is about to be rounded to 16 bits
+    is_exact: bool = False  # IEEE 754 fixes its bits
+    onnx: Onnx | None = None
+
+    # Derivatives. A composition needs neither rule, but may bring a pullback that is cheaper or more exact.
+    pullback: Callable[..., Sequence[Node | None]] | None = None  # (g, *operands): a gradient for each operand
+    pushforward: Callable[..., Node] | None = None  # (tangents, *operands); an elementwise pullback serves as one
+
+    # Takes over the recording of any step that has this one's result as an operand.
+    intercept: Callable[..., Any] | None = None
+
+    def __post_init__(self) -> None:
+        if self.name in OPS:
+            raise TypeError(f"{self.name}: another operation has this name")
+        if missing := [rule for rule in self._required() if getattr(self, rule) is None]:
+            raise TypeError(f"{self.name}: the operation's record lacks {' and '.join(missing)}")
+        OPS[self.name] = self
+
+    def _required(self) -> list[str]:
+        if self.kind is Kind.LEAF or self.intercept:
+            return []
+        rules = [] if self.definition else ["formula"]
+        if self.kind is Kind.ELEMENTWISE and self.formula:
+            rules.append("kernel")
+        if self.formula and self.kind is not Kind.RANDOM and self.types is not boolean:
+            rules.append("pullback")
+        if self.kind.is_by_rows:
+            rules += ["shape", *["pushforward"] * bool(self.formula or self.pullback)]
+        return rules
+
+    def __call__(self, *operands: Node | float, detail: Any = None) -> Node:
+        """Adds the operation to the graph of its operands."""
+        graph = next(each.graph for each in operands if not isinstance(each, int | float))
+        return graph.apply(self, operands, detail)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+# The leaves. In Code, the detail of the first three is a slot among the call's tensors or numbers.
+TENSOR, BITS, NUMBER, CONSTANT = (Op(name, Kind.LEAF) for name in ("tensor", "bits", "number", "constant"))
+
+# The value of a composition that has its own pullback. The detail is that composition; the operands are its operands,
+# then its value. Only derivatives look at this: back ends get the value itself.
+MARKED = Op(
+    "marked",
+    definition=lambda *operands: operands[0].graph.add(MARKED, operands[:-1], operands[-2].dtype, operands[-1]),
+    operands_as=lambda types, _: [each.dtype for each in types],
+    takes_bool=True,
+    shape=lambda shapes, _: shapes[-1],
+)

@@ -1,0 +1,130 @@
+"""The activations of `torch.nn.functional` that differ from ours, or that we have only as spellings."""
+
+import math
+
+import torch
+
+from .._ir.graph import Node
+from .._ir.op import of_first
+from .._ir.value import Value, record
+from . import activations as ours
+from .records import composition, in_result_type
+from .reshaping import reshaped
+from .selection import where
+from .spelling import check_fits, retyped, spelled
+from .unary import expm1, sign
+
+
+@spelled("leaky_relu", "floats")
+def _leaky_relu(input: Value, negative_slope: float = 0.01) -> Value:
+    return record(ours.leaky_relu, input, negative_slope)
+
+
+@spelled("prelu", "floats")
+def _prelu(input: Value, weight: Value) -> Value:
+    channels, slopes = input.shape[1] if input.ndim > 1 else 1, weight.shape.numel()
+    if weight.ndim > 1 or slopes not in (1, channels):
+        raise RuntimeError(f"prelu: weight must hold 1 or {channels} values in a row, not shape {tuple(weight.shape)}")
+    shape = [slopes] + [1] * (input.ndim - 2) if slopes > 1 else [1] * min(input.ndim, weight.ndim)
+    result, device = record(ours.leaky_relu, input, reshaped(weight, shape)), weight.device.type
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device) and result.dtype != torch.float64:
+        return retyped(result, torch.get_autocast_dtype(device))
+    if weight.dtype != input.dtype:
+        raise RuntimeError(f"prelu: weight must be {input.dtype} as the input is, not {weight.dtype}")
+    return result
+
+
+spelled("elu", "floats")(lambda input, alpha=1.0: record(ours.elu, input, alpha))
+spelled("selu", "floats")(lambda input: record(ours.selu, input, *ours.selu.parameters.values()))
+spelled("relu6", "numbers")(lambda input: record(ours.clip, input, 0, 6))
+
+
+@spelled("hardtanh", "numbers")
+def _hardtanh(input: Value, min_val: float = -1.0, max_val: float = 1.0) -> Value:
+    if min_val > max_val:
+        raise ValueError("hardtanh: min_val cannot be greater than max_val")
+    if not input.dtype.is_floating_point:
+        check_fits("hardtanh", input, min_val, max_val, dtype=torch.int64)
+        min_val, max_val = int(min_val), int(max_val)
+        if not input.dtype.is_signed and min_val < 0:
+            raise RuntimeError(f"hardtanh: the bounds of {input.dtype} cannot be negative")
+    check_fits("hardtanh", input, min_val, max_val, cpu_only=True)
+    return record(ours.clip, input, min_val, max_val)
+
+
+@spelled("gelu", "floats")
+def _gelu(input: Value, approximate: str = "none") -> Value:
+    if approximate not in ("none", "tanh"):
+        raise RuntimeError(f"gelu: approximate must be 'none' or 'tanh', not {approximate!r}")
+    return record(ours.gelu_erf if approximate == "none" else ours.gelu_tanh, input)
+
+
+@composition(autocast="softplus")
+def softplus_below(x: Node, inverse: Node, beta: Node, threshold: Node) -> Node:
+    return where(x * beta > threshold, x, ours.softplus(x, inverse, beta))
+
+
+@spelled("softplus", "floats")
+def _softplus(input: Value, beta: float = 1.0, threshold: float = 20.0) -> Value:
+    return record(softplus_below, input, 1 / beta if beta else math.inf, beta, threshold)
+
+
+@composition(spellings="logsigmoid", takes="floats")
+def logsigmoid(x: Node) -> Node:
+    return ours.softplus(x, -1, -1)
+
+
+@composition(spellings="hardsigmoid", takes="floats")
+def hardsigmoid(x: Node) -> Node:
+    return (ours.clip(x, -3, 3) + 3) / 6  # a product with 1/6 first would move the kinks
+
+
+@composition(types=of_first, rounds_operands=True)
+def thresholded(x: Node, threshold: Node, value: Node) -> Node:
+    return where(x <= threshold, value, x)
+
+
+@spelled("threshold", "numbers")
+def _threshold(input: Value, threshold: float, value: float) -> Value:
+    check_fits("threshold", input, threshold, value)
+    return record(thresholded, input, threshold, value)
+
+
+@composition()
+def celu(x: Node, alpha: Node) -> Node:
+    return where(x > 0, x, alpha * expm1(where(x > 0, 0, x) / alpha))
+
+
+@spelled("celu", "floats")
+def _celu(input: Value, alpha: float = 1.0) -> Value:
+    if not alpha:
+        raise RuntimeError("celu: alpha cannot be 0")
+    return record(celu, input, alpha)
+
+
+@composition(operands_as=in_result_type, rounds_operands=True)
+def hardshrink(x: Node, lambd: Node) -> Node:
+    return where(abs(x) <= lambd, 0, x)
+
+
+@spelled("hardshrink", "floats")
+def _hardshrink(input: Value, lambd: float = 0.5) -> Value:
+    check_fits("hardshrink", input, lambd)
+    return record(hardshrink, input, lambd)
+
+
+@composition()
+def softshrink(x: Node, lambd: Node) -> Node:
+    return where(abs(x) <= lambd, 0, x - sign(x) * lambd)
+
+
+@spelled("softshrink", "floats")
+def _softshrink(input: Value, lambd: float = 0.5) -> Value:
+    if not 0 <= lambd <= torch.finfo(input.dtype).max:
+        raise RuntimeError(f"softshrink: lambd must be between 0 and the largest {input.dtype}, not {lambd}")
+    return record(softshrink, input, lambd)
+
+
+@composition(spellings="tanhshrink", takes="numbers")
+def tanhshrink(x: Node) -> Node:
+    return x - ours.tanh(x)
