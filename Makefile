@@ -12,6 +12,7 @@ test: $(VENV)/.installed-dev
 lint: $(VENV)/.installed-dev
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/lint-imports --no-cache
 	$(VENV)/bin/mypy
 
 benchmark: $(VENV)/.installed-dev

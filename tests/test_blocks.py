@@ -13,9 +13,10 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 import torch_nvops as nv
-from benchmarks.kernels.launches import forget_plans, launches_of
+from benchmarks.kernels.launches import launches_of
 from torch_nvops._backends.task import Buffer
 from torch_nvops._backends.triton import pointwise, sums, tiling, walk
+from torch_nvops._runtime.planning import forget_plans
 
 BF16, FP32, FP64 = torch.bfloat16, torch.float32, torch.float64
 each_dtype = pytest.mark.parametrize("dtype", [BF16, FP32, FP64], ids=str)

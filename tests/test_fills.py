@@ -11,7 +11,7 @@ import scipy.stats
 import torch
 
 import torch_nvops as nv
-from torch_nvops._api.fill.plan import fill_shard
+from torch_nvops._api.fill.plan import write_random
 from torch_nvops._backends.eager import fill as eager_fill
 
 from .conftest import TRITON_DEVICE, needs_gpu
@@ -193,7 +193,8 @@ def test_a_shard_has_the_values_of_the_whole(device, name, dtype, box, monkeypat
     whole = getattr(nv, name)((3, 5, 24), 1, 2, seed=9, dtype=dtype, device=device)
     monkeypatch.setattr(eager_fill, "BLOCK", 30)
     shard = torch.zeros_like(whole[box])
-    fill_shard(name, shard, whole.shape, [each.start for each in box], 1, 2, torch.tensor(9, device=device))
+    part = whole.shape, tuple(each.start for each in box)
+    write_random(name, shard, 1.0, 2.0, torch.tensor(9, device=device), dtype, part)
     assert torch.equal(shard, whole[box])
 
 
@@ -324,6 +325,6 @@ def test_more_than_2_to_the_31_elements():
     count = 2**31 + 5
     tail = nv.fill_uniform((count,), seed=1, dtype=torch.float16, device="cuda")[-9:].cpu()
     expected = torch.empty_like(tail)
-    fill_shard("fill_uniform", expected, (count,), (count - 9,), 0, 1, 1)
+    write_random("fill_uniform", expected, 0.0, 1.0, 1, tail.dtype, ((count,), (count - 9,)))
     assert torch.equal(tail, expected)
     assert nv.fill_linspace((count,), -(2**31), dtype=torch.float16, device="cuda")[-3:].tolist() == [2, 3, 4]

@@ -110,7 +110,7 @@ def test_layouts(device, layout):
 def test_a_hook_that_changes_the_winners_is_refused(device):
     with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved[:1], lambda saved: saved):
         y = nv.maxout(torch.ones(8, device=device, requires_grad=True), 2)
-    with pytest.raises(RuntimeError, match="came back with shape"):
+    with pytest.raises(RuntimeError, match=r"came back as torch\.uint8 of shape \(1,\)"):
         y.sum().backward()
 
 

@@ -410,6 +410,18 @@ def test_own_translations_win_and_an_exported_program_is_taken():
     assert len(table) == 1
 
 
+@pytest.mark.parametrize("layer", [nv.nn.ReLU(), nv.nn.Maxout(2), Model(lambda *x: nv.fill_normal((2,)))])
+def test_torchs_own_export_points_to_ours(layer):
+    with pytest.raises(torch.onnx.OnnxExporterError, match=r"no translation of nvops\..*Call nv\.onnx\.export"):
+        torch.onnx.export(layer.eval(), (torch.ones(2),), verbose=False)
+
+
+def test_torchs_own_export_takes_a_table_of_the_users():
+    table = {torch.ops.nvops.relu.default: lambda x: onnxscript.opset18.Abs(x)}
+    program = torch.onnx.export(nv.nn.ReLU().eval(), (torch.ones(2),), custom_translation_table=table, verbose=False)
+    assert [node.op_type for node in program.model.graph] == ["Abs"]
+
+
 def test_the_torchscript_exporter_is_refused():
     with pytest.raises(ValueError, match="dynamo must be True"):
         nv.onnx.export(nv.nn.ReLU(), (torch.ones(3),), dynamo=False)

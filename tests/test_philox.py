@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 import torch_nvops as nv
-from torch_nvops._api.fill.plan import fill_shard
+from torch_nvops._api.fill.plan import write_random
 from torch_nvops._backends.eager.philox import philox
 from torch_nvops.triton_kernels.philox import philox as philox_on_device
 
@@ -138,7 +138,7 @@ def test_released_values(device):
 @pytest.mark.parametrize("start", [2**31 - 8, 2**34 - 3, 2**40])
 def test_indices_beyond_32_bits(device, start):
     part = torch.empty(21, device=device)
-    fill_shard("fill_uniform", part, (2**41,), (start,), 0, 1, 7)
+    write_random("fill_uniform", part, 0.0, 1.0, 7, part.dtype, ((2**41,), (start,)))
     assert torch.equal(part.cpu(), uniform(7, range(start, start + 21), torch.float32))
 
 

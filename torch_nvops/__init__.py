@@ -59,6 +59,7 @@ from ._api.unary import (
 from ._backends import backend
 from ._fuse.fuse import fuse
 from ._patch import PatchReport, patch, unpatch
+from ._runtime.sharding import on_dtensors as _on_dtensors
 
 __all__ = [
     "ActivationType",
@@ -133,3 +134,10 @@ __all__ = [
 
 for _name in set(__all__) - {"nn", "onnx"}:
     globals()[_name].__module__ = __name__  # pickles name the public place
+
+
+def _load_distributed() -> None:
+    import torch_nvops.distributed  # noqa: F401
+
+
+_on_dtensors.load = _load_distributed

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
@@ -17,7 +16,7 @@ OpOverload = torch._ops.OpOverload
 is_transforming = torch._C._are_functorch_transforms_active
 is_jit_tracing = torch._C._is_tracing
 as_subclass = Tensor._make_subclass
-forward_mode = forward_ad._set_fwd_grad_enabled
+_forward_mode = forward_ad._set_fwd_grad_enabled
 is_forward_mode_enabled = torch._C._is_fwd_grad_enabled
 
 _keys_of = torch._C._dispatch_keys
@@ -93,15 +92,24 @@ def applier(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return bare.apply
 
 
-@contextmanager
-def one_transform_level() -> Iterator[None]:
-    """Let an autograd.Function act on the current level of torch.func only, as a built-in derivative does."""
-    before = torch._C._functorch.get_single_level_autograd_function_allowed()
-    torch._C._functorch.set_single_level_autograd_function_allowed(True)
-    try:
-        yield
-    finally:
-        torch._C._functorch.set_single_level_autograd_function_allowed(before)
+def dispatched_applier(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """The same for an operator's Autograd key. It acts on one level of torch.func, as a built-in derivative does."""
+
+    def jvp(*args: Any) -> Any:
+        with _forward_mode(True):  # autograd turns it off here, which would give an outer jvp a silent zero
+            return function.jvp(*args)
+
+    apply = applier(type(function.__name__, (function,), {"jvp": staticmethod(jvp)}))
+
+    def on_one_level(*args: Any) -> Any:
+        before = torch._C._functorch.get_single_level_autograd_function_allowed()
+        torch._C._functorch.set_single_level_autograd_function_allowed(True)
+        try:
+            return apply(*args)
+        finally:
+            torch._C._functorch.set_single_level_autograd_function_allowed(before)
+
+    return on_one_level
 
 
 def below_autograd(op: OpOverload, *args: Any, **kwargs: Any) -> Callable[[], Any]:
@@ -112,7 +120,7 @@ def below_autograd(op: OpOverload, *args: Any, **kwargs: Any) -> Callable[[], An
     backward, forward = torch.is_grad_enabled(), is_forward_mode_enabled()
 
     def proceed() -> Any:
-        with torch.set_grad_enabled(backward), forward_mode(forward), torch._C._AutoDispatchBelowAutograd():
+        with torch.set_grad_enabled(backward), _forward_mode(forward), torch._C._AutoDispatchBelowAutograd():
             return op(*args, **kwargs)
 
     return proceed
@@ -191,6 +199,12 @@ def is_running(function: Callable[..., Any]) -> bool:
 def is_making_a_dtensor() -> bool:
     """Whether this call comes from a factory of `torch.distributed.tensor`."""
     return any(frame.f_code.co_name == "_dtensor_init_helper" for frame in _callers())
+
+
+def lacks_onnx_translation(op: OpOverload) -> bool:
+    """Whether `torch.onnx.export` is preparing a graph, and has no translation of this operator."""
+    exports = [frame for frame in _callers() if frame.f_code.co_name == "decompose_with_registry"]
+    return any(not frame.f_locals["registry"].is_registered(op) for frame in exports)
 
 
 def enclosing_checkpoints() -> list[tuple[Any, str]]:

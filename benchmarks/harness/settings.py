@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from torch_nvops._backends import forced_backend, uses_triton
+from torch_nvops._backends import backend_for, forced_backend
 
 from ..workloads import EVERY_CASE
 from ..workloads.cases import FUSED, MAXOUTS, SUMS, Case
@@ -52,7 +52,7 @@ class Settings:
 
     @property
     def on_triton(self) -> bool:
-        return uses_triton(self.device, forced_backend())
+        return backend_for(self.device, forced_backend()) == "triton"
 
     def chosen(self, cases: Iterable[Case]) -> list[str]:
         return [case.name for case in cases if case.name in self.cases]

@@ -8,10 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from unittest import mock
 
 import torch_nvops as nv
-from torch_nvops._api.fill import plan as fill
-from torch_nvops._api.maxout import plan as maxout
 from torch_nvops._backends import triton as triton_back_end
-from torch_nvops._runtime import plan as pointwise
+from torch_nvops._runtime.planning import forget_plans
 
 if TYPE_CHECKING:  # Triton may be missing
     from torch_nvops._backends.triton.launch import Kernel
@@ -21,13 +19,6 @@ class Launch(NamedTuple):
     kernel: "Kernel"
     blocks: int
     arguments: tuple[Any, ...]
-
-
-def forget_plans() -> None:
-    """Plans hold loaded kernels, so they must go when the tuning or the loader is changed."""
-    pointwise.forget_plans()
-    for cache in (maxout._cached_plan, fill._random_plan, fill._linspace_plan):
-        cache.cache_clear()
 
 
 def back_ends() -> list[ModuleType]:

@@ -10,10 +10,12 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 
+from torch_nvops._runtime.planning import forget_plans
+
 from ..harness.jobs import Job, Part
 from ..harness.settings import CPU, MIB, Settings
 from ..harness.timing import Call, phase_times
-from ..kernels.launches import Launch, back_ends, forget_plans, launches_of
+from ..kernels.launches import Launch, back_ends, launches_of
 from ..reporting.estimates import median, ratio
 from ..reporting.tables import Row, grouped, table
 from ..reporting.targets import Target

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import handle_torch_function
 
-from .._backends import forced_backend, uses_triton
+from .._backends import backend_for, forced_backend
 from .._backends.eager.philox import philox
 from .._compat import hidden_from_dynamo, is_direct, is_stand_in, is_watched
 from .._fuse.evaluate import evaluate
@@ -61,9 +61,8 @@ def _operator(x: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
     return F.dropout(x, p) if torch.compiler.is_exporting() else _alone(x, float(p))
 
 
-@hidden_from_dynamo
 def _keep_mask(seed: Tensor, shape: list[int], threshold: int) -> Tensor:
-    if uses_triton(seed.device, forced_backend()):
+    if backend_for(seed.device, forced_backend()) == "triton":
         program, tensors, scalars = program_of([record(keep, seed.expand(shape), seed, threshold, detail=torch.bool)])
         return plan_for(program, tensors).forward(tensors, scalars)[0]
     count, key = math.prod(shape), int(seed)
@@ -85,7 +84,9 @@ _DROPOUT = define_composite(
 SPELLINGS[dropout] = Spelling("dropout", lambda x, p=0.5, training=True: record_dropout(x, p, training))
 spell_operator(_DROPOUT, SPELLINGS[dropout])
 LIBRARY.impl("dropout", _operator, "FuncTorchVmapMode")  # `randomness` holds for an x that is not batched, too
-_KEEP_MASK = define("_keep_mask(Tensor seed, SymInt[] shape, int threshold) -> Tensor")
-LIBRARY.impl("_keep_mask", _keep_mask, "CompositeExplicitAutograd")
-LIBRARY.impl("_keep_mask", lambda seed, shape, _: seed.new_empty(shape, dtype=torch.bool), "Meta")
-torch.library.register_vmap(_KEEP_MASK, _batched_keep_mask, lib=LIBRARY)
+_KEEP_MASK = define(
+    "_keep_mask(Tensor seed, SymInt[] shape, int threshold) -> Tensor",
+    _keep_mask,
+    meta=lambda seed, shape, _: seed.new_empty(shape, dtype=torch.bool),
+    batched=_batched_keep_mask,
+)

@@ -20,7 +20,7 @@ from .._ir.value import Value, record
 from .._ops import SPELLINGS, Spelling
 from .._runtime.autograd import run_directly, run_into
 from .._runtime.derived import PUBLIC
-from .._runtime.destination import check_in_place, check_out, is_writable, overlap
+from .._runtime.destination import check_in_place, check_out, is_writable
 from .._runtime.library import LIBRARY, Call, define_composite, define_pointwise
 from .._runtime.plan import direct_plan, needs_of, plan_for
 from .parameters import SYMBOLIC, check_joins, checked_number, dispatch, tensors_among
@@ -197,7 +197,7 @@ class Operator:
             needs = needs_of(tensors)
             # A leaf or a view that needs a gradient goes through copy_, which knows which of those may be written.
             guarded = needs and (x.is_leaf or is_view(x))
-            fits = program.dtypes[0] == out.dtype and is_writable(out) and (out is x or not overlap(x, out))
+            fits = program.dtypes[0] == out.dtype and (is_writable(x) if out is x else is_writable(out, x))
             if fits and not guarded:
                 run_into(program, tensors, numbers, out)
                 return out

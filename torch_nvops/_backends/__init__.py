@@ -1,5 +1,6 @@
 """The two back ends, and the choice between them."""
 
+import importlib
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -77,9 +78,12 @@ def forced_backend() -> str:
     return (_forced.name and _pin_checkpoints()) or os.environ.get("NVOPS_BACKEND", "")
 
 
-def uses_triton(device: torch.device, forced: str | None) -> bool:
-    if not forced:
-        return device.type == "cuda"
-    if forced not in _NAMES:
+def backend_for(device: torch.device, forced: str) -> str:
+    if forced and forced not in _NAMES:
         raise ValueError(f"NVOPS_BACKEND must be 'triton' or 'eager', not {forced!r}")
-    return forced == "triton" and device.type in ("cuda", "cpu")
+    return "triton" if (device.type, forced) in (("cuda", ""), ("cuda", "triton"), ("cpu", "triton")) else "eager"
+
+
+def backend_module(name: str, device: torch.device, forced: str) -> Any:
+    """`eager.NAME` or `triton.NAME`. Triton is slow to import, and may not be installed."""
+    return importlib.import_module(f".{backend_for(device, forced)}.{name}", __name__)

@@ -15,11 +15,10 @@ from .._compat import (
     applier,
     are_plain,
     below_autograd,
-    forward_mode,
+    dispatched_applier,
     hidden_from_dynamo,
     is_direct,
     is_transforming,
-    one_transform_level,
     primal,
     version_of,
 )
@@ -30,8 +29,9 @@ from .._ir.lowering import domain_of, lower, shape_in
 from .._ir.program import Program
 from .._ir.shapes import Shape
 from .derived import dispatch_code
-from .plan import Plan, direct_plan, geometry, needs_of, plan_for
-from .sharding import load_sharding_rules, run_sharded
+from .plan import Plan, direct_plan, needs_of, plan_for
+from .planning import geometry
+from .sharding import load_sharding_rules, on_dtensors
 
 
 class _Unplanned(NamedTuple):
@@ -222,10 +222,9 @@ class DispatchedFused(torch.autograd.Function):
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Any:
         (call, numbers), (code, domain, targets) = ctx.call, ctx.for_tangents
         code = tangent_code(code, tuple(None if t is None else t.dtype for t in tangents))
-        with forward_mode(True):  # autograd turns it off here, which would give an outer jvp a silent zero
-            tensors: list[Any] = [*map(primal, ctx.saved_tensors), *tangents]
-            values = _summed_to(code, domain, targets, tensors, numbers, call.shapes, tensors[0].device)
-            results = [_own(value) if varies else None for value, varies in zip(values, ctx.varies, strict=True)]
+        tensors: list[Any] = [*map(primal, ctx.saved_tensors), *tangents]
+        values = _summed_to(code, domain, targets, tensors, numbers, call.shapes, tensors[0].device)
+        results = [_own(value) if varies else None for value, varies in zip(values, ctx.varies, strict=True)]
         return (*results, _anchor(values[0])) if call.gradient.has_bits else tuple(results)
 
 
@@ -234,7 +233,7 @@ def _own(tangent: Tensor) -> Tensor:
     return tangent.clone() if 0 in tangent.stride() or torch.compiler.is_compiling() else tangent
 
 
-_apply_direct, _apply_dispatched = applier(Fused), applier(DispatchedFused)
+_apply_direct, _apply_dispatched = applier(Fused), dispatched_applier(DispatchedFused)
 
 
 def run_directly(plan: Plan, tensors: Sequence[Any], numbers: Sequence[Any]) -> Sequence[Tensor]:
@@ -262,7 +261,6 @@ def run_dispatched(
     if plan := direct_plan(program, tensors):
         return run_directly(plan, tensors, numbers)
     if load_sharding_rules(tensors):
-        return run_sharded(program, tensors, numbers)
+        return on_dtensors.run(program, tensors, numbers)
     needs = needs_of(tensors) or (False,) * len(tensors)
-    with one_transform_level():
-        return _apply_dispatched((program, numbers, needs, below_autograd(op, *args)), *tensors)
+    return _apply_dispatched((program, numbers, needs, below_autograd(op, *args)), *tensors)

@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch.compiler.config
 from torch import Tensor
 
 from .._backends.eager.evaluation import Evaluation, moved
-from .._compat import FakeTensorMode, FunctionalTensorMode, OpOverload, hidden_from_dynamo
+from .._compat import FakeTensorMode, FunctionalTensorMode, OpOverload, hidden_from_dynamo, lacks_onnx_translation
 from .._ir.dtypes import computed_in
 from .._ir.lowering import domain_of, lower, shape_in
 from .._ir.program import Program, parse
@@ -19,6 +20,7 @@ from .autograd import run_directly, run_dispatched
 from .plan import direct_plan, plan_for
 
 LIBRARY = torch.library.Library("nvops", "DEF")
+Rule = Callable[..., Any]
 Call = tuple[Program, Sequence[Tensor], Sequence[Any]]
 
 
@@ -30,15 +32,41 @@ def _tag_of(package: Path) -> str:
 _CACHE_TAG = _tag_of(Path(__file__).parents[1])
 
 
-def define(schema: str, *tags: torch.Tag) -> OpOverload:
+def _declare(schema: str, tags: Sequence[torch.Tag]) -> OpOverload:
     LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     name, _, overload = schema.partition("(")[0].partition(".")
     return getattr(getattr(torch.ops.nvops, name), overload or "default")
 
 
-def define_composite(schema: str, body: Callable[..., Any], *tags: torch.Tag) -> OpOverload:
+def define(
+    schema: str,
+    kernel: Rule,
+    *tags: torch.Tag,
+    meta: Rule | None = None,
+    autograd: Rule | None = None,
+    batched: Rule | None = None,
+    formula: Rule | None = None,
+) -> OpOverload:
+    """An operator with a kernel of its own.
+
+    torch.compile traces `formula` in its place, and so can fuse it with its neighbours. Export keeps the one node.
+    """
+    op = _declare(schema, tags)
+    for key, rule in (("CompositeExplicitAutograd", kernel), ("Meta", meta), ("Autograd", autograd)):
+        if rule:
+            LIBRARY.impl(op.name(), hidden_from_dynamo(rule), key)
+    if batched:
+        torch.library.register_vmap(op.name(), hidden_from_dynamo(batched), lib=LIBRARY)
+    if formula:
+        rule = partial(_when_traced, hidden_from_dynamo(formula))
+        torch.library.register_torch_dispatch(op.name(), FunctionalTensorMode, rule, lib=LIBRARY)
+        torch.library.register_torch_dispatch(op.name(), FakeTensorMode, _tag_caches, lib=LIBRARY)
+    return op
+
+
+def define_composite(schema: str, body: Rule, *tags: torch.Tag) -> OpOverload:
     """An operator made of others. Autograd, vmap and compilers look through it."""
-    op = define(schema, *tags)
+    op = _declare(schema, tags)
     kernel = hidden_from_dynamo(lambda *args, **kwargs: body(*args, **kwargs))  # `body` may be a public function
     LIBRARY.impl(op.name(), kernel, "CompositeImplicitAutograd")
     LIBRARY.impl(op.name(), kernel, "FuncTorchBatched")
@@ -47,24 +75,27 @@ def define_composite(schema: str, body: Callable[..., Any], *tags: torch.Tag) ->
     return op
 
 
-def step_aside(op: OpOverload, formula: Callable[..., Any]) -> None:
-    """Have torch.compile trace `formula`, so that it can fuse `op` with its neighbours. Export keeps the one node."""
-
-    def rule(mode: Any, func: OpOverload, types: Any, args: Any, kwargs: Any) -> Any:
-        if torch.compiler.is_exporting():
-            return mode.__torch_dispatch__(func, types, args, kwargs)
+def _when_traced(formula: Rule, mode: Any, op: OpOverload, types: Any, args: Any, kwargs: Any) -> Any:
+    if not torch.compiler.is_exporting():
         with mode:
             return formula(*args, **kwargs)
+    if lacks_onnx_translation(op):
+        raise RuntimeError(
+            f"torch.onnx.export has no translation of {op}. Call nv.onnx.export (torch_nvops.onnx.export) instead: "
+            "it takes the same arguments."
+        )
+    return mode.__torch_dispatch__(op, types, args, kwargs)
 
-    def tag_caches(mode: Any, *call: Any) -> Any:
-        # The compiler's caches know our operators by name, not by the formulas. It calls them on fake tensors before
-        # it looks there. At import would be too early: the setting may be replaced, or be local to a thread.
-        if _CACHE_TAG not in torch.compiler.config.cache_key_tag:
-            torch.compiler.config.cache_key_tag += _CACHE_TAG
-        return mode.__torch_dispatch__(*call)
 
-    torch.library.register_torch_dispatch(op.name(), FunctionalTensorMode, rule, lib=LIBRARY)
-    torch.library.register_torch_dispatch(op.name(), FakeTensorMode, tag_caches, lib=LIBRARY)
+def _tag_caches(mode: Any, *call: Any) -> Any:
+    """The compiler's caches know our operators by name, not by their formulas, so the key needs our version.
+
+    The compiler calls them on fake tensors before it looks there. At import would be too early: the setting may be
+    replaced, or be local to a thread.
+    """
+    if _CACHE_TAG not in torch.compiler.config.cache_key_tag:
+        torch.compiler.config.cache_key_tag += _CACHE_TAG
+    return mode.__torch_dispatch__(*call)
 
 
 def on_one_device(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -109,7 +140,6 @@ def _with_batch_first(tensors: Sequence[Tensor], dims: Sequence[int | None], siz
 
 def define_pointwise(schema: str, call_of: Callable[..., Call], *tags: torch.Tag) -> OpOverload:
     """An operator that runs a program. `call_of` takes the operator's arguments."""
-    op = define(schema, *tags)
     returns_list = schema.endswith("[]")
 
     def shaped(run: Callable[..., Sequence[Tensor]], *args: Any) -> Any:
@@ -117,11 +147,9 @@ def define_pointwise(schema: str, call_of: Callable[..., Call], *tags: torch.Tag
         results = run(program, on_one_device(tensors), numbers)
         return list(results[: len(program.results)]) if returns_list else results[0]
 
-    @hidden_from_dynamo
     def kernel(*args: Any) -> Any:
         return shaped(lambda program, tensors, numbers: plan_for(program, tensors).forward(tensors, numbers), *args)
 
-    @hidden_from_dynamo
     def with_autograd(*args: Any) -> Any:
         program, tensors, numbers = call_of(*args)
         plan = direct_plan(program, tensors)
@@ -132,11 +160,9 @@ def define_pointwise(schema: str, call_of: Callable[..., Call], *tags: torch.Tag
         )
         return list(results[: len(program.results)]) if returns_list else results[0]
 
-    @hidden_from_dynamo
     def formulas(*args: Any) -> Any:
         return shaped(_by_formulas, *args)
 
-    @hidden_from_dynamo
     def batched(info: Any, dims: Any, *args: Any) -> Any:
         if returns_list:
             text, tensors, numbers = args
@@ -152,11 +178,7 @@ def define_pointwise(schema: str, call_of: Callable[..., Call], *tags: torch.Tag
             return op(*[tensor.to(computed_in(dtype)) for tensor in tensors]).to(dtype), 0
         return op(*tensors), 0
 
-    LIBRARY.impl(op.name(), kernel, "CompositeExplicitAutograd")
-    LIBRARY.impl(op.name(), with_autograd, "Autograd")
-    LIBRARY.impl(op.name(), formulas, "Meta")
-    torch.library.register_vmap(op.name(), batched, lib=LIBRARY)
-    step_aside(op, formulas)
+    op = define(schema, kernel, *tags, meta=formulas, autograd=with_autograd, batched=batched, formula=formulas)
     return op
 
 

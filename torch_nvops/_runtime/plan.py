@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._backends import forced_backend, uses_triton
+from .._backends import backend_for, forced_backend
 from .._backends.eager import pointwise as eager
 from .._backends.task import Buffer, Runner, Task
 from .._compat import escapes_matcher, is_direct, matcher
@@ -18,22 +18,14 @@ from .._ir.graph import Code, Graph
 from .._ir.lowering import lower
 from .._ir.op import TENSOR
 from .._ir.program import Program
-from .._ir.shapes import Shape, Strides, dense
+from .._ir.shapes import dense
 from .._ops.casts import convert
 from .layouts import Domain, results_of
+from .planning import Geometry, buffer_of, geometry, plan_cache, saved_buffer
 
-Geometry = tuple[torch.dtype, Shape, Strides, bool, torch.device]  # a Buffer's fields, then the device
 Needs = tuple[bool, ...] | None  # marks the inputs that want a gradient
 ANCHOR = Buffer(torch.float32, (0,), (1,))  # see `autograd._anchor`
 _RESULT_GAINS = 0.75  # a saved result must not be overwritten, so it has to keep clearly less than the inputs
-
-
-def geometry(tensor: Tensor) -> Geometry:
-    return tensor.dtype, tensor.shape, tensor.stride(), not tensor.data_ptr() & 15, tensor.device
-
-
-def _buffer(at: Geometry) -> Buffer:
-    return Buffer(at[0], tuple(at[1]), at[2], at[3])
 
 
 class Site(NamedTuple):
@@ -124,7 +116,8 @@ class Plan:
     def _backward(self, needs: Needs, tensors: Sequence[Geometry | None]) -> tuple["Plan | None", list[int | None]]:
         gradient = self.gradient
         assert gradient is not None
-        inputs = [self._checked(*pair) for pair in zip(self.backward_slots(gradient), tensors, strict=True)]
+        expected = zip(self.backward_slots(gradient), tensors, strict=True)
+        inputs = [saved_buffer(buffer, self.site.device, at) for buffer, at in expected]
         present = tuple(at is not None for at in tensors[len(self.inputs) : gradient.first_output])
         code, slots = gradient.code(present, needs is None)
         places: list[int | None] = [None] * len(self.inputs)
@@ -145,16 +138,6 @@ class Plan:
         outputs = [output for _, output in written]
         return Plan(code, self.site, inputs, outputs, needs, may_save_results=False, is_derived=True), places
 
-    def _checked(self, expected: Buffer, at: Geometry | None) -> Buffer:
-        """An unpack hook or `module.half()` can change a saved tensor, which the kernel would then misread."""
-        dtype, shape, *_ = expected.stored
-        if at and (at[0], at[1], at[-1]) != (dtype, shape, self.site.device):
-            raise RuntimeError(
-                f"nvops: a tensor saved for backward was {dtype} of shape {shape} on {self.site.device}, "
-                f"but came back as {at[0]} of shape {tuple(at[1])} on {at[-1]}"
-            )
-        return _buffer(at) if at and not expected.packed else expected
-
 
 def _passed_through(code: Code, position: int) -> int | None:
     """The slot of the input that this value is, apart from being widened."""
@@ -164,13 +147,13 @@ def _passed_through(code: Code, position: int) -> int | None:
     return each.detail if each.op is TENSOR else None
 
 
-@lru_cache(maxsize=4096)
+@plan_cache
 def _cached_plan(program: Program, forced: str, needs: Needs, out: Geometry | None, *tensors: Geometry) -> Plan:
-    device, inputs = tensors[0][-1], [*map(_buffer, tensors)]
+    device, inputs = tensors[0][-1], [*map(buffer_of, tensors)]
     code = lower(program, [each.shape for each in inputs])
     domain, outputs = results_of(program, inputs, code.widths)
-    site = Site(device, "triton" if uses_triton(device, forced) else "eager", domain)
-    outputs = [_buffer(out)] if out else outputs
+    site = Site(device, backend_for(device, forced), domain)
+    outputs = [buffer_of(out)] if out else outputs
     return Plan(code, site, inputs, outputs, needs, may_save_results=not out, is_derived=program.is_derived)
 
 
@@ -188,7 +171,7 @@ def needs_of(tensors: Sequence[Tensor]) -> Needs:
     return needs if True in needs and torch.is_grad_enabled() and not torch.is_inference_mode_enabled() else None
 
 
-@lru_cache(maxsize=1024)
+@plan_cache
 def _recent_calls(program: Program, forced: str, grad_mode: bool) -> list[tuple[Callable[..., bool], Plan]]:
     return []
 
@@ -208,8 +191,3 @@ def direct_plan(program: Program, tensors: Sequence[Tensor]) -> Plan | None:
     if not any(tensor.data_ptr() & 15 for tensor in tensors):
         recent[:] = (matcher(tensors), plan), *recent[:15]
     return plan
-
-
-def forget_plans() -> None:
-    _cached_plan.cache_clear()
-    _recent_calls.cache_clear()

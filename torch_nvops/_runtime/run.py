@@ -10,7 +10,7 @@ from .._ir.program import Program
 from .autograd import run_directly
 from .library import FUSED, on_one_device
 from .plan import direct_plan
-from .sharding import load_sharding_rules, run_sharded
+from .sharding import load_sharding_rules, on_dtensors
 
 
 def run(program: Program, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> Sequence[Tensor]:
@@ -18,5 +18,5 @@ def run(program: Program, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> 
     if not is_watched() and (plan := direct_plan(program, tensors)):
         return run_directly(plan, tensors, numbers)
     if load_sharding_rules(tensors):
-        return run_sharded(program, on_one_device(tensors), numbers)
+        return on_dtensors.run(program, on_one_device(tensors), numbers)
     return FUSED(program.text, list(tensors), list(numbers))

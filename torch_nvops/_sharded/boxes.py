@@ -21,7 +21,7 @@ def _chunk(runs: Runs, count: int, index: int) -> Runs:
     return [part for part in parts if part]
 
 
-def boxes(tensor: DTensor, shard: Tensor) -> Iterator[tuple[Tensor, list[int]]]:
+def boxes(tensor: DTensor, shard: Tensor) -> Iterator[tuple[Tensor, tuple[int, ...]]]:
     """Views that tile this rank's shard, each with the index of its first element in the whole."""
     mesh, held = tensor.device_mesh, [[range(size)] for size in tensor.shape]
     if (coordinate := mesh.get_coordinate()) is None:
@@ -33,4 +33,4 @@ def boxes(tensor: DTensor, shard: Tensor) -> Iterator[tuple[Tensor, list[int]]]:
             held[dim] = [run for stretch in stretches for run in _chunk(stretch, mesh.size(axis), coordinate[axis])]
     starts = [itertools.accumulate(map(len, runs), initial=0) for runs in held]
     for box in itertools.product(*map(zip, starts, held)):
-        yield shard[tuple(slice(start, start + len(run)) for start, run in box)], [run.start for _, run in box]
+        yield shard[tuple(slice(start, start + len(run)) for start, run in box)], tuple(run.start for _, run in box)

@@ -7,7 +7,7 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from .._api.fill.arguments import LINSPACE, Fill
 from .._api.fill.operators import lowered
-from .._api.fill.plan import fill_shard
+from .._api.fill.plan import write_random
 from .._ops.random import draw_seed
 from .._runtime.destination import is_writable
 from .._runtime.plan import needs_of
@@ -55,6 +55,6 @@ def overwrite_sharded(tensor: Tensor, fill: Fill) -> Tensor:
     # A parameter may be a view of the shard.
     alpha, beta = (each.clone() if isinstance(each, Tensor) else each for each in (alpha, beta))
     for view, offsets in boxes(tensor, shard):
-        fill_shard(name, view, shape, offsets, alpha, beta, seed)
-    torch.autograd.graph.increment_version(tensor)
+        write_random(name, view, alpha, beta, seed, view.dtype, (shape, offsets))
+    torch.autograd.graph.increment_version([tensor, shard])
     return tensor

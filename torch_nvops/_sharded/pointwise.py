@@ -17,9 +17,9 @@ from .seeds import seed_of_shard
 from .shards import from_shard, on_one_mesh, to_shard
 
 
-def run_on_shards(program: Program, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> list[Tensor]:
+def run_sharded(program: Program, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> list[Tensor]:
     if True in program.totals:
-        terms = run_on_shards(program.without_totals, tensors, numbers)
+        terms = run_sharded(program.without_totals, tensors, numbers)
         return [
             each.sum().to(dtype) if is_total else each
             for each, dtype, is_total in zip(terms, program.dtypes, program.totals, strict=True)
@@ -75,7 +75,7 @@ def _with_mask_made_first(
 
     def run_part(whole: Program, results: tuple[int, ...], tensors: Sequence[Tensor]) -> list[Tensor]:
         part, tensor_slots, number_slots = part_of(whole, results)
-        return run_on_shards(part, [tensors[s] for s in tensor_slots], [numbers[s] for s in number_slots])
+        return run_sharded(part, [tensors[s] for s in tensor_slots], [numbers[s] for s in number_slots])
 
     (mask,) = run_part(program, (position,), operands)
     slot = sum(step.op is TENSOR for step in program.steps[:position])

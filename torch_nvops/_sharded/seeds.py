@@ -5,18 +5,18 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
-from .._runtime.library import LIBRARY, define
+from .._runtime.library import define
 from .internals import awaited
 from .shards import Placements
 
 _GOLDEN = 0x9E3779B97F4A7C15  # spreads small numbers over both words of Philox's key
 
 # An operator, so that no compiled graph holds a rank: ranks may share torch.compile's cache.
-_WITH_RANK = define("_with_rank(Tensor seed) -> Tensor")
-LIBRARY.impl(
-    "_with_rank", lambda seed: seed ^ (torch.distributed.get_rank() * _GOLDEN % 2**63), "CompositeExplicitAutograd"
+_WITH_RANK = define(
+    "_with_rank(Tensor seed) -> Tensor",
+    lambda seed: seed ^ (torch.distributed.get_rank() * _GOLDEN % 2**63),
+    meta=lambda seed: torch.empty_like(seed),
 )
-LIBRARY.impl("_with_rank", torch.empty_like, "Meta")
 
 
 def seed_of_shard(seed: Tensor, mesh: DeviceMesh, placements: Placements) -> Tensor:

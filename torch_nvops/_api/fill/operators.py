@@ -15,10 +15,10 @@ from ..._backends.fill_task import exact_type
 from ..._compat import OpOverload, below_autograd, hidden_from_dynamo, is_direct, is_watched
 from ..._ir.dtypes import FLOATS, check_tensor
 from ..._ops.random import draw_seed
-from ..._runtime.destination import is_writable, overlap
-from ..._runtime.library import LIBRARY, define, define_composite, step_aside
+from ..._runtime.destination import check_target, is_writable
+from ..._runtime.library import LIBRARY, define, define_composite
 from ..._runtime.plan import needs_of
-from ..._runtime.sharding import load_sharding_rules
+from ..._runtime.sharding import load_sharding_rules, on_dtensors
 from ..enums import FillOperation, operator_name
 from .arguments import LINSPACE, NORMAL, UNIFORM, Fill, check_unfused, checked
 from .plan import write
@@ -41,6 +41,10 @@ def _is_direct(fill: Fill) -> bool:
     return not is_compiling() and is_direct(tensors) and not (tensors and needs_of(tensors))
 
 
+def _computed(fill: Fill) -> Tensor:
+    return write(fill, fill.empty())
+
+
 def _as_tensor(value: Any, fill: Fill) -> Tensor:
     if isinstance(value, tuple):
         return torch.stack([_as_tensor(step, fill) for step in value])
@@ -59,7 +63,7 @@ def _dispatch(name: str, first: Any, fill: Fill, **place: Any) -> Tensor:
 
 def create(fill: Fill) -> Tensor:
     if _is_direct(fill) and not is_watched():
-        return write(fill, fill.empty())
+        return _computed(fill)
     load_sharding_rules(fill.tensors())
     return _dispatch(fill.name, fill.shape, fill, dtype=fill.dtype, device=fill.device)
 
@@ -71,19 +75,15 @@ def _checked_overwrite(
     check_unfused(operation, tensor)
     if tensor.dtype not in FLOATS:
         raise TypeError(f"{operation}: tensor must be a floating-point tensor, not a {tensor.dtype} one")
-    if not is_compiling() and tensor.is_inference() and not torch.is_inference_mode_enabled():
-        raise RuntimeError(f"{operation}: tensor is an inference tensor, which only inference mode may overwrite")
+    check_target(operation, "tensor", tensor.dtype, tensor)
     name = UNIFORM if operation == "uniform_" else NORMAL
     return checked(operation, name, tensor.shape, alpha, beta, seed, generator, tensor.dtype, tensor.device)
 
 
 def _overwrite(tensor: Tensor, fill: Fill) -> Tensor:
     if load_sharding_rules((tensor,)):
-        from ..._sharded.fill import overwrite_sharded
-
-        return overwrite_sharded(tensor, fill)
-    is_plain = _is_direct(fill) and is_writable(tensor) and not needs_of((tensor,))
-    if not is_plain or any(overlap(tensor, each) for each in fill.tensors()):
+        return on_dtensors.overwrite(tensor, fill)
+    if not is_writable(tensor, *fill.tensors()) or needs_of([tensor, *fill.tensors()]):
         return tensor.copy_(create(fill))
     write(fill, tensor)
     torch.autograd.graph.increment_version(tensor)
@@ -116,40 +116,33 @@ def _given(operation: str, name: str, shape: Any, alpha: Any = 0, beta: Any = 1,
     return checked(operation, name, shape, alpha, beta, *map(named.get, ("seed", "generator", "dtype", "device")))
 
 
-def _implemented(op: OpOverload, name: str) -> OpOverload:
+def _define_factory(schema: str, name: str, *tags: torch.Tag) -> OpOverload:
     def taking_arguments(body: Callable[[Fill], Tensor]) -> Callable[..., Tensor]:
         return hidden_from_dynamo(lambda *args, **kwargs: body(_given(name, name, *args, **kwargs)))
 
-    @hidden_from_dynamo
     def with_autograd(*args: Any, **kwargs: Any) -> Tensor:
         if is_exporting():  # the graph keeps the public operator, which is differentiated when the graph runs
             return below_autograd(op, *args, **kwargs)()
         fill = _given(name, name, *args, **kwargs)
         if load_sharding_rules(fill.tensors()):
-            from ..._sharded.fill import create_sharded
+            return on_dtensors.create(fill)
+        return _computed(fill) if _is_direct(fill) else lowered(fill)
 
-            return create_sharded(fill)
-        return write(fill, fill.empty()) if _is_direct(fill) else lowered(fill)
-
-    LIBRARY.impl(op.name(), taking_arguments(lambda fill: write(fill, fill.empty())), "CompositeExplicitAutograd")
-    LIBRARY.impl(op.name(), with_autograd, "Autograd")
-    LIBRARY.impl(op.name(), taking_arguments(lowered), "FuncTorchVmapMode")  # a factory has no batched argument
+    op = define(schema, taking_arguments(_computed), *tags, autograd=with_autograd, formula=taking_arguments(lowered))
+    # A factory may have no tensor among its arguments, so vmap and fake tensors need other hooks than usual.
+    LIBRARY.impl(op.name(), taking_arguments(lowered), "FuncTorchVmapMode")
     torch.library.register_fake(op.name(), taking_arguments(Fill.empty), lib=LIBRARY)
-    step_aside(op, taking_arguments(lowered))
     return op
 
 
-@hidden_from_dynamo
 def _by_enum(shape: Any, op: int, *parameters: Any, **named: Any) -> Tensor:
     return create(_given("fill", operator_name("fill", op, FillOperation), shape, *parameters, **named))
 
 
-@hidden_from_dynamo
 def _by_name(name: str, *args: Any, **named: Any) -> Tensor:
     return create(_given(name, name, *args, **named))
 
 
-@hidden_from_dynamo
 def _in_place(operation: str, tensor: Tensor, *parameters: Any, **named: Any) -> Tensor:
     return _overwrite(tensor, _checked_overwrite(operation, tensor, *parameters, **named))
 
@@ -165,7 +158,7 @@ def _define(overload: str, parameters: str) -> None:
         if overload in _MIXED:  # the number becomes a tensor too
             define_composite(schema, partial(_by_name, name), *tags)
         else:
-            _OPERATORS[name + overload] = _implemented(define(schema, *tags), name)
+            _OPERATORS[name + overload] = _define_factory(schema, name, *tags)
         if in_place:
             schema = f"{in_place}{overload}(Tensor(a!) tensor, {parameters}, *, {_SOURCE}) -> Tensor(a!)"
             _OPERATORS[in_place + overload] = define_composite(schema, partial(_in_place, in_place), _RANDOM)

@@ -1,56 +1,40 @@
 """From a fill of ordinary tensors to a back end. All that the geometry decides is worked out once."""
 
-from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._backends import forced_backend, uses_triton
-from ..._backends.eager import fill as eager_fill
+from ..._backends import backend_module, forced_backend
 from ..._backends.eager.evaluation import moved
 from ..._backends.fill_task import LinspaceRunner, LinspaceTask, RandomRunner, RandomTask
 from ..._backends.task import Buffer
 from ..._compat import hidden_from_dynamo
 from ..._ir.shapes import Shape, dense
 from ..._ops.random import draw_seed
-from ..._runtime.plan import Geometry, geometry
-from .arguments import LINSPACE, NORMAL, Fill, signed
+from ..._runtime.planning import Geometry, buffer_of, geometry, plan_cache
+from .arguments import LINSPACE, NORMAL, Fill
 
 Part = tuple[Shape, Shape]  # the shape of a larger tensor, and where in it a part starts
 
 
-def _back_end(device: torch.device, forced: str | None) -> Any:
-    if not uses_triton(device, forced):
-        return eager_fill
-    from ..._backends.triton import fill as triton_fill  # Triton is slow to import, and may not be installed
-
-    return triton_fill
-
-
-@lru_cache(maxsize=1024)
+@plan_cache
 def _random_plan(
-    name: str,
-    forced: str | None,
-    drawn_as: torch.dtype,
-    at: Geometry,
-    part: Part | None,
-    *sources: torch.dtype | None,
+    name: str, forced: str, drawn_as: torch.dtype, at: Geometry, part: Part | None, *sources: torch.dtype | None
 ) -> RandomRunner:
-    dtype, shape, strides, aligned, device = at
-    indices = dense(part[0] if part else shape)
+    out, device = buffer_of(at), at[-1]
+    indices = dense(part[0] if part else out.shape)
     start = sum(offset * stride for offset, stride in zip(part[1], indices, strict=True)) if part else 0
-    out = Buffer(dtype, tuple(shape), strides, aligned)
     task = RandomTask(name == NORMAL, 16 // drawn_as.itemsize, out, start, indices, sources, device)
-    return _back_end(device, forced).prepare_random(task)
+    return backend_module("fill", device, forced).prepare_random(task)
 
 
-@lru_cache(maxsize=1024)
+@plan_cache
 def _linspace_plan(
-    forced: str | None, dtype: torch.dtype, shape: Shape, device: torch.device, *sources: torch.dtype | None
+    forced: str, dtype: torch.dtype, shape: Shape, device: torch.device, *sources: torch.dtype | None
 ) -> LinspaceRunner:
-    return _back_end(device, forced).prepare_linspace(LinspaceTask(Buffer(dtype, shape, dense(shape)), sources, device))
+    task = LinspaceTask(Buffer(dtype, shape, dense(shape)), sources, device)
+    return backend_module("fill", device, forced).prepare_linspace(task)
 
 
 def _beside(out: Tensor, value: Any) -> tuple[Any, torch.dtype | None]:
@@ -62,7 +46,10 @@ def _beside(out: Tensor, value: Any) -> tuple[Any, torch.dtype | None]:
 def write_random(
     name: str, out: Tensor, alpha: Any, beta: Any, seed: int | Tensor, drawn_as: torch.dtype, part: Part | None = None
 ) -> None:
-    """The numbers come from the stream of the type `drawn_as`. Only gradients ask for another than `out`'s own."""
+    """The numbers come from the stream of the type `drawn_as`, which differs from `out`'s only for gradients.
+
+    With `part`, `out` gets the values that a larger tensor has there, and no others are computed.
+    """
     if out.numel() and not out.is_meta:
         (alpha, a), (beta, b), (seed, s) = _beside(out, alpha), _beside(out, beta), _beside(out, seed)
         _random_plan(name, forced_backend(), drawn_as, geometry(out), part, a, b, s)(out, alpha, beta, seed)
@@ -82,13 +69,3 @@ def write(fill: Fill, out: Tensor) -> Tensor:
     shape = fill.shape if (steps.numel() if beta_source else len(steps)) > 1 else (out.numel(),)
     _linspace_plan(forced_backend(), out.dtype, shape, out.device, alpha_source, beta_source)(out, alpha, steps)
     return out
-
-
-def fill_shard(
-    name: str, local: Tensor, shape: Sequence[int], offsets: Sequence[int], alpha: Any, beta: Any, seed: int | Tensor
-) -> None:
-    """Give `local` the values that a random fill of `shape` has from `offsets` on, and compute no others."""
-    alpha, beta = (each if isinstance(each, Tensor) else float(each) for each in (alpha, beta))
-    seed = seed if isinstance(seed, Tensor) else signed(seed)
-    write_random(name, local, alpha, beta, seed, local.dtype, (tuple(shape), tuple(offsets)))
-    torch.autograd.graph.increment_version(local)

@@ -6,19 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._backends import backend, forced_backend, uses_triton
+from ..._backends import backend, backend_for, forced_backend
 from ..._backends.eager.fill import affine, bounds
-from ..._compat import applier, below_autograd, forward_mode, one_transform_level
+from ..._compat import below_autograd, dispatched_applier
 from ..._ir.dtypes import computed_in
-from ..._runtime.library import LIBRARY, define
+from ..._runtime.library import define
 from .arguments import NORMAL
 from .plan import write_random
-
-# alpha and beta are 0-dimensional and float64. The numbers come from the stream of the type `drawn_as`.
-SEEDED = define(
-    "_seeded_fill(Tensor seed, Tensor alpha, Tensor beta, str name, SymInt[] shape, ScalarType dtype, "
-    "ScalarType drawn_as) -> Tensor"
-)
 
 
 def _kernel(
@@ -40,13 +34,13 @@ def _linear(name: str, noise: Tensor, alpha: Tensor, beta: Tensor) -> Tensor:
     return offset + scale * noise
 
 
-class _Seeded(torch.autograd.Function):
+class SeededFill(torch.autograd.Function):
     """The fill is linear in alpha and beta. Only the seed is kept: the noise is made again."""
 
     @staticmethod
     def forward(ctx: Any, call: tuple[Callable[[], Tensor], tuple[Any, ...]], seed: Tensor, *_: Tensor) -> Tensor:
         proceed, (ctx.fill, ctx.shape, ctx.dtype, ctx.drawn_as) = call
-        ctx.backend = "triton" if uses_triton(seed.device, forced_backend()) else "eager"
+        ctx.backend = backend_for(seed.device, forced_backend())
         ctx.save_for_backward(seed)
         ctx.save_for_forward(seed)
         return proceed()
@@ -60,17 +54,15 @@ class _Seeded(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, _: None, __: None, alpha: Tensor, beta: Tensor) -> Tensor:
-        with forward_mode(True):  # autograd turns it off here, which would give an outer jvp a silent zero
-            noise = _noise(ctx.saved_tensors[0], ctx.fill, ctx.shape, ctx.drawn_as)
-            return _linear(ctx.fill, noise, alpha, beta).to(ctx.dtype)
+        noise = _noise(ctx.saved_tensors[0], ctx.fill, ctx.shape, ctx.drawn_as)
+        return _linear(ctx.fill, noise, alpha, beta).to(ctx.dtype)
 
 
-_apply = applier(_Seeded)
+_apply = dispatched_applier(SeededFill)
 
 
 def _with_autograd(seed: Tensor, alpha: Tensor, beta: Tensor, *rest: Any) -> Tensor:
-    with one_transform_level():
-        return _apply((below_autograd(SEEDED, seed, alpha, beta, *rest), rest), seed, alpha, beta)
+    return _apply((below_autograd(SEEDED, seed, alpha, beta, *rest), rest), seed, alpha, beta)
 
 
 def _batched(info: Any, dims: Any, seed: Tensor, alpha: Tensor, beta: Tensor, *rest: Any) -> tuple[Tensor, int]:
@@ -87,7 +79,12 @@ def _batched(info: Any, dims: Any, seed: Tensor, alpha: Tensor, beta: Tensor, *r
     return value.to(dtype), 0
 
 
-LIBRARY.impl(SEEDED.name(), _kernel, "CompositeExplicitAutograd")
-LIBRARY.impl(SEEDED.name(), _with_autograd, "Autograd")
-LIBRARY.impl(SEEDED.name(), lambda seed, _, __, name, shape, dtype, ___: seed.new_empty(shape, dtype=dtype), "Meta")
-torch.library.register_vmap(SEEDED.name(), _batched, lib=LIBRARY)
+# alpha and beta are 0-dimensional and float64. The numbers come from the stream of the type `drawn_as`.
+SEEDED = define(
+    "_seeded_fill(Tensor seed, Tensor alpha, Tensor beta, str name, SymInt[] shape, ScalarType dtype, "
+    "ScalarType drawn_as) -> Tensor",
+    _kernel,
+    meta=lambda seed, alpha, beta, name, shape, dtype, drawn_as: seed.new_empty(shape, dtype=dtype),
+    autograd=_with_autograd,
+    batched=_batched,
+)

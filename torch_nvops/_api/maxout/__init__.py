@@ -9,15 +9,17 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.overrides import handle_torch_function
 
+from ..._backends import forced_backend
 from ..._backends.eager.maxout import Groups, largest
-from ..._compat import below_autograd, hidden_from_dynamo, is_direct, is_stand_in, is_watched
+from ..._compat import below_autograd, is_direct, is_stand_in, is_watched
 from ..._ir.dtypes import check_dtype, check_tensor
-from ..._runtime.destination import check_out, is_writable, overlap
-from ..._runtime.library import LIBRARY, define, define_composite, step_aside
-from ..._runtime.sharding import load_sharding_rules
+from ..._runtime.destination import check_out, is_writable
+from ..._runtime.library import define, define_composite
+from ..._runtime.planning import geometry
+from ..._runtime.sharding import load_sharding_rules, on_dtensors
 from ..integers import checked_integer
 from .autograd import run_directly, run_dispatched
-from .plan import plan_for
+from .plan import forward_plan
 
 
 def maxout(x: Tensor, pieces: int, dim: int = -1, grouping: str = "adjacent", *, out: Tensor | None = None) -> Tensor:
@@ -74,27 +76,23 @@ def _dispatch(groups: Groups, x: Tensor) -> Tensor:
 
 def _write(groups: Groups, x: Tensor, out: Tensor) -> Tensor:
     check_out("maxout", out, (x,), groups.result_shape(x.shape), x.dtype)
-    if is_compiling() or not is_direct((x,)) or out.dtype != x.dtype or not is_writable(out) or overlap(x, out):
+    if out.dtype != x.dtype or not is_writable(out, x):
         return out.copy_(_dispatch(groups, x))
-    plan_for(groups, x).forward(x, out)
+    forward_plan(groups, forced_backend(), geometry(x), False, geometry(out))(x, out)
     torch.autograd.graph.increment_version(out)
     return out
 
 
-@hidden_from_dynamo
 def _kernel(x: Tensor, *arguments: Any) -> Tensor:
-    return plan_for(_groups(x, *arguments), x).forward(x)
+    return forward_plan(_groups(x, *arguments), forced_backend(), geometry(x), False)(x)[0]
 
 
-@hidden_from_dynamo
 def _with_autograd(x: Tensor, *arguments: Any) -> Tensor:
     groups = _groups(x, *arguments)
     if is_direct((x,)):
         return run_directly(groups, x)
     if load_sharding_rules((x,)):  # turn to the shards above autograd, which then keeps one byte there too
-        from ..._sharded.maxout import maxout_sharded
-
-        return maxout_sharded(groups, x)
+        return on_dtensors.maxout(groups, x)
     return run_dispatched(groups, x, below_autograd(_MAXOUT, x, *arguments))
 
 
@@ -114,12 +112,14 @@ def _batched(info: Any, dims: Any, x: Tensor, pieces: int, dim: int = -1, groupi
 
 
 _PARAMETERS = 'Tensor x, int pieces, int dim=-1, str grouping="adjacent"'
-_MAXOUT = define(f"maxout({_PARAMETERS}) -> Tensor")
-LIBRARY.impl("maxout", _kernel, "CompositeExplicitAutograd")
-LIBRARY.impl("maxout", _with_autograd, "Autograd")
-LIBRARY.impl("maxout", _empty, "Meta")
-torch.library.register_vmap(_MAXOUT, _batched, lib=LIBRARY)
-step_aside(_MAXOUT, _formula)
+_MAXOUT = define(
+    f"maxout({_PARAMETERS}) -> Tensor",
+    _kernel,
+    meta=_empty,
+    autograd=_with_autograd,
+    batched=_batched,
+    formula=_formula,
+)
 define_composite(
     f"maxout.out({_PARAMETERS}, *, Tensor(a!) out) -> Tensor(a!)",
     lambda x, *arguments, out: _write(_groups(x, *arguments), x, out),

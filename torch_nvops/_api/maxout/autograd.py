@@ -6,26 +6,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._backends import forced_backend
 from ..._backends.eager.maxout import Groups, largest, picked, routed, winners_of
-from ..._compat import applier, are_plain, forward_mode, is_direct, is_transforming, one_transform_level, primal
-from .plan import plan_for
+from ..._compat import applier, are_plain, dispatched_applier, is_direct, is_transforming, primal
+from ..._runtime.planning import Geometry, geometry
+from .plan import backward_plan, forward_plan
+
+Call = tuple[Groups, str, Geometry]  # with the forced back end and the input's geometry
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
-    (groups, plan), (winners,) = ctx.call, ctx.saved_tensors
-    if plan and not torch.is_grad_enabled() and not torch.compiler.is_compiling() and is_direct((grad, winners)):
-        return None, plan.backward(grad, winners)
+    (groups, forced, at), (winners,) = ctx.call, ctx.saved_tensors
+    if at and not torch.is_grad_enabled() and not torch.compiler.is_compiling() and is_direct((grad, winners)):
+        return None, backward_plan(groups, forced, at, geometry(grad), geometry(winners))(grad, winners)
     return None, routed(groups, grad, winners)
 
 
-class Maxout(torch.autograd.Function):
-    """The direct route."""
-
+class DirectMaxout(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, groups: Groups, x: Tensor) -> Tensor:
-        plan = plan_for(groups, x)
-        result, winners = plan.forward_with_winners(x)
-        ctx.call = groups, plan
+    def forward(ctx: Any, call: Call, x: Tensor) -> Tensor:
+        result, winners = forward_plan(*call, True)(x)
+        ctx.call = call
         ctx.save_for_backward(winners)
         return result
 
@@ -39,7 +40,7 @@ class DispatchedMaxout(torch.autograd.Function):
     def forward(ctx: Any, call: tuple[Groups, bool, Callable[[], Tensor]], x: Tensor) -> Tensor:
         groups, needs_grad, proceed = call
         result = proceed()
-        ctx.call = groups, plan_for(groups, x) if not is_transforming() and are_plain((x,)) else None
+        ctx.call = groups, forced_backend(), geometry(x) if not is_transforming() and are_plain((x,)) else None
         if needs_grad:
             ctx.save_for_backward(winners_of(groups, x, result))
         ctx.save_for_forward(x)
@@ -49,21 +50,18 @@ class DispatchedMaxout(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, _: None, tangent: Tensor) -> Tensor:
-        groups = ctx.call[0]
-        with forward_mode(True):  # autograd turns it off here, which would give an outer jvp a silent zero
-            x = primal(ctx.saved_tensors[0])
-            return picked(groups, tangent, winners_of(groups, x, largest(groups, x)))
+        groups, x = ctx.call[0], primal(ctx.saved_tensors[0])
+        return picked(groups, tangent, winners_of(groups, x, largest(groups, x)))
 
 
-_apply_direct, _apply_dispatched = applier(Maxout), applier(DispatchedMaxout)
+_apply_direct, _apply_dispatched = applier(DirectMaxout), dispatched_applier(DispatchedMaxout)
 
 
 def run_directly(groups: Groups, x: Tensor) -> Tensor:
-    return _apply_direct(groups, x) if x.requires_grad and torch.is_grad_enabled() else plan_for(groups, x).forward(x)
+    call = groups, forced_backend(), geometry(x)
+    return _apply_direct(call, x) if x.requires_grad and torch.is_grad_enabled() else forward_plan(*call, False)(x)[0]
 
 
 def run_dispatched(groups: Groups, x: Tensor, proceed: Callable[[], Tensor]) -> Tensor:
     """`proceed` is the rest of the operator's call."""
-    needs_grad = x.requires_grad and torch.is_grad_enabled()
-    with one_transform_level():
-        return _apply_dispatched((groups, needs_grad, proceed), x)
+    return _apply_dispatched((groups, x.requires_grad and torch.is_grad_enabled(), proceed), x)
