@@ -1,10 +1,15 @@
 """What `nv.patch` fuses and leaves, and that a patched forward follows everything that the original would."""
 
+import contextlib
 import copy
 import functools
 import gc
+import inspect
+import itertools
 import math
+import operator
 import random
+import re
 import weakref
 
 import pytest
@@ -14,71 +19,15 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import Tensor, nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import torch_nvops as nv
 
+from .conftest import TRITON_DEVICE
 from .memory import bytes_kept
+from .twins import Gated, QuickGELU, Twins, defined, module_of, outcome
 
-SCALE, CALLS = 2.0, 0
-
-
-class QuickGELU(nn.Module):
-    def forward(self, x):
-        return x * torch.sigmoid(1.702 * x)
-
-
-class Gated(nn.Module):
-    def __init__(self, p=0.0):
-        super().__init__()
-        self.gate, self.up, self.down = nn.Linear(8, 16), nn.Linear(8, 16), nn.Linear(16, 8)
-        self.act, self.drop = nn.SiLU(), nn.Dropout(p)
-
-    def forward(self, x):
-        return self.down(self.drop(self.act(self.gate(x)) * self.up(x)))
-
-
-def module_of(forward, **attributes):
-    module = type("Custom", (nn.Module,), {"forward": forward})()
-    for name, value in attributes.items():
-        setattr(module, name, value)
-    return module
-
-
-def outcome(model, *args, **kwargs):
-    """The results, the arguments afterwards, and all gradients."""
-    leaves = [a.detach().requires_grad_() if isinstance(a, Tensor) and a.is_floating_point() else a for a in args]
-    inputs = [leaf.clone() if isinstance(leaf, Tensor) else copy.copy(leaf) for leaf in leaves]
-    torch.manual_seed(1)
-    result = model(*inputs, **kwargs)
-    outputs = [t for t in (result if isinstance(result, tuple) else [result]) if isinstance(t, Tensor)]
-    loss = sum((t * torch.linspace(1, 2, t.numel(), device=t.device).view(t.shape)).sum() for t in outputs)
-    wanted = [t for t in (*leaves, *model.parameters()) if isinstance(t, Tensor) and t.requires_grad]
-    return result, inputs, torch.autograd.grad(loss, wanted, allow_unused=True, materialize_grads=True)
-
-
-class Twins:
-    """A model and a patched copy."""
-
-    def __init__(self, model):
-        self.plain, self.patched = model, copy.deepcopy(model)
-        self.report = nv.patch(self.patched)
-
-    def __iter__(self):
-        return iter((self.plain, self.patched))
-
-    def check(self, *args, **kwargs):
-        for _ in range(2):  # the call that traces, and one that does not
-            expected = outcome(self.plain, *args, **kwargs)
-            assert_close(outcome(self.patched, *args, **kwargs), expected, rtol=1e-5, atol=1e-5)
-        return self
-
-    @property
-    def fused(self):
-        return self.report.fused.get("", [])
-
-    @property
-    def left(self):
-        return "\n".join(self.report.left.get("", []))
+SCALE = 2.0
 
 
 @pytest.fixture
@@ -98,12 +47,17 @@ def test_a_gated_mlp_is_one_kernel_each_way(launches, triton_device, x):
 
 FORWARDS = {
     "x * sigmoid(1.702 * x)": QuickGELU.forward,
-    "gelu_tanh(x) * y": lambda self, x: self.gelu(x[:, :4]) * x[:, 4:],
+    "gelu_tanh(x[..., 0:4]) * x[..., 4:8]": lambda self, x: self.gelu(x[:, :4]) * x[:, 4:],
     "silu(x) * y": lambda self, x: F.silu(F.linear(x, self.matrix)) * (x @ self.matrix),
-    "gelu_erf(x + y)": lambda self, x: F.gelu(self.linear(x) + self.bias),
-    "z * (y * rsqrt(x + 1e-06))": lambda self, x: self.bias * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)),
+    "t0 = x + y; t0 * sigmoid(1.702 * t0)": lambda self, x: QuickGELU.forward(self, self.linear(x) + self.bias),
+    "x * (y * rsqrt(mean(y ** 2) + 1e-06))": lambda self, x: (
+        self.bias * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6))
+    ),
     "(tanh(x / 2.82843) * x) + 1": lambda self, x: (x / math.sqrt(x.shape[-1])).tanh().mul(x).add_(1),
     "elu(x, 0.5) * x": lambda self, x: nv.elu(x, 0.5) * x,
+    "softmax(tanh(x / 30) * 30)": lambda self, x: (torch.tanh(x / 30) * 30).softmax(-1),
+    "(x * y) + cat(neg(x[..., 4:8]), x[..., 0:4])": lambda self, x: x * self.bias + torch.cat([-x[:, 4:], x[:, :4]], 1),
+    "sum(silu(x) * x)": lambda self, x: (F.silu(x) * x).sum(),
     "clip(x, 0, 6)": lambda self, x: F.relu6(x * 1 @ self.matrix),
 }
 
@@ -132,6 +86,47 @@ def test_methods_functions_and_partials_are_followed(x):
     assert Twins(Model()).check(x).fused == ["gelu_tanh(x) * y"]
 
 
+class Norm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(8))
+
+    def forward(self, x):
+        wide = x.float()
+        return self.weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention, self.norm, self.mlp = nn.Linear(8, 8), Norm(), nn.Linear(8, 8)
+
+    def forward(self, x):
+        x = x + self.attention(x)
+        residual = x
+        x = self.mlp(self.norm(x))
+        return residual + x
+
+
+def test_a_residual_and_a_norm_are_one_run_with_two_results(device, x):
+    (fused,) = Twins(Block().to(device)).check(x.to(device)).fused
+    assert fused == "t0 = y + z; t0, x * (t0 * rsqrt(mean(t0 ** 2) + 1e-06))"
+
+
+def test_a_run_passes_through_a_transpose(device):
+    def forward(self, x):
+        q = self.norm(x).transpose(1, 2)
+        first, second = q.chunk(2, -1)
+        return q * self.table + torch.cat((-second, first), -1)
+
+    twins = Twins(module_of(forward, norm=Norm(), table=torch.randn(3, 8, device=device)).to(device))
+    x = torch.randn(2, 3, 4, 8, device=device)
+    (fused,) = twins.check(x).all_fused
+    assert "rsqrt" in fused
+    assert "cat" in fused
+    assert twins.patched(x).stride() == twins.plain(x).stride()
+
+
 def test_a_sequential_is_fused_across_its_children(x):
     twins = Twins(nn.Sequential(nn.Linear(8, 8), nn.SiLU(), nn.Tanh(), nn.Linear(8, 8))).check(x)
     assert twins.fused == ["tanh(silu(x))"]
@@ -143,16 +138,19 @@ def test_a_sequential_is_fused_across_its_children(x):
 @pytest.mark.parametrize("inplace", [False, True])
 def test_relu6_alone_keeps_a_bit_and_relu_is_left(device, inplace):
     x = torch.randn(8, 64, device=device, requires_grad=True) * 5
-    relu6, relu = Twins(nn.ReLU6(inplace)).check(x), Twins(nn.ReLU(inplace))
+    relu6, relu = (
+        Twins(nn.ReLU6(inplace)).check(x),
+        Twins(nn.Sequential(nn.Linear(64, 64), nn.ReLU()).to(device)).check(x),
+    )
     assert bytes_kept(relu6.patched, x.clone()) == x.numel() // 8
-    assert type(relu.patched) is nn.ReLU
-    assert "no less" in relu.left
+    assert (relu.report.fused, relu.report.left) == ({}, {"1": ["relu: alone, and backward would keep no less"]})
 
 
 def test_a_run_is_left_if_backward_would_keep_more(x):
     """The next layer keeps the ReLU's result anyway, so even one bit more is a loss."""
     twins = Twins(module_of(lambda self, x, y: self.next(F.relu(x + y)), next=nn.Linear(8, 8))).check(x, x.flip(0))
-    assert (twins.fused, twins.left) == ([], "add, relu: backward would keep more")
+    assert not twins.fused
+    assert "add, relu: backward would keep more" in twins.left
     with torch.no_grad():
         assert_close(twins.patched(x, x.flip(0)), twins.plain(x, x.flip(0)))
     assert twins.fused == ["relu(x + y)"]
@@ -167,21 +165,56 @@ def test_a_run_is_left_if_backward_would_keep_more(x):
         lambda self, x: F.prelu(F.silu(x) * x, x[0]),
     ],
 )
-def test_the_rest_of_a_declined_run_is_fused(x, forward):
+def test_the_rest_of_a_run_is_fused(x, forward):
     twins = Twins(module_of(forward)).check(x)
-    assert twins.left
     assert any("silu" in expression for expression in twins.fused)
 
 
 def test_the_report_is_live(x):
     model = nn.Sequential(Gated(), Gated(), nn.ReLU())
     report = nv.patch(model)
-    assert (report.pending, report.fused) == ({"0": ["silu, mul"], "1": ["silu, mul"]}, {})
-    assert "Pending until the first call:\n  Gated: 0 and 1 more\n      silu, mul" in str(report)
+    assert ({"0", "1"} < report.pending.keys(), report.fused) == (True, {})
+    assert "Pending until the first call:\n  Sequential: the model\n  Gated: 0 and 1 more" in str(report)
     model(x)
     assert not report.pending
-    assert "Fused:\n  Gated: 0 and 1 more\n      silu(x) * y\nLeft:" in str(report)
+    line = Gated.forward.__code__.co_firstlineno + 1
+    assert f"Fused:\n  Gated: 0 and 1 more\n      silu(x) * y\n          twins.py:{line}: moves" in str(report)
     assert "ReLU: 2\n      relu: alone, and backward would keep no less" in str(report)
+
+
+def test_the_report_counts_what_a_run_saves(x):
+    twins, hidden = Twins(Gated()).check(x), 4 * 16 * 4
+    (run,) = twins.report.runs
+    assert run[:4] == ("", "silu(x) * y", inspect.getfile(Gated), Gated.forward.__code__.co_firstlineno + 1)
+    assert run.bytes_kept == bytes_kept(twins.plain, x) - bytes_kept(twins.patched, x) == hidden
+    assert run.bytes_moved == (5 + 9 - 3 - 5) * hidden  # the tensors read and written each way: by torch, then fused
+
+
+@pytest.mark.parametrize(
+    ("exclude", "fused"),
+    [(Gated, ["1"]), ([QuickGELU], ["0", "2.0"]), ("2", ["0", "1"]), (["*.act", "1"], []), ((), ["0", "1", "2.0"])],
+)
+def test_excluded_modules_run_as_they_are(x, exclude, fused):
+    twins = Twins(nn.Sequential(Gated(), QuickGELU(), nn.Sequential(Gated())))
+    twins.report = nv.patch(twins.patched, exclude=exclude)
+    assert [*twins.check(x).report.fused] == fused
+    assert [*nv.patch(copy.deepcopy(twins.patched), exclude=exclude).left] == [
+        name for name, lines in twins.report.left.items() if lines == ["excluded"]
+    ]
+
+
+def test_an_unpatched_part_is_left(x):
+    twins = Twins(nn.Sequential(Gated(), Gated()))
+    nv.unpatch(twins.patched[0])
+    assert [*twins.check(x).report.fused] == ["1"]
+
+
+@pytest.mark.parametrize("options", [{"exclude": [nn.ReLU()]}, {"exclude": 3}, {"exclude": int}, {"recompute": "yes"}])
+def test_a_bad_option_changes_nothing(options):
+    model = Gated()
+    with pytest.raises(TypeError, match=f"patch: {next(iter(options))}"):
+        nv.patch(model, **options)
+    assert vars(model).keys() == vars(Gated()).keys()
 
 
 @pytest.mark.parametrize("function", [nv.patch, nv.unpatch])
@@ -253,13 +286,6 @@ def test_a_number_that_changes_at_every_step_stays_fused(x):
     assert not twins.left
 
 
-def test_endless_variety_ends_in_the_original(x):
-    twins = Twins(module_of(lambda self, x, tag="": F.silu(x) * x * len(tag)))
-    for length in range(20):
-        twins.check(x, tag="a" * length)
-    assert "more than 16 forms" in twins.left
-
-
 def test_replaced_parameters_and_types_are_followed(x):
     twins = Twins(module_of(lambda self, x: F.silu(x) * self.weight, weight=nn.Parameter(torch.randn(8)))).check(x)
     for weight in (torch.randn(4, 1), torch.tensor(2.0), torch.randn(8).double()):
@@ -299,7 +325,7 @@ def test_a_cast_that_depends_on_a_weight_is_kept(x):
     for model in twins:
         model.w.double()
     assert twins.check(x).patched(x).dtype == torch.float64
-    assert twins.fused == ["silu(x) * y"]
+    assert twins.fused == ["silu(x) * y", "float64(silu(x) * y)"]
 
 
 def test_branches_on_data_and_checks_of_shapes(x):
@@ -370,8 +396,10 @@ def test_a_forward_set_on_an_instance_is_respected(x):
     twins.check(x)
     model = QuickGELU()
     model.forward = torch.tanh
-    assert nv.patch(model).left == {"": ["its forward is set on the instance"]}
-    assert type(model) is QuickGELU
+    nv.patch(model)
+    assert torch.equal(model(x), x.tanh())
+    nv.unpatch(model)
+    assert model.forward is torch.tanh
 
 
 # In-place operations and aliases
@@ -439,19 +467,117 @@ def test_writes_are_seen_where_they_were(device, x, forward):
     Twins(model.to(device)).check(x.to(device))
 
 
-def test_the_caller_may_change_what_torch_would_not_have_kept(x):
-    model = module_of(lambda self, x: torch.tanh(x * 2).sigmoid() + 1)
-    report = nv.patch(model)
-    hidden = x.requires_grad_().clone()
-    hidden += model(hidden)
-    (grad,) = torch.autograd.grad(hidden.sum(), x)
-    assert_close(grad, torch.autograd.grad((x + torch.tanh(x * 2).sigmoid()).sum(), x)[0])
-    assert "other code may change" in report.left[""][0]
+def chain(self, x):
+    """Torch keeps the results of its steps, and a fused run the input."""
+    return torch.tanh(x * 2).sigmoid().exp() + 1
 
 
-def test_a_parent_fuses_what_its_child_alone_may_not(x):
-    twins = Twins(nn.Sequential(nn.Linear(8, 8), module_of(lambda self, x: F.relu(x).square()))).check(x)
-    assert twins.report.fused == {"": ["relu(x) ** 2"]}
+@pytest.mark.parametrize("hooks", [contextlib.nullcontext, torch.autograd.graph.save_on_cpu])
+def test_the_caller_may_change_what_torch_would_not_have_kept(x, hooks):
+    twins, gradients = Twins(module_of(chain)), []
+    for model in twins:
+        hidden = x.requires_grad_().clone()
+        with hooks():
+            hidden += model(hidden)
+        gradients.append(torch.autograd.grad(hidden.square().sum(), x))
+    assert_close(*gradients)
+    assert twins.fused
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        x.detach().numpy()[...] *= 2
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 2
+
+
+WRITES = [
+    lambda h: h.mul_(2),
+    lambda h: operator.iadd(h, 1),
+    lambda h: h[1:].zero_(),
+    lambda h: h.data.neg_(),
+    lambda h: F.relu(h, inplace=True),
+    lambda h: torch.add(h.detach(), 1, out=h.detach()),
+    Doubled.apply,
+]
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("how", ["pending", "kept", "kept under hooks", "checkpointed", "returned"])
+def test_the_model_may_change_what_torch_would_not_have_kept(x, write, how):
+    def inner(self, x):
+        hidden = self.first(x)
+        y = chain(self, hidden)
+        if how != "pending":
+            y = self.second(y)
+        if how != "returned":
+            write(hidden)
+        return self.second(y), hidden
+
+    def forward(self, x):
+        with torch.autograd.graph.save_on_cpu() if how == "kept under hooks" else contextlib.nullcontext():
+            return checkpoint(self.inner, x, use_reentrant=False) if how == "checkpointed" else self.inner(x)
+
+    twins = Twins(module_of(forward, inner=module_of(inner, first=nn.Linear(8, 8), second=nn.Linear(8, 8))))
+    gradients = []
+    for model in twins:
+        y, hidden = model(x)
+        if how == "returned":
+            write(hidden)
+        gradients.append(torch.autograd.grad(y.sum() + hidden.sum(), [*model.parameters()]))
+    assert_close(*gradients)
+    assert twins.all_fused
+
+
+def test_a_write_that_cannot_be_seen_is_an_error_and_no_wrong_gradient(x):
+    def forward(self, x):
+        self.hidden = self.first(x)
+        return chain(self, self.hidden)
+
+    nv.patch(model := module_of(forward, first=nn.Linear(8, 8)))
+    with torch.autograd.graph.save_on_cpu():
+        y = model(x)
+    model.hidden.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+@pytest.mark.parametrize("change", [lambda bias: bias.detach().add_(1), lambda bias: bias.untyped_storage().resize_(0)])
+@pytest.mark.parametrize("shape", [(8,), (1, 8)])
+def test_no_parameter_is_kept_that_torch_does_not_keep(device, x, change, shape):
+    def forward(self, x):
+        return self.act(x @ self.matrix + self.bias.view(shape))
+
+    parts = {"matrix": nn.Parameter(torch.randn(8, 8)), "bias": nn.Parameter(torch.randn(8))}
+    twins, gradients = Twins(module_of(forward, act=QuickGELU(), **parts).to(device)), []
+    for model in twins:
+        y = model(x.to(device))
+        change(model.bias)
+        gradients.append(torch.autograd.grad(y.sum(), model.matrix))
+    assert_close(*gradients)
+    assert "+" in twins.fused[0]
+
+
+def test_an_input_may_be_changed_whether_or_not_it_was_dense():
+    twins = Twins(module_of(lambda self, x: (x.contiguous() * 2).tanh().exp()))
+    for layout in (Tensor.t, Tensor.contiguous):
+        leaf, gradients = torch.randn(8, 8, requires_grad=True), []
+        for model in twins:
+            y = model(given := layout(leaf.clone()))
+            given.zero_()
+            gradients.append(torch.autograd.grad(y.sum(), leaf))
+        assert_close(*gradients)
+    assert twins.fused
+
+
+def test_a_run_reaches_into_a_child(x):
+    twins = Twins(nn.Sequential(nn.Linear(8, 8), nn.SiLU(), module_of(lambda self, x: F.relu(x).square()))).check(x)
+    assert twins.report.fused == {"": ["relu(silu(x)) ** 2"]}
 
 
 def test_results_that_were_aliases_still_are(x):
@@ -465,113 +591,161 @@ def test_results_that_were_aliases_still_are(x):
 
 
 STEPS = {
-    "add": lambda self, a, b: a + b,
-    "mul": lambda self, a, b: a * b,
-    "scale": lambda self, a, b: a * 0.5 - 0.1,
-    "silu": lambda self, a, b: F.silu(a),
-    "tanh": lambda self, a, b: a.tanh(),
-    "same": lambda self, a, b: a.double(),
-    "detach": lambda self, a, b: a.detach(),
-    "view": lambda self, a, b: a[:],
-    "mean": lambda self, a, b: a - b.mean(0),
-    "add_": lambda self, a, b: a.add_(b),
-    "clip_": lambda self, a, b: F.hardtanh(a, -0.3, 0.3, True),
-    "linear": lambda self, a, b: self.linear(a),
-    "alias": lambda self, a, b: self.alias(a),
-    "writer": lambda self, a, b: self.writer(a),
+    "add": "c = a + b",
+    "mul": "c = a * b",
+    "scale": "c = a * 0.5 - 0.1",
+    "silu": "c = F.silu(a)",
+    "tanh": "c = a.tanh()",
+    "softmax": "c = a.softmax(-1)",
+    "same": "c = a.double()",
+    "name": "c = a",
+    "detach": "c = a.detach()",
+    "view": "c = a[:]",
+    "transpose": "c = a.t()",
+    "roll": "c = torch.cat([a[:, 1:], b[:, :1]], -1)",
+    "split": "c = torch.cat(a.split(2, 1)[::-1], 1)",
+    "pair": "c, b = b, a * 2",
+    "mean": "c = a - b.mean(0)",
+    "centre": "c = a - b.mean(-1)[:, None]",
+    "add_": "c = a.add_(b * 1)",
+    "+=": "a += 1",
+    "part": "a[:, :1] *= 2",
+    "clip_": "c = F.hardtanh(a, -0.3, 0.3, True)",
+    "linear": "c = self.linear(a)",
+    "alias": "c = self.alias(a)",
+    "writer": "c = self.writer(a)",
+    "loop": "for _ in range(2): c = c * a.sigmoid()",
+    "branch": "c = a * 2 if b.sum() > 0 else c",
+    "no_grad": "with torch.no_grad(): c = a * b + 1",
+    "stored": "self.seen.append(a)",
 }
+variables = st.sampled_from("wxyz")
 
 
-class Scripted(nn.Module):
-    def __init__(self, steps):
-        super().__init__()
-        self.steps = tuple((a, b) for _, a, b in steps)
-        for i, (name, _, _) in enumerate(steps):
-            setattr(self, f"step{i}", STEPS[name])
-        self.linear, self.alias = nn.Linear(3, 3), nn.Flatten()
-        self.writer = nn.Sequential(nn.LeakyReLU(0.5, inplace=True), nn.Linear(3, 3))
-
-    def forward(self, x, y):
-        values = [x, y]
-        for i, (a, b) in enumerate(self.steps):
-            values.append(getattr(self, f"step{i}")(self, values[-1 - a % len(values)], values[-1 - b % len(values)]))
-        return values[-1] * 2 + values[len(values) // 2] + x
-
-
-@settings(max_examples=150)
-@given(st.lists(st.tuples(st.sampled_from(list(STEPS)), st.integers(0, 2), st.integers(0, 4)), min_size=2, max_size=8))
+@settings(max_examples=100)
+@given(st.lists(st.tuples(st.sampled_from(list(STEPS)), variables, variables, variables), min_size=3, max_size=10))
 def test_random_forwards_with_writes_and_aliases(steps):
+    """The first line is always fused. Stored values must get torch's gradients too."""
+    lines = [re.sub(r"\b[abc]\b", lambda m: names["abc".index(m[0])], STEPS[step]) for step, *names in steps]  # noqa: B023
+    lines = ["w = z = self.linear(F.silu(x * 1.5) * 3)", *lines, "return w * 2 + x, z"]
+    forward = defined("def forward(self, x, y):\n" + "".join(f"    {line}\n" for line in lines))
     torch.manual_seed(0)
-    twins, (x, y) = Twins(Scripted(steps).double()), torch.randn(2, 2, 3, dtype=torch.float64)
+    writer = nn.Sequential(nn.LeakyReLU(0.5, inplace=True), nn.Linear(3, 3))
+    twins = Twins(module_of(forward, linear=nn.Linear(3, 3), alias=nn.Flatten(), writer=writer, seen=[]).double())
+    x, y = torch.randn(2, 3, 3, dtype=torch.float64)
+
+    def stored_gradients(model):
+        model.seen.clear()
+        loss = sum(each.square().sum() for each in model(*(each.clone().requires_grad_() * 1 for each in (x, y))))
+        wanted = [each for each in model.seen if each.requires_grad]
+        return model.seen, wanted and loss.requires_grad and torch.autograd.grad(loss, wanted, materialize_grads=True)
+
     try:
         outcome(twins.plain, x, y)
+        expected = stored_gradients(twins.plain)
     except RuntimeError:  # it overwrites something that torch keeps
         assume(False)
-    assert twins.check(x, y).fused or twins.left
+    assert_close(stored_gradients(twins.patched), expected)
+    assert "silu(x * 1.5) * 3" in twins.check(x, y).fused
+    assert "runs as it is" not in twins.left
+
+
+# Rounding and memory
+
+
+def test_sums_products_and_casts_give_torchs_own_bits(device):
+    def forward(self, x, scale, shift):
+        step = scale.abs() / 7 + 1
+        return x * (1 + scale) + shift, ((x / step).round().clamp(-8, 7) * step).float()
+
+    twins = Twins(module_of(forward))
+    inputs = [torch.randn(16, 64, dtype=torch.bfloat16, device=device, requires_grad=True) for _ in range(3)]
+    for mode in (torch.no_grad, torch.enable_grad):
+        with mode():
+            assert_close(twins.patched(*inputs), twins.plain(*inputs), rtol=0, atol=0)
+    assert "(x * (1 + y)) + z" in twins.fused
+
+
+CLOSE_CALLS = [
+    lambda self, a, b, c: torch.tanh(a + b + c),
+    lambda self, a, b, c: F.gelu(a + b) * (b + c),
+    lambda self, a, b, c: F.silu(a * b) * c.exp(),
+    lambda self, a, b, c: (a * torch.sigmoid(b + c)).erf(),
+    lambda self, a, b, c: F.layer_norm(a + b, (512,)) * (1 + c[:1]),
+    lambda self, a, b, c: (a * 0.3 + b).softmax(-1) * c,
+    lambda self, a, b, c: F.dropout(torch.sigmoid(a + b + c)) * F.dropout(a),
+    lambda self, a, b, c: F.relu(a + b) * c,
+    lambda self, a, b, c: F.gelu(a[:, :256] * 2),
+]
+
+
+@pytest.mark.parametrize("forward", CLOSE_CALLS)
+def test_whatever_needs_a_gradient_the_bits_are_the_same_and_no_more_is_kept(forward):
+    twins, inputs = Twins(module_of(forward)), torch.randn(3, 4, 512)
+    torch.manual_seed(1)
+    with torch.no_grad():
+        expected = twins.patched(*inputs)
+    for needs in itertools.product([False, True], repeat=3):
+        leaves = [each.clone().requires_grad_(needed) for each, needed in zip(inputs, needs, strict=True)]
+        torch.manual_seed(1)
+        assert torch.equal(twins.patched(*leaves), expected)
+        assert bytes_kept(twins.patched, *leaves) <= bytes_kept(twins.plain, *leaves)
+
+
+OF_TORCH = """exp exp2 expm1 reciprocal relu rsqrt sigmoid sqrt tan tanh abs acos acosh asin asinh atan atanh cos cosh
+    erf erfc log log10 log1p log2 logit sin sinh square neg floor sign"""
+OF_F = """celu elu gelu hardswish hardshrink hardsigmoid leaky_relu logsigmoid mish selu silu softplus softshrink
+    softsign relu6 tanhshrink"""
+OF_ROWS = "softmax log_softmax logsumexp amax amin var std norm mean"
+UNARY = [
+    *(getattr(torch, name) for name in OF_TORCH.split()),
+    *(getattr(F, name) for name in OF_F.split()),
+    *(functools.partial(getattr(torch, name), dim=-1) for name in OF_ROWS.split()),
+    lambda x: x.clamp(0, 1),
+    lambda x: F.layer_norm(x, (8,)),
+    lambda x: F.elu_(x * 1),
+    lambda x: x / (x + 1),
+    lambda x: x.masked_fill(x > 0, 0),
+]
+
+
+@pytest.mark.parametrize("function", UNARY)
+def test_a_gain_is_never_overstated(x, function):
+    """The table of what torch keeps is checked against torch."""
+    twins = Twins(module_of(lambda self, x: function(F.silu(x)) * 2))
+    before, after = (bytes_kept(model, x.requires_grad_()) for model in twins)
+    assert twins.fused
+    assert 0 <= sum(run.bytes_kept for run in twins.report.runs) <= before - after
+
+
+def test_a_sum_in_a_loop_holds_few_of_its_terms(x):
+    def forward(self, x):
+        total = 0
+        for _ in range(20):
+            total += x.flip(0) * 2
+        return total
+
+    def chained(self, x):
+        for _ in range(300):
+            x = x.sin() * 1.01
+        return x
+
+    fused = Twins(module_of(forward)).check(x).fused
+    assert 3 <= max(each.count("* 2") for each in fused) <= 4
+    assert Twins(module_of(chained)).check(x).fused
+
+
+def test_the_eager_back_end_leaves_decoding_to_torch(launches):
+    twins, state = Twins(Gated().eval()), torch.randn(2, 1, 8)
+    with nv.backend("eager"):
+        assert "decoding" in twins.check(state).left
+        assert not twins.fused
+        assert twins.check(state.expand(2, 2, 8)).fused
+    twins.patched.to(TRITON_DEVICE)(state.to(TRITON_DEVICE))
+    assert len(launches) == 1
 
 
 # Side effects
-
-
-def counts(self, x):
-    self.count += 1
-    return F.silu(x) * self.count
-
-
-def counts_globally(self, x):
-    global CALLS
-    CALLS += 1
-    return F.silu(x) * x
-
-
-def without_gradients(self, x):
-    with torch.no_grad():
-        scale = F.silu(x) * 2
-    return scale * x
-
-
-def catches(self, x):
-    try:
-        return F.silu(x) * x[:, :3]
-    except RuntimeError:
-        return x
-
-
-def may_get_none(self, x):
-    extra = self.nothing(x)
-    return F.silu(x) * x if extra is None else x + extra
-
-
-def shares_a_list(self, x):
-    found = []
-    self.collector(found, x)
-    return F.silu(x) * len(found)
-
-
-@pytest.mark.parametrize(
-    ("forward", "reason"),
-    [
-        (counts, "writes the attribute count"),
-        (counts_globally, "writes a global"),
-        (without_gradients, "`with` block"),
-        (catches, "`try`"),
-        (may_get_none, "uses `is`"),
-        (shares_a_list, "hands a list of its own"),
-        (lambda self, x: F.silu(x) * x * len(x), "into a Python number"),
-        (lambda self, x: sum(F.silu(row) * row for row in x), "loops over"),
-        (lambda self, x: F.silu(x) * x if type(x) is Tensor else x, "uses `is`"),
-        (lambda self, x: print(end="") or F.silu(x) * x, "calls print()"),
-        (torch.enable_grad()(lambda self, x: F.silu(x) * x), "decorator"),
-    ],
-)
-def test_what_cannot_be_traced_is_left_and_says_why(x, forward, reason):
-    children = {
-        "nothing": module_of(lambda self, x: x.__dict__.get("no")),
-        "collector": module_of(lambda self, to, x: to.append(x)),
-    }
-    twins = Twins(module_of(forward, count=0, **children)).check(x)
-    assert reason in twins.left
-    assert type(twins.patched) is type(twins.plain)
 
 
 def test_other_side_effects_happen_once_a_call_and_in_order(x):

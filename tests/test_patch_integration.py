@@ -1,12 +1,14 @@
 """A patched model under copying, pickling, checkpointing, autocast, compilers, threads and replicas."""
 
 import copy
+import gc
 import inspect
 import io
 import pickle
 import pickletools
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -24,7 +26,7 @@ import torch_nvops as nv
 
 from .conftest import needs_gpu
 from .memory import bytes_kept
-from .test_patch import Gated, Twins, module_of, outcome
+from .twins import Gated, Twins, defined, module_of, outcome
 
 
 @pytest.fixture
@@ -40,8 +42,7 @@ def is_fused(model, x):
 
 def test_it_looks_the_same_from_outside(x):
     plain, patched = Twins(Gated(0.1).eval()).check(x)
-    assert isinstance(patched, Gated)
-    assert (type(patched).__name__, type(patched).__module__) == ("Gated", Gated.__module__)
+    assert [*map(type, patched.modules())] == [*map(type, plain.modules())]
     assert repr(patched) == repr(plain)
     assert inspect.signature(patched.forward) == inspect.signature(plain.forward)
     assert_close(patched.state_dict(), plain.state_dict())
@@ -79,6 +80,26 @@ def test_a_copy_is_patched_and_stands_alone(x, duplicate):
     assert is_fused(twins.check(x).patched, x)
     nv.unpatch(twins.patched)
     assert type(twins.patched) is Gated
+
+
+def test_a_shallow_copy_is_its_own_module(x):
+    nv.patch(model := module_of(lambda self, x: F.silu(x) * self.scale, scale=2.0))
+    twin = copy.copy(model)
+    twin.scale = 3.0
+    del model
+    assert_close(twin(x), F.silu(x) * 3)
+    assert is_fused(twin, x)
+
+
+def test_a_deleted_model_is_freed_at_once(x):
+    nv.patch(model := Gated())
+    gc.disable()
+    try:
+        model(x).sum().backward()
+        weight, model = weakref.ref(model.up.weight), None
+        assert weight() is None
+    finally:
+        gc.enable()
 
 
 def test_a_pickle_names_one_public_place_and_loads_elsewhere(tmp_path, x):
@@ -136,12 +157,12 @@ def test_a_class_derived_later_is_left_alone(x):
     assert_close(model(x), F.silu(x) * 2 / 3)
 
 
-def test_a_class_that_registers_its_subclasses_is_left():
+def test_a_class_that_registers_its_subclasses_is_not_derived_from(x):
     class Registered(Gated):
         def __init_subclass__(cls):
             raise AssertionError
 
-    assert "its own rules" in nv.patch(Registered()).left[""][0]
+    assert Twins(Registered()).check(x).fused
 
 
 SAVE_PRODUCTS = partial(create_selective_checkpoint_contexts, lambda _, op, *a, **k: "mm" in str(op))
@@ -175,6 +196,27 @@ def test_a_checkpoint_may_be_watched_only_in_forward(x):
             y = checkpoint(model, x, use_reentrant=False)
         y.sum().backward()
     assert_close(*([p.grad for p in model.parameters()] for model in twins))
+
+
+def test_a_hook_may_be_removed_before_a_checkpoint_is_recomputed(x):
+    twins = Twins(Gated())
+    for model in twins:
+        with model.act.register_forward_hook(lambda *_: None):
+            y = checkpoint(model, x, use_reentrant=False)
+        y.sum().backward()
+    assert_close(*([p.grad for p in model.parameters()] for model in twins))
+
+
+def test_a_function_mode_sees_torchs_own_calls(x):
+    class Swapping(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return args[0].cos() if func is F.silu else func(*args, **kwargs or {})
+
+    twins = Twins(Gated())
+    with Swapping():
+        assert not twins.check(x).fused
+    with torch.device("cpu"):
+        assert twins.check(x).fused
 
 
 def test_autocast(device, x):
@@ -224,6 +266,31 @@ def test_compile_export_and_fx_see_the_original(x):
         assert plain == patched
         assert_close(programs[1].module()(x[:3]), twins.plain(x[:3]))
     assert_close(torch.fx.symbolic_trace(twins.patched)(x), twins.plain(x))
+
+
+def test_fx_traces_a_root_that_takes_any_keywords(x):
+    def forward(self, x, **kw):
+        return self.inner(x) * 2
+
+    twins = Twins(module_of(forward, inner=Gated())).check(x)
+    graphs = [torch.fx.symbolic_trace(model) for model in twins]
+    assert graphs[0].code == graphs[1].code
+    nv.patch(graphs[1])
+    assert_close(copy.deepcopy(graphs[1])(x), twins.plain(x))
+    assert is_fused(graphs[1], x)
+
+
+def test_many_patched_models_compile_and_a_graph_break_runs_the_original(x):
+    def forward(self, x):
+        torch._dynamo.graph_break()
+        return self.inner(x) * 2
+
+    twins = Twins(module_of(forward, inner=Gated()))
+    assert_close(torch.compile(twins.patched, backend="eager")(x), twins.plain(x))
+    assert not twins.report.fused
+    for i in range(10):
+        nv.patch(model := module_of(defined(f"def forward(self, x): return x.sin() * {i}")))
+        assert_close(torch.compile(model, backend="eager", fullgraph=True)(x), x.sin() * i)
 
 
 @pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")

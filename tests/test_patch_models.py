@@ -173,7 +173,7 @@ def test_lora_adapters(build, targets, patched_first):
     nv.unpatch(plain)
     assert_same(loss_and_gradient(model, short_loss), loss_and_gradient(plain, short_loss))
     assert activations_kept(model, short_loss) < 0.9 * activations_kept(plain, short_loss)
-    assert any(text.endswith(") * y") for texts in report.fused.values() for text in texts)
+    assert any("silu(" in run.expression or "tanh(" in run.expression for run in report.runs)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -195,7 +195,7 @@ def test_generation_with_a_cache():
     expected = model.generate(prompt, **options).logits
     report = nv.patch(model)
     assert_close(model.generate(prompt, **options).logits, expected)
-    assert len(report.fused) == 4
+    assert sum(name.endswith("mlp.act") for name in report.fused) == 4
 
 
 def checkpointed(model):

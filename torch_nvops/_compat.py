@@ -79,11 +79,6 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
 
-def children(module: torch.nn.Module) -> dict[str, Any]:
-    """`named_children`, with a child that stands twice listed twice."""
-    return module._modules
-
-
 def applier(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without the part that `Function` adds, which is slow and sends torch.func down its own path."""
     names = ("forward", "backward", "jvp", "_compiled_autograd_key")
@@ -138,10 +133,14 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
-def calls_only_forward(module: torch.nn.Module) -> bool:
-    """Whether calling the module does nothing but call its class's `forward`: no hook, no compiler, no override."""
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling the module does more than call its `forward`: it has hooks, or has been compiled."""
     everywhere = torch.nn.modules.module
-    return type(module).__call__ is torch.nn.Module.__call__ and not (
+    return bool(
         module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
@@ -151,8 +150,24 @@ def calls_only_forward(module: torch.nn.Module) -> bool:
         or everywhere._global_backward_hooks
         or everywhere._global_backward_pre_hooks
         or module._compiled_call_impl
-        or "forward" in module.__dict__
     )
+
+
+REPLICATE = "_replicate_for_data_parallel"  # the method that copies a module for nn.DataParallel
+
+
+def native_functions() -> list[Any]:
+    """The C++ functions behind `torch`, `F`, `torch.linalg`, `torch.special` and Tensor's methods."""
+    places = torch._C._VariableFunctions, torch._C._nn, torch._C._linalg, torch._C._special, torch._C.TensorBase
+    return [each for place in places for name in dir(place) if inspect.isroutine(each := getattr(place, name, None))]
+
+
+def is_redefining() -> bool:
+    """Whether a tracer, a transform or a function mode, other than a default device, may redefine torch's calls."""
+    if is_transforming() or is_jit_tracing() or forward_ad._current_level >= 0:
+        return True
+    modes = torch.overrides._get_current_function_mode_stack() if _has_function_mode() else ()
+    return any(type(mode).__name__ != "DeviceContext" for mode in modes)
 
 
 def is_in_backward() -> bool:
@@ -170,8 +185,22 @@ def hidden_from_dynamo(function: Callable[..., Any]) -> Any:
     return function
 
 
+def skipped_by_dynamo(function: Callable[..., Any]) -> Any:
+    """Dynamo does not start a trace at this function, but at the one that it calls."""
+    frames = torch._C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+dynamo_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback  # None outside a compiled function
 backward_pass_id = torch._C._current_graph_task_id  # -1 outside backward
 _innermost_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+
+
+def current_saved_tensor_hooks() -> Any:
+    """The pair of hooks in force, or None."""
+    return _innermost_hooks(False)
 
 
 def _hooks_of(kind: str) -> list[Any]:

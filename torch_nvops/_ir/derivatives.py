@@ -182,7 +182,8 @@ class Gradient:
             for position, (op, operands, *_) in enumerate(self._forward.instructions)
             if op.kind is Kind.REDUCTION and position not in compared and instructions[operands[0]].width > _NARROW
         }
-        return self._needed(gradients, reductions - self._read_back.keys())
+        needed = self._needed(gradients, reductions - self._read_back.keys())
+        return needed[:1] + needed[1:][-1:]  # two at most, which is what torch keeps for a layer norm
 
 
 def _is_condition(instruction: Instruction) -> bool:

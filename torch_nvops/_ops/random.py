@@ -31,8 +31,8 @@ def draw_seed(device: torch.device, generator: torch.Generator | None = None) ->
     return torch.empty((), dtype=torch.int64, device=device).random_(2**63 - 1, generator=generator)
 
 
-def _drawn(op: Op, like: Value, dtype: torch.dtype, *numbers: int) -> Value:
-    seed = draw_seed(like.device)
+def _drawn(op: Op, like: Value, dtype: torch.dtype, *numbers: int, seed: Any = None) -> Value:
+    seed = draw_seed(like.device) if seed is None else seed
     if is_transforming():  # under vmap it has a shape that no level sees whole, so it is made here, once
         assert op.formula
         return leaf(op.formula(seed, *numbers, like.shape, dtype))
@@ -61,10 +61,10 @@ def drops(x: Tensor | Value, p: Any, training: bool) -> bool:
 
 
 @spelled("F.dropout")
-def record_dropout(input: Value, p: float = 0.5, training: bool = True) -> Value:
+def record_dropout(input: Value, p: float = 0.5, training: bool = True, *, seed: Any = None) -> Value:
     if not drops(input, p, training):
         return input
-    mask = _drawn(keep, input, torch.bool, min(round(float(p) * 2**32), 2**32 - 1))
+    mask = _drawn(keep, input, torch.bool, min(round(float(p) * 2**32), 2**32 - 1), seed=seed)
     return record(dropout, input, mask, 1 / (1 - float(p)) if p < 1 else 0.0)
 
 

@@ -1,111 +1,100 @@
-"""Whether a run may be fused, and whether that pays, judged by what torch's own operations do on tiny tensors."""
+"""What torch keeps for backward, and moves, when it runs some steps one by one."""
 
-import math
-from collections.abc import Sequence
-from concurrent.futures import Future
-from operator import itemgetter
-from threading import Thread
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from itertools import compress
+from typing import NamedTuple
 
-import torch
-from torch import Tensor, nn
-
-from .._backends import backend
-from .._compat import shares_storage, version_of
-from .._ir.shapes import broadcast
-from .nodes import Declined, Node
-from .programs import Fused
+from .._ir.op import Op
+from .steps import Step
 
 
-class Behaviour(NamedTuple):
-    """What a run does unfused. Inputs are named by their registers."""
-
-    operations: int  # those that are not, for these inputs, the identity
-    dtype: torch.dtype
-    written: list[int]
-    result_is: int | None  # an input whose memory the result shares
-    kept: list[int]
-    others_kept: list[tuple[torch.Size, int]]  # the shape and the item size of each intermediate, but for the result
+def _names(text: str) -> set[str]:
+    return {*text.split()}
 
 
-def _tiny(tensor: Tensor, needs_gradient: bool) -> Tensor:
-    shape = [1 if size == 1 else 2 for size in tensor.shape]
-    return torch.ones(shape, dtype=tensor.dtype, device="cpu", requires_grad=needs_gradient).clone()
+# Where an operation is in none of these sets, torch is taken to keep nothing, so a gain is never overstated.
+_KEEPS_RESULT = _names("""
+    exp exp2 expm1 log_softmax recip relu rsqrt sigmoid softmax sqrt tan tanh
+""")
+_KEEPS_OPERANDS = _names("""
+    abs acos acosh asin asinh atan atan2 atanh celu clamp clamp_max clamp_min clip cos cosh elu erf erfc gelu_erf
+    gelu_tanh hard_swish hardshrink hardsigmoid layer_norm leaky_relu log log10 log1p log2 logaddexp logit logsigmoid
+    logsumexp maximum minimum mish norm1 norm2 pow power rms_norm row_max row_min selu silu sin sinh softplus_below
+    softshrink softsign std thresholded var
+""")
+_KEEPS_RESULT_IN_PLACE = {"celu", "elu", "leaky_relu", "selu"}
+_BYTES_A_ROW = {"layer_norm": 8, "rms_norm": 4}
+# Ours give torch's own bits for these, so a run of them may be fused in one grad mode and left in the other.
+_EXACT = _names("""
+    abs add bitwise_and bitwise_not bitwise_or bitwise_xor cast ceil clamp clamp_max clamp_min clip copy detach
+    dropout eq floor full_like ge gt keep le leaky_relu logical_not lt masked_fill maximum minimum mul ne neg place
+    relu retype round sub take view where
+""")
+_PASSES_GRADIENT = {"add", "copy", "place", "retype"}
 
 
-def _drop(input: Tensor, p: float, training: bool, inplace: bool) -> Tensor:
-    """Keeps what dropout keeps on a GPU, and draws nothing."""
-    mask = torch.ones_like(input, dtype=torch.bool)
-    return input if not (training and p) else input.mul_(mask) if inplace else input * mask
+class Line(NamedTuple):
+    """A step of a run. A place from 0 up is that of an earlier line; ~i is the run's i-th tensor."""
+
+    step: Step
+    operands: tuple[int, ...]
+    holder: int  # a `Use`: what the forward's variables may still do with the result
+    readers: int  # how many steps read it, in this run or outside
+    is_committed: bool  # in the other grad mode it is fused, so torch may not compute it
 
 
-def _tensors(inputs: dict[int, Any]) -> dict[int, Tensor]:
-    return {register: value for register, value in inputs.items() if isinstance(value, Tensor)}
+def main_op(step: Step) -> Op:
+    return next((op for op in step.ops if op.name not in ("retype", "view")), step.ops[0])
 
 
-def _observe(nodes: Sequence[Node], inputs: dict[int, Any], with_gradients: bool) -> Behaviour:
-    tiny = {register: _tiny(t, with_gradients and t.requires_grad) for register, t in _tensors(inputs).items()}
-    others = {r: torch.device("cpu") if type(value) is torch.device else value for r, value in inputs.items()}
-    values, saved, operations = others | tiny, list[Tensor](), 0
-    with backend("eager"), torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.detach()), lambda t: t):
-        for node in nodes:
-            operands: list[Any] = [values[operand] for operand in node.operands]
-            before = [(each, version_of(each)) for each in operands if isinstance(each, Tensor)]
-            try:
-                result = values[node.result] = (_drop if node.drops else node.function)(*operands)
-            except Exception as error:  # most likely the real operation is about to raise it too
-                raise Declined(f"{node.name} raises {type(error).__name__}", node) from error
-            if not isinstance(result, Tensor):
-                raise Declined(f"{node.name} gives no tensor", node)
-            operations += not any(shares_storage(result, t) and version_of(t) == version for t, version in before)
-
-    def is_among(tensor: Tensor, tensors: Sequence[Tensor]) -> bool:
-        return any(shares_storage(tensor, other) for other in tensors)
-
-    return Behaviour(
-        operations,
-        result.dtype,
-        [register for register, tensor in tiny.items() if version_of(tensor)],
-        next((register for register, tensor in tiny.items() if shares_storage(tensor, result)), None),
-        [register for register, tensor in tiny.items() if is_among(tensor, saved)],
-        [(t.shape, t.itemsize) for i, t in enumerate(saved) if not is_among(t, [result, *tiny.values(), *saved[:i]])],
-    )
+def is_exact(step: Step) -> bool:
+    return all(op.name in _EXACT or (op.name == "div" and len(step.forms) == 2) for op in step.ops)
 
 
-def observe(nodes: Sequence[Node], inputs: dict[int, Any], with_gradients: bool) -> Behaviour:
-    """A new thread has none of the caller's modes, saved-tensor hooks or checkpoints, which must not see this."""
-    future: Future[Behaviour] = Future()
+def _kept_by(step: Step, needs: Sequence[bool]) -> Iterator[int | None]:
+    """The positions of operands, and None for the result."""
+    name = main_op(step).name
+    if name in _KEEPS_RESULT or (step.writes and name in _KEEPS_RESULT_IN_PLACE):
+        yield None
+    elif name in _KEEPS_OPERANDS:
+        yield from range(len(needs))
+    elif name in ("mul", "div") and len(needs) == 2:
+        yield from (i for i in (0, 1) if needs[1 - i] or (name == "div" and i))
+    elif name in ("where", "masked_fill"):
+        yield from (i for i, form in enumerate(step.forms) if not form.sample.is_floating_point())
 
-    def work() -> None:
-        try:
-            future.set_result(_observe(nodes, inputs, with_gradients))
-        except Exception as error:
-            future.set_exception(error)
 
-    Thread(target=work).start()  # an executor takes no work once the main thread has ended
-    return future.result()
+class Unfused:
+    """The cost of a run in torch, where `needs` marks the tensors that want a gradient."""
 
+    def __init__(self, lines: Sequence[Line], needs: Sequence[bool]) -> None:
+        self.kept: set[int] = set()  # by place; a view counts as what it is a view of
+        self.other_bytes = 0  # masks and the statistics of rows, as on a GPU
+        self.moved = 0  # an estimate for backward, whose formulas take one pass at least for each operand
+        self.roots: dict[int, int] = {}
+        varies, read = {~i for i, needed in enumerate(needs) if needed}, set[int]()
+        for place, (step, operands, *_) in enumerate(lines):
+            name, own = main_op(step).name, [each in varies for each in operands]
+            if (
+                any(own)
+                and name not in ("detach", "full_like")
+                and (step.parts or step.form.sample.is_floating_point())
+            ):
+                varies.add(place)
+            if step.aliases:
+                self.roots[place] = self.root(operands[0])
+                continue
+            self.moved += step.form.bytes + sum(form.bytes for form in step.forms)
+            if place not in varies:
+                continue
+            kept = [*_kept_by(step, own)]
+            self.kept |= {place if i is None else self.root(operands[i]) for i in kept}
+            self.other_bytes += step.form.count * (name == "dropout")
+            self.other_bytes += _BYTES_A_ROW.get(name, 0) * step.form.shape[:-1].numel()
+            for operand, form in compress(zip(operands, step.forms, strict=False), own):
+                self.moved += step.form.bytes * (2 + bool(kept)) * (name not in _PASSES_GRADIENT)
+                self.moved += 3 * form.bytes * (self.root(operand) in read)  # two gradients are added
+                read.add(self.root(operand))
 
-def bits_saved(
-    unfused: Behaviour, fused: Fused, needs: tuple[bool, ...], inputs: dict[int, Any]
-) -> tuple[int, list[int]]:
-    """How much less backward keeps if the run is fused, at worst; and the inputs that it then keeps.
-
-    At worst the next layer keeps the result anyway, as a convolution or a Linear does, so that keeping it costs
-    torch nothing. Parameters cost nothing either.
-    """
-    tensors = _tensors(inputs)
-    shape = [max(size, 1) for size in broadcast(tensor.shape for tensor in tensors.values())]
-
-    def bits(part: Sequence[int], itemsize: int) -> int:
-        return 8 * itemsize * math.prod(size for size, n in zip(shape[::-1], part[::-1], strict=False) if n != 1)
-
-    def of_inputs(kept: list[int]) -> int:
-        return sum(bits(t.shape, t.itemsize) for r, t in tensors.items() if r in kept and type(t) is not nn.Parameter)
-
-    before = of_inputs([r for r in unfused.kept if r != unfused.result_is]) + sum(bits(*t) for t in unfused.others_kept)
-    gradients = [fused.program.gradient(needs, with_bits) for with_bits in (False, True)]
-    choices = [([fused.sources[slot] for slot in each.kept], each.bit_count) for each in gradients]
-    return max(
-        ((before - of_inputs(kept) - masks * math.prod(shape), kept) for kept, masks in choices), key=itemgetter(0)
-    )
+    def root(self, place: int) -> int:
+        return self.roots.get(place, place)

@@ -1,151 +1,166 @@
-"""Gives a module a subclass whose forward runs the rewritten one.
+"""Sets a module's `forward` on the instance, so that its class stays, and keeps copies and pickles right."""
 
-A forward set on the instance would stay bound to it in copies and replicas. A class is bound to nothing.
-"""
-
-import functools
-import threading
-from abc import ABCMeta
-from types import FunctionType
+import copyreg
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.compiler import is_compiling
-from torch.nn.utils.parametrize import is_parametrized
 
-from .._compat import is_in_backward, is_jit_tracing, is_transforming
-from .nodes import Registers
-from .report import Notes
-from .rewrite import ORIGINAL, Variant, rewrite, survey
-from .subclass import ORIGINAL_CLASS, original_class
-from .tracer import Mode
+from .._backends import backend_for, forced_backend
+from .._compat import REPLICATE, dynamo_callback, is_redefining, skipped_by_dynamo
+from . import calls
+from .pending import flush, real, thread
+from .report import STATE, Notes, notes_of
+from .saving import Watch
 
-STATE = "_nvops_patch"
-FIXED_VARIANTS, MAX_VARIANTS = 4, 16
+_GAIN_ALONE = nn.Dropout, nn.Hardtanh, nn.LeakyReLU
 
 
-class State:
-    """A module's rewritten forwards. They do not refer to it, so its replicas share them."""
+class _Method:
+    """Bound to its module weakly: a cycle would keep a deleted model's memory until the next collection."""
 
-    def __init__(self, forward: Any, notes: Notes) -> None:
-        self.forward, self.notes = forward, notes
-        self._variants: list[Variant] = []  # only ever added to: a checkpoint's second call must find the first's
-        self._last: Variant | None = None
+    def __init__(self, module: nn.Module, name: str, inner: Any = None) -> None:
+        self._module, self._name, self.inner = weakref.ref(module), name, inner
+
+    @property
+    def __self__(self) -> nn.Module:
+        if (module := self._module()) is None:
+            raise ReferenceError("nv.patch: this forward's module is gone; keep a reference to the module itself")
+        return module
 
     def __reduce__(self) -> Any:
-        return bool, (True,)  # a copy or a pickle keeps only the fact of being patched
-
-    def call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        variant, registers = self._find(module, args, kwargs)
-        return variant.body(registers) if variant and variant.body and registers else ORIGINAL
-
-    def _find(self, *call: Any) -> tuple[Variant | None, Registers | None]:
-        last = self._last
-        # A checkpoint must repeat the steps of its forward, even if the hooks that shaped them have been removed.
-        if last and last.check_without_hooks and is_in_backward() and (registers := last.check_without_hooks(*call)):
-            return last, registers
-        for variant in self._variants:
-            if registers := variant.check(*call):
-                self._last = variant
-                return variant, registers
-        if len(self._variants) >= MAX_VARIANTS:
-            self.notes.leave(f"its settings or arguments took more than {MAX_VARIANTS} forms; later ones run unfused")
-            return None, None
-        mode = Mode(numbers_vary=len(self._variants) >= FIXED_VARIANTS)
-        variant, inlined = rewrite(self.forward, call, mode, self.notes)
-        self._variants.append(variant)
-        self._last = variant
-        for notes in filter(None, map(notes_of, (call[0], *inlined))):
-            notes.expected.clear()
-        return variant, variant.check(*call)
+        return restore, (self.__self__, self._name, self.inner)
 
 
-def notes_of(module: nn.Module) -> Notes | None:
-    """None unless the module is patched."""
-    state = module.__dict__.get(STATE)
-    if state is True:
-        state = module.__dict__[STATE] = State(None, Notes())
-    return state.notes if state else None
+class _Forward(_Method, calls.Entry):
+    """To inspection and to TorchScript it looks like the forward that it stands for."""
+
+    @property
+    def __wrapped__(self) -> Any:
+        module = self.__self__
+        return type(module).forward.__get__(module) if self.inner is None else self.inner
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.__wrapped__) if self.inner is None else _Forward
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("_module", "__deepcopy__", "__setstate__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    @skipped_by_dynamo
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or dynamo_callback() is not None or thread.is_idle:
+            return self.__wrapped__(*args, **kwargs)
+        module = self.__self__
+        # torch.fx replaces `Module.__call__` while it traces.
+        if (notes := notes_of(module)) is None or is_redefining() or nn.Module.__call__ is not calls.MODULE_CALL:
+            return self.__wrapped__(*args, **kwargs)
+        flush()
+        outer = thread.notes, thread.watch
+        thread.notes, thread.watch = notes, thread.watch or Watch((args, kwargs))
+        try:
+            if not module.training and _is_decoding(next(iter(args or kwargs.values()), None)):
+                notes.leave("a single position on the eager back end: decoding is quicker as it is")
+                thread.is_idle = True
+                return self.__wrapped__(*args, **kwargs)
+            result = real(calls.forward_of(module, notes, self.inner)(*args, **kwargs))
+            if outer[1] is None:
+                thread.watch.rescue(result, is_result=True)
+            return result
+        finally:
+            (thread.notes, thread.watch), thread.steps, thread.is_idle = outer, None, False
+            thread.handles.clear()
 
 
-def _call(cls: type[nn.Module], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    state, forward = module.__dict__.get(STATE), cls.forward
-    if state is None or is_jit_tracing() or is_transforming() or type(forward) is not FunctionType:
-        return ORIGINAL
-    if state is True or state.forward is not forward:
-        state = module.__dict__[STATE] = State(forward, Notes() if state is True else state.notes)
-    return state.call(module, args, kwargs)
+def _is_decoding(first: Any) -> bool:
+    """Whether this is one token, or one hidden state, for each sequence, on the back end that runs step by step."""
+    if type(first) is not Tensor or first.ndim != 2 + first.is_floating_point() or first.is_nested:
+        return False
+    return first.shape[1] == 1 and backend_for(first.device, forced_backend()) == "eager"
 
 
-def restore(cls: type[nn.Module]) -> nn.Module:
-    """An empty patched module of this class, for pickle to fill."""
-    return object.__new__(_subclass(cls))
+def _bare_copy(module: nn.Module) -> Any:
+    """A shallow copy without our methods, which are bound to the original."""
+    twin = object.__new__(type(module))
+    twin.__dict__.update(module.__dict__)
+    _remove_methods(twin)
+    return twin
+
+
+class _Reduce(_Method):
+    def __call__(self, protocol: int) -> Any:
+        twin = _bare_copy(self.__self__)
+        make, arguments, *rest = twin.__reduce_ex__(max(protocol, 2))
+        if make is not copyreg.__newobj__ or len(arguments) > 1:  # type: ignore[attr-defined]
+            return make, arguments, *rest
+        if "forward" in vars(twin) and rest[0] == vars(twin):  # another's forward lies under ours, or over it
+            rest[0]["forward"] = self.__self__.forward
+        return restore, arguments, *rest
+
+
+class _Replicate(_Method):
+    def __call__(self) -> nn.Module:
+        replica = getattr(_bare_copy(self.__self__), REPLICATE)()
+        _add_methods(replica)
+        return replica
+
+
+_METHODS: dict[str, Callable[..., _Method]] = {"forward": _Forward, "__reduce_ex__": _Reduce, REPLICATE: _Replicate}
+
+
+def _add_methods(module: nn.Module) -> None:
+    for name, method in _METHODS.items():
+        if not isinstance(inner := module.__dict__.get(name), _Method):
+            module.__dict__[name] = method(module, name, inner)
+
+
+def _remove_methods(module: nn.Module) -> None:
+    for name in _METHODS:
+        if isinstance(method := module.__dict__.get(name), _Method):
+            del module.__dict__[name]
+            if method.inner is not None:
+                module.__dict__[name] = method.inner
+
+
+def restore(target: Any, name: str | None = None, inner: Any = None) -> Any:
+    """An empty patched module of this class, for pickle to fill; or one of our methods for this module."""
+    if name is not None:
+        return _METHODS[name](target, name, inner)
+    _add_methods(module := target.__new__(target))
+    return module
 
 
 # Pickles name this place, so it can never change.
 restore.__module__, restore.__qualname__ = "torch_nvops", "patch.restore"
-_lock = threading.Lock()
-_subclasses: dict[type, type[nn.Module]] = {}
 
 
-def _subclass(cls: type[nn.Module]) -> type[nn.Module]:
-    compiling, call, original = is_compiling, _call, ORIGINAL
-
-    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        result = original if compiling() else call(cls, self, args, kwargs)
-        return cls.forward(self, *args, **kwargs) if result is original else result
-
-    def reduce(self: nn.Module, protocol: int) -> Any:
-        parts = cls.__reduce_ex__(self, max(protocol, 2))
-        return (restore, (cls,), *parts[2:]) if original_class(self) is cls else parts
-
-    # Its own code, as torch.compile limits the recompiles of each; and the original's globals, for TorchScript.
-    copy = FunctionType(forward.__code__.replace(), cls.forward.__globals__, closure=forward.__closure__)
-    namespace = {
-        "forward": functools.wraps(cls.forward)(copy),
-        "__reduce_ex__": reduce,
-        ORIGINAL_CLASS: cls,
-        **{name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")},
-    }
-    with _lock:
-        if cls not in _subclasses:
-            _subclasses[cls] = type(cls)(cls.__name__, (cls,), namespace)  # type: ignore[misc]
-        return _subclasses[cls]
+def may_fuse(module: nn.Module) -> bool:
+    """Torch's own layers are one step each, and only a few of those gain alone. A patched parent enters them all."""
+    if "forward" in vars(module) or isinstance(module, _GAIN_ALONE):
+        return True
+    forward = type(module).forward
+    is_layer = str(getattr(forward, "__module__", "")).startswith("torch.nn.") and next(module.children(), None) is None
+    return forward is not nn.Module.forward and not is_layer
 
 
-def _obstacle(module: nn.Module) -> str | None:
-    cls = type(module)
-    if "forward" in vars(module):
-        return "its forward is set on the instance"
-    if is_parametrized(module) or isinstance(module, nn.modules.lazy.LazyModuleMixin | torch.jit.ScriptModule):
-        return "torch manages its class"
-    special = ("__init_subclass__", "__reduce__", "__reduce_ex__", "__getnewargs__", "__getnewargs_ex__")
-    if type(cls) not in (type, ABCMeta) or any(
-        name in vars(base) for base in cls.__mro__ if base.__module__ not in ("builtins", "typing") for name in special
-    ):
-        return "its class has its own rules for subclasses or for pickling"
-    return None
-
-
-def install(module: nn.Module) -> Notes:
-    if notes := notes_of(module):
-        return notes
-    notes, cls = Notes(), original_class(module)
-    if isinstance(module, torch.jit.ScriptModule) or type(cls.forward) is not FunctionType:
-        notes.leave("its forward is not a Python function")
-    elif cls.forward is not nn.Module.forward and (runs := survey(cls.forward, module, notes)):
-        if obstacle := _obstacle(module) if type(module) is cls else None:
-            notes.leave(obstacle)
-        else:
-            notes = Notes(runs)
-            module.__class__ = _subclass(cls)
-            module.__dict__[STATE] = State(cls.forward, notes)
-    return notes
+def install(module: nn.Module, recompute: bool) -> tuple[Notes, bool]:
+    """The module's notes, and whether it may have something to fuse."""
+    if isinstance(module, torch.jit.ScriptModule):
+        (notes := Notes()).leave("its forward is not a Python function")
+        return notes, False
+    notes = module.__dict__[STATE] = notes_of(module) or Notes()
+    notes.recompute = recompute
+    if is_wanted := may_fuse(module):
+        _add_methods(module)
+    return notes, is_wanted
 
 
 def uninstall(module: nn.Module) -> None:
-    """If other code has since derived the module's class from ours, it stays, and its forward is the original."""
+    """If other code has since wrapped our forward, it stays, and calls the original."""
     module.__dict__.pop(STATE, None)
-    if (cls := original_class(module)) is not type(module):
-        module.__class__ = cls
+    _remove_methods(module)

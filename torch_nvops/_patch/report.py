@@ -1,58 +1,137 @@
 """What `nv.patch` did, and why it did no more."""
 
+import os
 from collections.abc import Sequence
+from types import CodeType
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+STATE = "_nvops_patch"  # the attribute that holds a module's notes. Pickles name it, so it can never change.
+EXCLUDED = False
+_MAX_LINES = 32  # a number that changes at every step would give a line for each
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+
+
+class Run(NamedTuple):
+    """A fused run, and the bytes that its latest call saved: in traffic (an estimate) and in what backward keeps."""
+
+    module: str
+    expression: str
+    file: str
+    line: int
+    bytes_moved: int
+    bytes_kept: int
+
+
+class _Outcome:
+    def __init__(self, modules: set["Notes"], site: tuple[CodeType, int] | None) -> None:
+        self.modules, self.site = modules, site
+        self.kept: Any = None  # unless it was fused
 
 
 class Notes:
-    """What is known of one module. Its calls add to it."""
+    """What is known of one patched module. Its calls add to it."""
 
-    def __init__(self, expected: Sequence[str] = ()) -> None:
-        self.expected = list(expected)  # the runs that were seen when it was patched, until its first call
-        self.fused: dict[str, None] = {}
-        self.left: dict[str, None] = {}
+    def __init__(self, recompute: bool = False) -> None:
+        self.recompute, self.was_called, self.was_hooked = recompute, False, False
+        self.outcomes: dict[str, _Outcome] = {}
 
-    def fuse(self, expression: str) -> None:
-        _add(self.fused, expression)
+    def __reduce__(self) -> Any:
+        return (str, ("recompute",)) if self.recompute else (bool, (True,))  # all that a copy or a pickle keeps
+
+    def add(self, decision: Any, nodes: Sequence[Any]) -> None:
+        """A run that ended in this module. Its line is the last one in it that is not torch's."""
+        if (outcome := self.outcomes.get(decision.text)) is None:
+            if len(self.outcomes) >= _MAX_LINES:
+                return
+            sites = [node.site for node in reversed(nodes)]
+            site = next((each for each in sites if not each[0].co_filename.startswith(_TORCH)), sites[0])
+            outcome = self.outcomes[decision.text] = _Outcome({node.notes for node in nodes}, site)
+        outcome.kept = getattr(decision, "kept", None)
 
     def leave(self, reason: str) -> None:
-        _add(self.left, reason)
+        if reason not in self.outcomes:
+            self.outcomes[reason] = _Outcome({self}, None)
 
 
-def _add(lines: dict[str, None], line: str) -> None:
-    if len(lines) < 16:  # a number that changes at every step would give a line for each
-        lines[line] = None
+def notes_of(module: nn.Module) -> Notes | None:
+    """None unless the module is patched."""
+    state = module.__dict__.get(STATE)
+    if state and type(state) is not Notes:
+        state = module.__dict__[STATE] = Notes(state == "recompute")
+    return state or None
+
+
+def _place(code: CodeType, offset: int) -> tuple[str, int]:
+    return code.co_filename, next(line or 0 for start, end, line in code.co_lines() if start <= offset < end)
+
+
+def _size(count: int) -> str:
+    return next(
+        (f"{count / unit:.1f} {name}" for name, unit in (("MB", 1e6), ("kB", 1e3)) if count >= unit), f"{count} B"
+    )
 
 
 class PatchReport:
-    """What `nv.patch` returns. It is live: a module is traced when it is called, and the report then tells the outcome.
+    """What `nv.patch` returns. It is live: runs are found as the model is called, and the report then lists them.
 
     `fused`, `left` and `pending` map a module's name, as in `named_modules()`, to lines of text for people.
     """
 
-    def __init__(self, modules: Sequence[tuple[str, str, Notes]]) -> None:
+    def __init__(self, modules: Sequence[tuple[str, str, Notes, bool]]) -> None:
+        """Each module's name, its class's name, its notes, and whether it may have something to fuse."""
         self._modules = modules
+
+    def _outcomes(self) -> list[tuple[str, str, _Outcome]]:
+        """Each belongs to the innermost module that holds all its steps."""
+        paths = {notes: name.split(".") for name, _, notes, _ in self._modules}
+        found = {}
+        for notes in paths:
+            for text, outcome in list(notes.outcomes.items()):
+                common: Any = os.path.commonprefix([paths.get(each, []) for each in outcome.modules])  # noqa: RUF071
+                found[".".join(common), text] = outcome
+        return [(*key, outcome) for key, outcome in found.items()]
+
+    def _by_module(self, lines: Sequence[tuple[str, str]]) -> dict[str, list[str]]:
+        grouped: dict[str, list[str]] = {name: [] for name, *_ in self._modules}
+        for name, line in lines:
+            grouped[name].append(line)
+        return {name: own for name, own in grouped.items() if own}
+
+    @property
+    def runs(self) -> list[Run]:
+        """The fused runs: `module`, `expression`, `file`, `line`, `bytes_moved` and `bytes_kept`."""
+        fused = [(name, text, each.site, each.kept) for name, text, each in self._outcomes() if each.kept]
+        return [Run(name, text, *_place(*site), kept.moved, kept.saves) for name, text, site, kept in fused]  # type: ignore[misc]
 
     @property
     def fused(self) -> dict[str, list[str]]:
         """The expressions that have run as one operation."""
-        return {name: list(notes.fused) for name, _, notes in self._modules if notes.fused}
+        return self._by_module([run[:2] for run in self.runs])
 
     @property
     def left(self) -> dict[str, list[str]]:
-        """Why a forward, or a run in it, stays as it was."""
-        return {name: list(notes.left) for name, _, notes in self._modules if notes.left}
+        """Why a function, or a run in it, stays as it was."""
+        return self._by_module([(name, text) for name, text, outcome in self._outcomes() if not outcome.kept])
 
     @property
     def pending(self) -> dict[str, list[str]]:
-        """The runs found in modules that have not been called yet."""
-        return {name: list(notes.expected) for name, _, notes in self._modules if notes.expected}
+        """The modules that may have something to fuse, and have not been called yet."""
+        return {name: ["forward"] for name, _, notes, may_fuse in self._modules if may_fuse and not notes.was_called}
 
     def __repr__(self) -> str:
-        sections = {"Fused": self.fused, "Pending until the first call": self.pending, "Left": self.left}
+        runs, described = self.runs, []
+        for name, expression, file, line, moved, kept in runs:
+            saving = f"{os.path.basename(file)}:{line}: moves {_size(moved)} less, keeps {_size(kept)} less"
+            described += [(name, expression), (name, f"    {saving}")]
+        fused, pending = self._by_module(described), self.pending
+        sections = {"Fused": fused, "Pending until the first call": dict.fromkeys(pending, ()), "Left": self.left}
         count = len(self._modules)
         quiet = count - len({name for section in sections.values() for name in section})
-        lines = [f"Modules: {count}; fused: {len(self.fused)}; pending: {len(self.pending)}; nothing to fuse: {quiet}"]
-        classes = {name: cls for name, cls, _ in self._modules}
+        lines = [f"Modules: {count}; fused: {len(fused)}; pending: {len(pending)}; nothing to fuse: {quiet}"]
+        classes = {name: cls for name, cls, *_ in self._modules}
         for title, section in sections.items():
             alike: dict[tuple[str, ...], list[str]] = {}
             for name, texts in section.items():

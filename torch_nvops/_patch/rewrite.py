@@ -1,150 +1,354 @@
-"""A forward as a tree of straight blocks, with a fork wherever it branches on something that it computes."""
+"""Rewrites a function so that its operators and calls go through the helpers of `calls`. All other Python stays.
 
+`h = self.act(x) * 2; self.seen = h` becomes, in effect:
+
+    h = mul(method(self, "act")(x), 2)
+    stored(self).seen = real(h)
+
+A pending value may be in a local variable, a tuple, an argument or a result. Everywhere else it is made `real`. The
+walk goes backwards, so it knows a variable's later uses, and lets go of a pending value at the last one.
+"""
+
+import ast
+import copy
 import inspect
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from functools import partial
-from types import FunctionType
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from types import CodeType
+from typing import Any
 
-import torch
-from torch import nn
+from .liveness import UNTOUCHED, Live, Use, holders, merged, names_in
+from .source import NotRewritable, Source, compile_as, source_of
 
-from .guards import Guards
-from .nodes import FUSIBLE, Effect, Node, Refusal, Registers, names_of
-from .recording import Undecided
-from .report import Notes
-from .runs import LONE, Builder
-from .schedule import Group, Step, execute, grouped
-from .tracer import Mode, Tracer, forward_of
-
-MAX_FORKS = 15
-# After only such questions about shapes and attributes, the original can still be run from its start.
-_REPEATABLE = {"getattr", "getitem", "unpack", "size", "dim", "numel", "isinstance", "tuple"}
-_REPEATABLE |= {"lt", "le", "gt", "ge", "eq", "ne", "add", "sub", "mul", "floordiv", "mod"}
-ORIGINAL = object()  # what a rewritten forward gives if it has done nothing, and the original must run
+METADATA = frozenset(("shape", "dtype", "device", "ndim", "size", "dim", "numel"))
+_READS_LOCALS = {"locals", "vars", "dir", "eval", "exec", "_getframe", "currentframe", "breakpoint"}
+# These look at their caller's frame, so no helper may stand between.
+_READS_CALLER = {"globals", "warn", "warning", "warning_once", "debug", "info", "error", "exception", "critical"}
+_LOAD, _STORE = ast.Load(), ast.Store()
 
 
-@dataclass
-class Block:
-    nodes: list[Node]
-    result: int  # the forward's, or the condition if there is a fork
-    attributes: set[int]  # the registers that hold state, which outlives the call
-    state: set[int]  # those, and what may be views of them
-    fork: list["Block | None"] = field(default_factory=list)  # for False and True; None: run the original
-    groups: list[Group] = field(default_factory=list)
-    steps: list[Step] = field(default_factory=list)
-
-    def walk(self) -> Iterator["Block"]:
-        yield self
-        for block in filter(None, self.fork):
-            yield from block.walk()
-
-    def needed(self) -> set[int]:
-        """The registers that are read after its own nodes."""
-        later = list(self.walk())[1:]
-        operands = (operand for block in later for node in block.nodes for operand in node.operands)
-        return {self.result, *operands, *(block.result for block in later)}
-
-    def __call__(self, registers: Registers) -> Any:
-        execute(self.steps, registers)
-        if not self.fork:
-            return registers[self.result]
-        following = self.fork[bool(registers[self.result])]
-        return following(registers) if following else ORIGINAL
+def _name_called(call: ast.Call) -> str | None:
+    return getattr(call.func, "id", None) or getattr(call.func, "attr", None)
 
 
-class _Explorer:
-    """Traces every path beforehand: after a layer has run, it is too late to find that the rest cannot be traced."""
-
-    def __init__(self, forward: FunctionType, guards: Guards, mode: Mode) -> None:
-        self._forward, self._guards, self._mode = forward, guards, mode
-        self._forks = self.node_count = 0
-        self.inlined: list[nn.Module] = []
-        self.refusal = ""
-
-    def block(self, answers: tuple[bool, ...] = (), can_restart: bool = True) -> Block | None:
-        tracer, is_fork = Tracer(self._guards, answers, self._mode), False
-        try:
-            result = tracer.trace(self._forward)
-        except Undecided as undecided:
-            result, is_fork = undecided.args[0], True
-        except Exception as error:
-            self.refusal = f"it {error}" if isinstance(error, Refusal) else f"its trace raised {type(error).__name__}"
-            if can_restart or self._mode.survey:
-                return None
-            raise Refusal(self.refusal) from error
-        state = set(tracer.attributes)
-        for node in tracer.nodes:
-            if node.name != "call" and state.intersection(node.operands[:1]):
-                state.add(node.result)
-        block = Block(tracer.nodes[tracer.branches[-1] if answers else 0 :], result, tracer.attributes, state)
-        self.node_count = max(self.node_count, len(tracer.nodes))
-        self.inlined += tracer.inlined_modules
-        if is_fork:
-            self._forks += 1
-            if self._forks > MAX_FORKS:
-                raise Refusal(f"it has more than {MAX_FORKS} branches on values that it computes")
-            can_restart = all(node.effect is Effect.READS and node.name in _REPEATABLE for node in tracer.nodes)
-            block.fork = [self.block((*answers, answer), can_restart) for answer in (False, True)]
-        return block
+def _is_private(name: str) -> bool:
+    return name.startswith("__") and not name.endswith("__")
 
 
-class Variant(NamedTuple):
-    """A forward for the calls that pass `check`. Without a `body`, it is the original."""
-
-    check: Callable[..., Registers | None]
-    body: Block | None
-    check_without_hooks: Callable[..., Registers | None] | None  # if children had hooks: it is right without them too
+def _assign(name: str, value: ast.expr) -> ast.stmt:
+    return ast.Assign([ast.Name(name, _STORE)], value)
 
 
-def _own_runs(body: Block, builder: Builder) -> list[Group]:
-    """Groups every block, and gives the runs that are a reason to rewrite this forward."""
-    for block in body.walk():
-        block.groups = grouped(block.nodes, block.needed(), builder.constants, block.state)
-    groups = [group for block in body.walk() for group in block.groups if group[0].effect in FUSIBLE]
-    own = [group for group in groups if not builder.is_a_childs(group)]
-    runs = list(filter(builder.may_gain, own))
-    if own and not runs:
-        builder.notes.leave(f"{', '.join(dict.fromkeys(map(names_of, own)))}: {LONE}")
-    return runs
+def _changed(node: Any, **fields: Any) -> Any:
+    node = copy.copy(node)
+    vars(node).update(fields)
+    return node
 
 
-def _explore(forward: FunctionType, guards: Guards, mode: Mode, notes: Notes) -> tuple[Block | None, _Explorer]:
-    explorer = _Explorer(forward, guards, mode)
-    try:
-        body = explorer.block()
-    except Refusal as refusal:
-        body, explorer.refusal = None, str(refusal)
-    if body is None or (explorer.refusal and mode.survey):
-        is_decorated = hasattr(forward, "__wrapped__")
-        notes.leave("its forward has a decorator that cannot be traced" if is_decorated else explorer.refusal)
-    return body, explorer
+def _backwards(visit: Callable[[Any], Any], nodes: Sequence[Any]) -> list[Any]:
+    return [visit(node) for node in reversed(nodes)][::-1]
 
 
-def rewrite(forward: FunctionType, call: tuple[Any, ...], mode: Mode, notes: Notes) -> tuple[Variant, list[nn.Module]]:
-    """For `call`, which is the module, its args and its kwargs. Also gives the children that become a part of it."""
-    guards = Guards(*call)
-    body, explorer = _explore(forward, guards, mode, notes)
-    builder = Builder(guards.constants(), notes)
-    body = body if body and _own_runs(body, builder) else None
-    for block in body.walk() if body else ():
-        block.steps = builder.steps(block.groups, block.needed() | block.attributes, range(-explorer.node_count, 0))
-    hooks, checker = guards.where(forward_of, None), partial(guards.checker, explorer.node_count)
-    return Variant(checker(), body, checker(hooks) if hooks else None), explorer.inlined if body else []
+class _Expressions:
+    def __init__(self, source: Source, code: CodeType, helpers: dict[str, Any]) -> None:
+        self.holders, self.locals = holders(source.function, code), {*code.co_varnames, *code.co_cellvars}
+        self.locals |= {*code.co_freevars}
+        self.helpers, self.constants = helpers, dict[str, Any]()
+        self.live: Live = {}
+        self.live_on_error: Live = {}  # what the code that catches an exception from here will read
+
+    def helper(self, name: str) -> ast.expr:
+        """A constant, which needs no name in the function's scopes. Python warns of calling a bare one."""
+        self.constants[f"\0{name}"] = self.helpers[name]
+        return ast.IfExp(ast.Constant(True), ast.Constant(f"\0{name}"), ast.Constant(None))
+
+    def call(self, name: str, *arguments: ast.expr) -> ast.expr:
+        return ast.Call(self.helper(name), list(arguments), [])
+
+    def is_pending(self, name: str) -> ast.expr:
+        return ast.Compare(self.call("type", ast.Name(name, _LOAD)), [ast.Is()], [self.helper("Pending")])
+
+    def later_use(self, name: str) -> Use:
+        return max(self.live.get(name, Use.NONE), self.live_on_error.get(name, Use.NONE))
+
+    def weakened(self, name: str) -> ast.expr:
+        """What a variable that holds a pending value needs to hold from here on."""
+        return self.call("as_operand", ast.Name(name, _LOAD)) if self.later_use(name) else ast.Constant(None)
+
+    def real(self, node: Any) -> Any:
+        """The expression, whose value is never pending."""
+        if isinstance(node, ast.Name):
+            self.live[node.id] = Use.ANY
+            return (
+                ast.IfExp(self.is_pending(node.id), self.call("real", node), node) if node.id in self.holders else node
+            )
+        if isinstance(node, ast.Call | ast.BinOp | ast.UnaryOp | ast.Compare | ast.Subscript):
+            return ast.copy_location(self.call("real", self.value(node)), node)
+        if node is None or isinstance(node, (ast.Constant, *UNTOUCHED)):
+            return node
+        if isinstance(node, ast.Attribute):
+            return ast.copy_location(self.attribute(node, "attribute"), node)
+        if isinstance(node, ast.Starred):
+            return _changed(node, value=self.call("iterated", self.real(node.value)))
+        if isinstance(node, ast.NamedExpr):
+            return _changed(node, value=self.real(node.value))
+        if isinstance(node, ast.Dict):
+            pairs = _backwards(self.real, [each for pair in zip(node.keys, node.values, strict=True) for each in pair])
+            return _changed(node, keys=pairs[::2], values=pairs[1::2])
+        if isinstance(node, ast.comprehension):
+            return _changed(node, ifs=[*map(self.real, node.ifs)], iter=self.call("iterated", self.real(node.iter)))
+        return self.children(node)
+
+    def children(self, node: Any) -> Any:
+        """Its fields are in the order that Python evaluates them."""
+        node = copy.copy(node)
+        for field, value in reversed([*ast.iter_fields(node)]):
+            if isinstance(value, ast.expr):
+                setattr(node, field, self.real(value))
+            elif isinstance(value, list) and value and isinstance(value[0], ast.expr | ast.keyword | ast.comprehension):
+                setattr(node, field, _backwards(self.real, value))
+        return node
+
+    def value(self, node: ast.expr, use: Use = Use.ANY) -> ast.expr:
+        """The expression, whose value may be pending."""
+        return ast.copy_location(self._value(node, use), node)
+
+    def _value(self, node: ast.expr, use: Use) -> ast.expr:
+        match node:
+            case ast.Name(name) if name in self.holders:
+                later, weakened = self.later_use(name), self.weakened(name)
+                self.live[name] = max(use, self.live.get(name, use))
+                if later >= use:
+                    return node
+                both = ast.Tuple([node, ast.NamedExpr(ast.Name(name, _STORE), weakened)], _LOAD)
+                return ast.IfExp(self.is_pending(name), ast.Subscript(both, ast.Constant(0), _LOAD), node)
+            case ast.Compare(left, [ast.Is() | ast.IsNot()], [ast.Constant(None)]):
+                return _changed(node, left=self.value(left, Use.OPERAND))
+            case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]) if type(op).__name__ in self.helpers:
+                return self.call(type(op).__name__, *_backwards(self.operand, [left, right]))
+            case ast.UnaryOp(ast.USub() | ast.Invert() as op, operand) if not isinstance(operand, ast.Constant):
+                return self.call(type(op).__name__, self.operand(operand))
+            case ast.Compare() | ast.UnaryOp():
+                return self.children(node)
+            case ast.Call():
+                return self.called(node)
+            case ast.Subscript(owner, index):
+                index = self.index(index)
+                return self.call("item", self.value(owner), index)
+            case ast.IfExp(test, body, orelse):
+                after = dict(self.live)
+                orelse, other, self.live = self.value(orelse, use), self.live, after
+                body, self.live = self.value(body, use), merged(self.live, other)
+                return ast.IfExp(self.real(test), body, orelse)
+            case ast.Tuple():
+                return self.bundle(node)
+        return self.real(node)
+
+    def operand(self, node: ast.expr) -> ast.expr:
+        return self.value(node, Use.OPERAND)
+
+    def bundle(self, node: ast.Tuple | ast.List) -> ast.expr:
+        if all(isinstance(each, ast.Constant) for each in node.elts):
+            return node
+        return self.call("bundled", _changed(node, elts=_backwards(self.value, node.elts)))
+
+    def index(self, node: ast.expr) -> ast.expr:
+        if isinstance(node, ast.Slice):
+            bounds = [each or ast.Constant(None) for each in (node.lower, node.upper, node.step)]
+            return self.call("slice", *_backwards(self.real, bounds))
+        return (
+            _changed(node, elts=_backwards(self.index, node.elts)) if isinstance(node, ast.Tuple) else self.real(node)
+        )
+
+    def attribute(self, node: ast.Attribute, helper: str) -> ast.expr:
+        root: ast.expr = node
+        while isinstance(root, ast.Attribute):
+            root = root.value
+        if _is_private(node.attr) or (isinstance(root, ast.Name) and root.id not in self.locals):  # as in `F.silu`
+            plain = self.children(node)
+            return self.call("callee", plain) if helper == "method" else plain
+        owner = self.value(node.value, Use.OPERAND if node.attr in METADATA else Use.ANY)
+        return self.call(helper, owner, ast.Constant(node.attr))
+
+    def called(self, node: ast.Call) -> ast.expr:
+        name = _name_called(node)
+        if name in _READS_LOCALS and (
+            not node.args if name in ("vars", "dir") else name[0] != "e" or "id" in vars(node.func)
+        ):
+            raise NotRewritable(f"it calls {name}(), which looks at its variables")
+        if name == "super":
+            return self.children(node)
+        if name in _READS_CALLER:
+            node = self.children(node)
+            return _changed(node, func=self.call("flushed", node.func))
+
+        def argument(each: Any) -> Any:
+            if isinstance(each, ast.keyword):
+                return _changed(each, value=argument(each.value) if each.arg else self.real(each.value))
+            return self.bundle(each) if isinstance(each, ast.List) else self.value(each)
+
+        keywords, arguments = _backwards(argument, node.keywords), _backwards(argument, node.args)
+        if isinstance(node.func, ast.Attribute):
+            return ast.Call(self.attribute(node.func, "method"), arguments, keywords)
+        return ast.Call(self.call("callee", self.real(node.func)), arguments, keywords)
 
 
-def survey(forward: FunctionType, module: nn.Module, notes: Notes) -> list[str]:
-    """The runs that a call may bring, found with made-up arguments: training or not, the optional ones given or not."""
-    _, *parameters = inspect.signature(forward, follow_wrapped=False).parameters.values()
-    tensor = torch.empty(0, device="cpu")
-    args = tuple(tensor for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD)
-    required = {p.name: tensor for p in parameters if p.default is p.empty and p.kind is p.KEYWORD_ONLY}
-    optional = {p.name: tensor for p in parameters if p.default is None and p.kind is not p.POSITIONAL_ONLY}
-    for kwargs in [required, required | optional] if optional else [required]:
-        for training in (True, False):
-            guards = Guards(module, args, kwargs)
-            body, _ = _explore(forward, guards, Mode(survey=True, training=training), notes)
-            if body and (runs := _own_runs(body, Builder(guards.constants(), notes))):
-                return list(dict.fromkeys(map(names_of, runs)))
-    return []
+class _Statements(_Expressions):
+    after_jump: dict[type, Live]  # by `Break` and `Continue`
+
+    def block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
+        parts = _backwards(lambda old: [ast.copy_location(new, old) for new in self.statement(old)], statements)
+        return [each for part in parts for each in part]
+
+    def released(self, before: Live) -> list[ast.stmt]:
+        """Lets go of the pending values that are needed less from here on. A variable may be unbound."""
+        names = sorted(name for name in self.holders & before.keys() if self.later_use(name) < before[name])
+        checks = [ast.If(self.is_pending(name), [_assign(name, self.weakened(name))], []) for name in names]
+        return [
+            ast.Try([each], [ast.ExceptHandler(self.helper("NameError"), None, [ast.Pass()])], [], [])
+            for each in checks
+        ]
+
+    def branches(self, *blocks: list[ast.stmt]) -> list[list[ast.stmt]]:
+        after, rewritten = self.live, []
+        for block in blocks:
+            self.live = dict(after)
+            rewritten.append((self.block(block), self.live))
+        before, results = merged(*(live for _, live in rewritten)), []
+        for block, self.live in rewritten:
+            results.append(block if block and isinstance(block[-1], ast.Raise) else self.released(before) + block)
+        self.live = before
+        return results
+
+    def target(self, node: Any) -> Any:
+        match node:
+            case ast.Name(name):
+                self.live.pop(name, None)
+                return node
+            case ast.Attribute(owner):
+                return _changed(node, value=self.call("flushed", self.real(owner)))
+            case ast.Subscript(owner, index):
+                index = self.index(index)
+                return _changed(node, slice=index, value=self.call("written", self.real(owner)))
+            case ast.Starred(inner):
+                return _changed(node, value=self.target(inner))
+        return _changed(node, elts=_backwards(self.target, node.elts))
+
+    def assignment(self, targets: list[ast.expr], value: Callable[[], ast.expr]) -> list[ast.stmt]:
+        is_unpacked = any(isinstance(each, ast.Tuple | ast.List) for each in targets)
+        names: list[Any] = targets[0].elts if is_unpacked and len(targets) == 1 else targets  # type: ignore[attr-defined]
+        may_hold = all(isinstance(each, ast.Name) and each.id in self.holders for each in names)
+        released = self.released(names_in(names)) if may_hold else []
+        targets, result = _backwards(self.target, targets), value()
+        result = result if may_hold else self.call("real", result)
+        return [ast.Assign(targets, self.call("unpacked", result) if is_unpacked else result), *released]
+
+    def update(self, target: ast.expr, op: ast.operator, value: ast.expr) -> list[ast.stmt]:
+        """`target op= value`, which evaluates the parts of its target once."""
+        parts = {field: part for field in ("value", "slice") if (part := getattr(target, field, None))}
+        self.locals |= {f".{field}" for field in parts}
+        target = _changed(target, **{field: ast.Name(f".{field}", _LOAD) for field in parts})
+        operands = [_changed(target, ctx=_LOAD), value]
+        done: list[ast.stmt] = [ast.Delete([ast.Name(f".{field}", ast.Del())]) for field in parts]
+        update = self.assignment(
+            [target], lambda: self.call(f"i{type(op).__name__}", *_backwards(self.value, operands))
+        )
+        return [*_backwards(lambda field: _assign(f".{field}", self.index(parts[field])), [*parts]), *update, *done]
+
+    def loop(self, node: ast.For | ast.While) -> ast.stmt:
+        outer, after = self.after_jump, dict(self.live)
+        orelse = self.block(node.orelse)
+        start = merged(self.live, names_in([node.test if isinstance(node, ast.While) else node.target]))
+        for _ in range(2):  # the first pass finds what a later turn reads
+            self.after_jump, self.live = {ast.Break: after, ast.Continue: start}, dict(start)
+            body = self.block(node.body)
+            start = merged(start, self.live)
+        self.after_jump = outer
+        if isinstance(node, ast.While):
+            self.live = start
+            return ast.While(self.real(node.test), body, orelse)
+        target, self.live = self.guarded(start, lambda: self.target(node.target)), dict(start)
+        return ast.For(target, self.call("iterated", self.real(node.iter)), body, orelse)
+
+    def guarded(self, needed: Live, rewrite: Callable[[], Any]) -> Any:
+        """Rewrites code from any point of which control may pass to something that needs these variables."""
+        outer, self.live_on_error = self.live_on_error, merged(self.live_on_error, needed)
+        result = rewrite()
+        self.live_on_error, self.live = outer, merged(self.live, needed)
+        return result
+
+    def attempt(self, node: ast.Try | ast.TryStar) -> ast.stmt:
+        def handler(each: ast.ExceptHandler) -> ast.ExceptHandler:
+            return _changed(each, body=self.block(each.body), type=self.real(each.type))
+
+        def parts() -> ast.stmt:
+            last, handlers = self.block(node.finalbody), _backwards(handler, node.handlers)
+            orelse, body = self.block(node.orelse), self.block(node.body)
+            return _changed(node, body=body, handlers=handlers, orelse=orelse, finalbody=last)
+
+        later = names_in([*node.handlers, *node.orelse, *node.finalbody])
+        return self.guarded(merged(self.live, later, *self.after_jump.values()), parts)
+
+    def managed(self, items: list[ast.withitem], body: list[ast.stmt]) -> list[ast.stmt]:
+        """A context may set the grad mode, autocast, the stream or the device, so nothing pending crosses its ends."""
+        if not items:
+            return self.block(body)
+        inner = self.guarded(dict(self.live), lambda: self.managed(items[1:], body))
+        target = items[0].optional_vars and self.target(items[0].optional_vars)
+        item = ast.withitem(self.call("flushed", self.real(items[0].context_expr)), target)
+        return [ast.With([item], [ast.Try(inner, [], [], [ast.Expr(self.call("flushed", ast.Constant(None)))])])]
+
+    def statement(self, node: ast.stmt) -> list[ast.stmt]:
+        match node:
+            case ast.Assign(targets, value):
+                return self.assignment(targets, lambda: self.value(value))
+            case ast.AnnAssign(target, _, ast.expr() as value):
+                return self.assignment([target], lambda: self.value(value))
+            case ast.AugAssign(target, op, value):
+                return self.update(target, op, value)
+            case ast.Delete(targets):
+                return [ast.Delete(_backwards(self.target, targets))]
+            case ast.Expr(value):
+                return [ast.Expr(self.value(value))]
+            case ast.Return(value):
+                self.live = {}
+                return [ast.Return(value and self.value(value))]
+            case ast.Break() | ast.Continue():
+                self.live = dict(self.after_jump[type(node)])
+            case ast.If(test, body, orelse):
+                body, orelse = self.branches(body, orelse)
+                return [ast.If(self.real(test), body, orelse)]
+            case ast.For() | ast.While():
+                return [self.loop(node)]
+            case ast.Try() | ast.TryStar():
+                return [self.attempt(node)]
+            case ast.With(items, body):
+                return self.managed(items, body)
+            case ast.Match(subject, cases):
+                *bodies, _ = self.branches(*(each.body for each in cases), [])
+                cases = [_changed(each, guard=self.real(each.guard), body=bodies[i]) for i, each in enumerate(cases)]
+                return [ast.Match(self.real(subject), cases)]
+            case ast.Assert() | ast.Raise():
+                return [self.children(node)]
+        return [node]
+
+    def function(self, source: Source) -> list[ast.stmt]:
+        arguments, body, self.after_jump = source.function.args, source.function.body, {}
+        body = self.block(body if isinstance(body, list) else [ast.copy_location(ast.Return(body), body)])
+        names = [each.arg for each in (*arguments.posonlyargs, *arguments.args, *arguments.kwonlyargs)]
+        start = self.released(dict.fromkeys(names, Use.ANY))
+        for name in sorted({*names} - self.holders):
+            start.append(ast.If(self.is_pending(name), [_assign(name, self.call("real", ast.Name(name, _LOAD)))], []))
+        for rest, helper in ((arguments.vararg, "real_items"), (arguments.kwarg, "real_values")):
+            start += [_assign(rest.arg, self.call(helper, ast.Name(rest.arg, _LOAD)))] if rest else []
+        if names[:1] != ["self"]:
+            return start + body
+        leave = ast.Expr(self.call("leave", ast.Name(".caller", _LOAD)))  # the report asks which module a step is in
+        return [*start, _assign(".caller", self.call("enter", ast.Name("self", _LOAD))), ast.Try(body, [], [], [leave])]
+
+
+def rewrite(code: CodeType, namespace: dict[str, Any], helpers: dict[str, Any]) -> CodeType:
+    if code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
+        raise NotRewritable("it is a generator or a coroutine")
+    source = source_of(code, namespace)
+    rewriter = _Statements(source, code, helpers)
+    return compile_as(code, source, rewriter.function(source), rewriter.constants)

@@ -1,161 +1,164 @@
-"""A run of elementwise nodes. For each kind of input it decides, once, between one program and torch's operations."""
+"""Decides what becomes of a run: the pending steps that a value depends on. It is fused whole, or cut into parts."""
 
-from collections.abc import Callable, Collection, Sequence
-from functools import partial
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from .._compat import are_plain, shares_storage
-from .._ir.dtypes import SUPPORTED
-from .gain import Behaviour, bits_saved, observe
-from .guards import is_constant
-from .nodes import FUSIBLE, Declined, Effect, Registers, names_of
-from .programs import SEED, Fused, record_run
-from .report import Notes
-from .schedule import Group, Step, execute, grouped, inputs_of, spent_after
+from .._fuse.printing import describe
+from .._ir.program import program_of
+from .._ir.value import Refusal, Value, leaf
+from .._ops.reshaping import PENDING, View
+from .._runtime.plan import plan_for
+from .gain import Line, Unfused, is_exact, main_op
+from .liveness import Use
 
-MAX_DECISIONS = 64
-LONE = "alone, and backward would keep no less"
-Execute = Callable[[Registers], Any]
+_NAMES = "xyzuvwabcdefgh"
 
 
-class Builder(NamedTuple):
-    """Makes the steps of one variant of a forward."""
+class Cut(NamedTuple):
+    """These lines are computed first, each as a run of its own. With none, the run is one step, and left to torch."""
 
-    constants: dict[int, Any]
-    notes: Notes
-
-    def _estimate(self, group: Group) -> tuple[int, bool]:
-        """On made-up tensors: the bits that fusing saves, and whether it keeps an input that torch does not."""
-        made_up = torch.empty(2, 2, dtype=torch.float32, device="cpu", requires_grad=True)
-        inputs = {register: self.constants.get(register, made_up) for register in inputs_of(group)}
-        try:
-            unfused = observe(group, inputs, with_gradients=True)
-            fused = record_run(group, inputs, unfused.written)
-        except Declined:
-            return 0, False
-        saved, kept = bits_saved(unfused, fused, tuple(source != SEED for source in fused.sources), inputs)
-        return saved, not {SEED, *unfused.kept}.issuperset(kept)
-
-    def may_gain(self, group: Group) -> bool:
-        """Whether the group is worth deciding on when it runs."""
-        return group[0].effect in FUSIBLE and (len(group) > 1 or group[0].drops or self._estimate(group)[0] > 0)
-
-    def is_a_childs(self, group: Group) -> bool:
-        """Whether the run lies within one child, which can fuse it alone.
-
-        It cannot if that means keeping its argument: only the parent knows that nothing else will change it.
-        """
-        is_within = group[0].inlined is not None and len({node.inlined for node in group}) == 1
-        return is_within and not (len(group) > 1 and self._estimate(group)[1])
-
-    def steps(self, groups: Sequence[Group], needed: Collection[int], owned: Collection[int]) -> list[Step]:
-        """The registers `owned` may be freed after their last use, unless they are `needed` afterwards."""
-        return [
-            Step(Run(group, spent, self) if self.may_gain(group) else group[0].execute, group[-1].result, spent)
-            for group, spent in zip(groups, spent_after(groups, needed, owned), strict=True)
-        ]
+    first: Sequence[int]
+    text: str = ""  # why, for the report
+    commits: bool = False
 
 
-def _through(steps: Sequence[Step], registers: Registers) -> Any:
-    execute(steps, registers)
-    return registers[steps[-1].result]
+class Kept(NamedTuple):
+    """What backward keeps of a fused run, beside what torch would."""
+
+    saves: int  # bytes
+    is_more: bool
+    exposed: bool  # it keeps a tensor that torch does not
+    by_torch: list[int]  # the run's tensors that torch keeps
+    moved: int  # the bytes of traffic that it saves
 
 
-class Run:
-    def __init__(self, nodes: Group, spent: Collection[int], builder: Builder) -> None:
-        self._nodes, self._spent, self._builder = nodes, spent, builder
-        self._variables = [register for register in inputs_of(nodes) if register not in builder.constants]
-        self._decisions: dict[Any, Execute] = {}
-        self._accepted: set[Any] = set()  # programs that gain, whatever their numbers
-        last_uses = spent_after([[node] for node in nodes], (nodes[-1].result,), spent)
-        self._unfused = partial(_through, [Step(n.execute, n.result, s) for n, s in zip(nodes, last_uses, strict=True)])
+def _views(value: Value, path: tuple[View, ...] = ()) -> Iterator[tuple[Value, tuple[View, ...]]]:
+    """The value, and the views that steps have taken of it, each with the way there."""
+    yield value, path
+    for view, viewed in (value.views or {}).items():
+        yield from _views(viewed, (*path, view))
 
-    def __call__(self, registers: Registers) -> Any:
-        key: tuple[Any, ...] = torch.is_grad_enabled(), torch.is_autocast_enabled("cuda"), torch.get_default_dtype()
-        for register in self._variables:
-            value = registers[register]
-            if are_plain((value,)):
-                key += value.dtype, value.ndim, value.device, value.requires_grad
-            elif is_constant(value):
-                key += type(value), value
-            else:
-                return self._unfused(registers)
-        decision = self._decisions.get(key)
-        if decision is None:
-            if len(self._decisions) >= MAX_DECISIONS:
-                self._decisions.clear()
-            decision = self._decisions[key] = self._decide(registers)
-        return decision(registers)
 
-    def _decide(self, registers: Registers) -> Execute:
-        nodes, builder = self._nodes, self._builder
-        try:
-            fused = self._fused(registers)
-            return fused.execute if fused else self._unfused
-        except Declined as declined:
-            builder.notes.leave(f"{names_of(nodes)}: {declined.reason}")
-            if len(nodes) == 1:
-                return self._unfused
-            result = (nodes[-1].result,)
-            groups = grouped(nodes, result, builder.constants, alone=declined.culprit)
-            return partial(_through, builder.steps(groups, result, self._spent))
+class Fused:
+    """A run's program, and how to call it. It holds no tensors, so it serves every run with the same lines."""
 
-    def _fused(self, registers: Registers) -> Fused | None:
-        """None if there is nothing to fuse, and so nothing to report."""
-        nodes = self._nodes
-        inputs = {register: registers[register] for register in inputs_of(nodes)}
-        dtypes = {value.dtype for value in inputs.values() if isinstance(value, Tensor)}
-        if not dtypes or not dtypes <= SUPPORTED:
-            return None
-        writes = any(node.effect is Effect.IN_PLACE for node in nodes)
-        if self._accepted and not writes and self._kind(fused := record_run(nodes, inputs), inputs) in self._accepted:
-            return fused
-        unfused = observe(nodes, inputs, torch.is_grad_enabled())
-        if not unfused.operations:
-            return None
-        self._check_writes(unfused)
-        fused = record_run(nodes, inputs, unfused.written)
-        # Dropout alone is always fused: a checkpoint must see the same mask with gradients and without.
-        if (unfused.operations > 1 or SEED not in fused.sources) and not self._gains(unfused, fused, inputs, registers):
-            return None
-        self._accepted.add(self._kind(fused, inputs))
-        self._builder.notes.fuse(str(fused))
-        return fused
+    kept: Kept
 
-    @staticmethod
-    def _needs(fused: Fused, inputs: dict[int, Any]) -> tuple[bool, ...]:
-        return tuple(torch.is_grad_enabled() and s != SEED and inputs[s].requires_grad for s in fused.sources)
+    def __init__(self, values: Sequence[Any], leaves: Sequence[Value], results: list[int]) -> None:
+        self.results, self.views = results, list[View]()
+        *others, last = (values[place] for place in results)
+        while last.op is PENDING:
+            self.views.insert(0, last.detail)
+            (last,) = last.operands
+        self.program, tensors, self.numbers = program_of([*others, last], "torch")
+        sources = {id(each.tensor): (i, path) for i, root in enumerate(leaves) for each, path in _views(root)}
+        if any(id(tensor) not in sources for tensor in tensors):
+            raise Refusal
+        self.sources = [sources[id(tensor)] for tensor in tensors]
+        names = [_NAMES[i] if i < len(_NAMES) else f"x{i}" for i, _ in self.sources]
+        self.text = "; ".join(describe(self.program, names, self.numbers).splitlines())
 
-    def _kind(self, fused: Fused, inputs: dict[int, Any]) -> Any:
-        return fused.program, fused.sources, self._needs(fused, inputs)
+    def tensors(self, leaves: Sequence[Tensor]) -> list[Tensor]:
+        tensors = []
+        for i, path in self.sources:
+            tensors.append(leaves[i])
+            for view in path:
+                tensors[-1] = view.of(tensors[-1])
+        return tensors
 
-    def _check_writes(self, unfused: Behaviour) -> None:
-        writers = [node for node in self._nodes if node.effect is Effect.IN_PLACE]
-        if unfused.written != ([] if unfused.result_is is None else [unfused.result_is]):
-            raise Declined("it changes a tensor that other code may read", (writers or self._nodes)[0])
-        # Two inputs can be one memory, and a cast can give an alias: only real tensors would show a write in both.
-        if writers and len(self._nodes) > 1 and (unfused.written or unfused.operations < len(self._nodes)):
-            raise Declined("it changes a tensor that other code may read", writers[0])
+    def compare(self, lines: Sequence[Line], leaves: Sequence[Tensor], needs: Sequence[bool]) -> tuple[Kept, Unfused]:
+        """At worst other layers keep the results and the inputs anyway, so that only intermediates are a sure gain."""
+        unfused, tensors = Unfused(lines, needs), self.tensors(leaves)
+        places = [*(~i for i, _ in self.sources), *[None] * len(self.results), *self.results]  # by backward's slots
 
-    def _gains(self, unfused: Behaviour, fused: Fused, inputs: dict[int, Any], registers: Registers) -> bool:
-        first, needs = self._nodes[0], self._needs(fused, inputs)
-        if not unfused.dtype.is_floating_point or not any(inputs[s].ndim for s in fused.sources if s != SEED):
-            raise Declined("it computes an index, a mask or one number", first)
-        saved, kept = bits_saved(unfused, fused, needs, inputs) if any(needs) else (0, [])
-        if saved < 0:
-            raise Declined("backward would keep more", first)
-        if saved == 0 and unfused.operations == 1:
-            return False
-        for register in set(kept) - {SEED, *unfused.kept, *unfused.written}:
-            if type(inputs[register]) is not nn.Parameter and not self._is_private(register, registers):
-                raise Declined("backward would keep a tensor that other code may change", first)
-        return True
+        def size(these: Iterable[int]) -> int:
+            return sum(leaves[~place].nbytes if place < 0 else lines[place].step.form.bytes for place in these)
 
-    def _is_private(self, register: int, registers: Registers) -> bool:
-        """Whether nothing that outlives this run shares the tensor's memory."""
-        others = [value for i, value in enumerate(registers) if i - len(registers) not in self._spent]
-        others += [item for value in others if type(value) in (tuple, list) for item in value]
-        return not any(are_plain((other,)) and shares_storage(other, registers[register]) for other in others)
+        ours, extra_bytes, moved = set[Any](), 0, size([*{*places[: len(tensors)]}, *self.results])  # type: ignore[list-item]
+        if any(own := tuple(needs[i] for i, _ in self.sources)):
+            plan = plan_for(self.program, tensors, own)
+            assert plan.gradient
+            ours = {places[slot] for slot in plan.gradient.saved if slot < len(places)}
+            extra_bytes = sum(each.nbytes for each in plan.extras(plan.gradient))
+            moved += size([*ours, *self.results, *(~i for i, needed in enumerate(needs) if needed)])
+        cost, dropped = size(ours - unfused.kept), unfused.kept - ours - {*self.results}
+        sure = size(place for place in dropped if place >= 0) + unfused.other_bytes
+        saves = size(place for place in dropped if place < 0) + sure - cost - extra_bytes
+        by_torch = [~place for place in unfused.kept if place < 0]
+        return Kept(saves, saves < 0 or cost > sure, cost > 0, by_torch, unfused.moved - moved), unfused
+
+
+def _pending(places: Iterable[int]) -> list[int]:
+    return sorted({place for place in places if place >= 0})
+
+
+def _first_kept(lines: Sequence[Line], unfused: Unfused) -> list[int]:
+    """Where to cut a run that would keep too much: at slices of its inputs, or else at what torch first keeps."""
+    if slices := [place for place, root in unfused.roots.items() if root < 0]:
+        return slices
+    after: set[int] = set()
+    for place, line in enumerate(lines):
+        if any(each >= 0 and (each in unfused.kept or each in after) for each in line.operands):
+            after.add(place)
+    return _pending(unfused.kept - after - {len(lines) - 1}) or _pending(lines[-1].operands)
+
+
+def _wanted_elsewhere(lines: Sequence[Line]) -> tuple[list[int], list[int]]:
+    """Of the intermediates that other code will read, those that must be computed first, and the further results.
+
+    A gradient passes from one result of a kernel to its inputs, never through another result. So a value that the
+    forward may yet hook, store or differentiate by is computed first.
+    """
+    readers, first, results = Counter(place for line in lines for place in line.operands), [], []
+    for place, (step, _, holder, count, _) in enumerate(lines[:-1]):
+        if holder == Use.NONE and count == readers[place]:
+            continue
+        is_alike = not step.aliases and step.form.shape == lines[-1].step.form.shape
+        (results if holder != Use.ANY and is_alike else first).append(place)
+    return first, results
+
+
+def decide(lines: Sequence[Line], leaves: Sequence[Tensor], needs: Sequence[bool]) -> Fused | Cut:
+    """Whatever could change a result's bits is decided before `needs` is looked at."""
+    last, operands = lines[-1].step, _pending(lines[-1].operands)
+    steps = [line.step for line in lines if not line.step.aliases]
+    names = ", ".join(main_op(step).name for step in steps)
+    is_committed = any(line.is_committed or main_op(line.step).name == "dropout" for line in lines)
+    if last.aliases or not (last.form.sample.is_floating_point() or lines[-1].is_committed):
+        return Cut(operands)
+    is_alone, exact = len(steps) == 1 and not is_committed, all(map(is_exact, steps))
+    alone = Cut(operands, f"{names}: alone, and backward would keep no less")
+    if is_alone and not (exact and any(needs)):
+        return alone
+    first, results = _wanted_elsewhere(lines)
+    if first:
+        return Cut(first)
+
+    inputs, values = [leaf(each) for each in leaves], list[Any]()
+    try:
+        for line in lines:
+            values.append(line.step.record([values[each] if each >= 0 else inputs[~each] for each in line.operands]))
+        if results and any(
+            op is PENDING or op.name == "total" for op in [values[-1].op, *(values[r].op for r in results)]
+        ):
+            return Cut(results)
+        fused = Fused(values, inputs, [*results, len(lines) - 1])
+    except (Refusal, ValueError):  # a view that cannot be moved to the inputs, a step after a total, or too many steps
+        return Cut(_pending(lines[min(len(values), len(lines) - 1)].operands) or operands)
+
+    too_much = f"{names}: backward would keep more"
+    if not exact and not any(line.is_committed for line in lines):
+        kept, unfused = fused.compare(lines, leaves, [each.is_floating_point() for each in leaves])
+        if kept.is_more:
+            return Cut(_first_kept(lines, unfused), too_much)
+    fused.kept, unfused = fused.compare(lines, leaves, needs)
+    if is_alone and (fused.kept.saves <= 0 or fused.kept.is_more):
+        return alone
+    if fused.kept.is_more and operands:
+        return Cut(_first_kept(lines, unfused), too_much, commits=True)
+    return fused
