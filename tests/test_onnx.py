@@ -16,7 +16,7 @@ from .operators import ACTIVATIONS, BY_NAME, OPERATORS, rounded
 onnx, onnxruntime, onnxscript = map(pytest.importorskip, ("onnx", "onnxruntime", "onnxscript"))  # an optional extra
 
 CASES = [(op, parameters) for op in OPERATORS for parameters in op.parameter_sets]
-NEWER_NODES = {"gelu_erf": 20, "gelu_tanh": 20, "mish": 18, "hard_swish": 14, "silu": 24}
+NEWER_NODES = {"gelu_erf": 20, "gelu_tanh": 20, "mish": 18, "hard_swish": 14, "silu": math.inf}  # TensorRT has no Swish
 DROP_INS = [name for name in nv.nn.__all__ if hasattr(nn, name)]
 
 

@@ -330,6 +330,18 @@ def test_bad_arguments_raise_before_anything_is_written(call, error, message):
     assert x.tolist() == [-1] * 3 and x._version == 0
 
 
+@pytest.mark.parametrize("inplace", [False, True])
+def test_an_int_parameter_beyond_int64(inplace, device):
+    x = torch.tensor([-1.0, 2.0], device=device)
+    assert nv.leaky_relu(x.clone(), 2**70, inplace=inplace).tolist() == [-(2**70), 2]
+    assert nv.clip(x.long(), -(2**63), 2**63 - 1, inplace=inplace).tolist() == [-1, 2]
+    with pytest.raises(ValueError, match=r"elu: alpha must fit in torch\.float64"):
+        nv.elu(x, 10**400, inplace=inplace)
+    with pytest.raises(ValueError, match=r"clip: beta must fit in torch\.int64"):
+        nv.clip(x.long(), 0, 2**63, inplace=inplace)
+    assert x.tolist() == [-1, 2]
+
+
 # Enums
 
 

@@ -9,6 +9,7 @@ from .._fuse.fuse import fuse
 from .._ir.dtypes import check_tensor
 from .activations import resolve
 from .enums import ActivationType
+from .integers import checked_integer
 from .operator import OPERATORS, Parameter
 
 
@@ -16,6 +17,13 @@ def gelu_form(operation: str, approximate: str) -> str:
     if approximate not in ("none", "tanh"):
         raise ValueError(f"{operation}: approximate must be 'none' or 'tanh', not {approximate!r}")
     return "gelu_erf" if approximate == "none" else "gelu_tanh"
+
+
+def _checked_dim(operation: str, dim: Any, x: Tensor) -> int:
+    """Counted from the front."""
+    if not -x.dim() <= checked_integer(operation, "dim", dim) < x.dim():
+        raise IndexError(f"{operation}: dim must be in [{-x.dim()}, {x.dim() - 1}], not {dim}")
+    return dim % x.dim()
 
 
 @fuse
@@ -38,9 +46,7 @@ def gate_halves(operation: str, name: str, whole: Tensor, dim: int, *, gate: int
     """The activation `name` of half number `gate`, times the other half. The gradient is written as one tensor."""
     if not is_stand_in(whole):
         check_tensor(operation, "input", whole)
-        if not -whole.dim() <= dim < whole.dim():
-            raise IndexError(f"{operation}: dim must be in [{-whole.dim()}, {whole.dim() - 1}], not {dim}")
-        if whole.size(dim) % 2:
+        if whole.size(_checked_dim(operation, dim, whole)) % 2:
             error = RuntimeError if operation == "GLU" else ValueError  # as torch's GLU does
             raise error(f"{operation}: the input's size along dim {dim} must be even, not {whole.size(dim)}")
     if dim == -1:
@@ -91,10 +97,8 @@ def bias_activation(
     name, parameters = resolve("bias_activation", op, alpha, beta)
     check_tensor("bias_activation", "x", x)
     check_tensor("bias_activation", "bias", bias)
-    rank = x.dim()
-    if not -rank <= dim < rank:
-        raise IndexError(f"bias_activation: dim must be in [{-rank}, {rank - 1}], not {dim}")
+    dim = _checked_dim("bias_activation", dim, x)
     if bias.shape != (x.shape[dim],):
         raise ValueError(f"bias_activation: bias must have shape ({x.shape[dim]},), not {tuple(bias.shape)}")
-    trailing = rank - 1 - dim % rank
+    trailing = x.dim() - 1 - dim
     return _biased(name, x, bias.reshape([x.shape[dim]] + [1] * trailing) if trailing else bias, parameters)

@@ -14,7 +14,7 @@ from .._backends.eager.evaluation import as_tensor
 from .._compat import PLAIN_TYPES, OpOverload, is_direct, is_stand_in, is_transforming, is_view, is_watched
 from .._fuse.proxy import Proxy, spell
 from .._ir.dtypes import NUMBER_TYPES, TENSOR_TYPES, check_dtype, check_tensor
-from .._ir.op import Op, boolean
+from .._ir.op import Op, boolean, promoted
 from .._ir.program import Program, one_step
 from .._ir.value import Value, record
 from .._ops import SPELLINGS, Spelling
@@ -25,6 +25,11 @@ from .._runtime.library import LIBRARY, Call, define_composite, define_pointwise
 from .._runtime.plan import direct_plan, needs_of, plan_for
 from .parameters import SYMBOLIC, check_joins, checked_number, dispatch, tensors_among
 from .parameters import Parameter as Parameter
+
+
+def _kind(parameter: Any) -> type:
+    """Its type, unless it is an int that a kernel cannot take."""
+    return object if type(parameter) is int and parameter.bit_length() > 63 else type(parameter)
 
 
 @lru_cache(maxsize=4096)
@@ -43,13 +48,10 @@ class Operator:
         if not (op.onnx or op.definition):
             raise TypeError(f"{op.name}: the operation's record lacks onnx, which a public operator needs")
         self.op, self.name, self.defaults = op, op.name, dict(op.parameters)
-        self._default_values, self._positional = (
-            tuple(self.defaults.values()),
-            0 if by_name_only else len(self.defaults),
-        )
+        self._default_values = tuple(self.defaults.values())
         self.gives_bool = op.types is boolean
         self.spelling = Spelling(self.name, self._record).with_inplace_flag(1 + len(self.defaults))
-        self.function = self._function()
+        self.function = _public_function(self, by_name_only)
         SPELLINGS[self.function], PUBLIC[op] = self.spelling, self._as_formula
 
         scalars = "".join(f", Scalar {p}" + ("" if d is None else f"={d!r}") for p, d in self.defaults.items())
@@ -71,42 +73,15 @@ class Operator:
             spell_operator(self._in_place[-1], SPELLINGS[op].in_place(f"{self.name}_"))
         return op
 
-    def _function(self) -> Callable[..., Tensor]:
-        count = len(self.defaults) if self._positional == len(self.defaults) else -1
-
-        def function(
-            x: Tensor, *parameters: Any, inplace: bool = False, out: Tensor | None = None, **named: Any
-        ) -> Tensor:
-            if named or len(parameters) != count:
-                parameters = self._bound(parameters, named, self._positional)
-            return self.call(x, parameters, inplace, out)
-
-        # torch.compile counts its recompilations by code object, so each function gets its own.
-        function.__code__ = function.__code__.replace(co_name=self.name, co_qualname=self.name)
-        function.__name__ = function.__qualname__ = self.name
-        function.__doc__ = self.op.doc
-        signature = inspect.signature(function)
-        x, _, *flags, _ = signature.parameters.values()
-        kind = x.POSITIONAL_OR_KEYWORD if self._positional else x.KEYWORD_ONLY
-        own = [
-            inspect.Parameter(p, kind, default=x.empty if d is None else d, annotation=Parameter)
-            for p, d in self.defaults.items()
-        ]
-        function.__signature__ = signature.replace(parameters=[x, *own, *flags])  # type: ignore[attr-defined]
-        return function
-
-    def _bound(self, given: tuple[Any, ...], named: dict[str, Any], positional: int) -> tuple[Any, ...]:
+    def bound(self, given: tuple[Any, ...], named: dict[str, Any], by_name_only: bool = False) -> tuple[Any, ...]:
         """All the parameters, in order."""
-        if len(given) > positional:
-            raise TypeError(
-                f"{self.name}() takes {positional + 1} positional arguments but {len(given) + 1} were given"
-            )
+        if len(given) > (most := 0 if by_name_only else len(self.defaults)):
+            raise TypeError(f"{self.name}() takes {most + 1} positional arguments but {len(given) + 1} were given")
         rest = [*self.defaults][len(given) :]
         for name in named:
             if name not in rest:
-                raise TypeError(
-                    f"{self.name}() got {'multiple values for' if name in self.defaults else 'an unexpected keyword'} argument {name!r}"
-                )
+                problem = "multiple values for" if name in self.defaults else "an unexpected keyword"
+                raise TypeError(f"{self.name}() got {problem} argument {name!r}")
         for name in rest:
             if self.defaults[name] is None and name not in named:
                 raise TypeError(f"{self.name}() missing the argument {name!r}")
@@ -114,7 +89,7 @@ class Operator:
         return given
 
     def _record(self, x: Value, *parameters: Any, **named: Any) -> Value:
-        return record(self.op, x, *self._bound(parameters, named, len(self.defaults)))
+        return record(self.op, x, *self.bound(parameters, named))
 
     def _as_formula(self, x: Tensor, *parameters: Any) -> Tensor:
         if not tensors_among(parameters):
@@ -152,23 +127,21 @@ class Operator:
 
     def _checked(self, x: Tensor, parameters: Sequence[Any]) -> list[Any]:
         check_tensor(self.name, "x", x)
-        return [checked_number(self.name, name, value) for name, value in zip(self.defaults, parameters, strict=True)]
+        as_integer = self.op.types is promoted and not x.is_floating_point()
+        return [checked_number(self.name, *pair, as_integer) for pair in zip(self.defaults, parameters, strict=True)]
 
     def call(self, x: Tensor, parameters: tuple[Any, ...], inplace: bool, out: Tensor | None) -> Tensor:
         """The body of `nv.NAME`."""
         if not is_compiling():
             if type(x) in PLAIN_TYPES and out is None and not inplace and not is_watched():
-                program = _on_numbers(self.op, x.dtype, torch.get_default_dtype(), *map(type, parameters))
+                program = _on_numbers(self.op, x.dtype, torch.get_default_dtype(), *map(_kind, parameters))
                 is_widened = self.op.widened_on and any(map(torch.is_autocast_enabled, self.op.widened_on))
                 is_dense = x.layout is torch.strided and not x.is_nested
                 if program and is_dense and not is_widened and (plan := direct_plan(program, (x,))):
                     return run_directly(plan, (x,), parameters)[0]
             if type(x) is Proxy or Proxy in map(type, (*parameters, out)):
-                return spell(
-                    self.spelling,
-                    (x, *parameters),
-                    {"inplace": inplace, "out": out} if inplace or out is not None else {},
-                )
+                flags = {"inplace": inplace, "out": out} if inplace or out is not None else {}
+                return spell(self.spelling, (x, *parameters), flags)
             if is_stand_in(x):
                 named = dict(zip(self.defaults, parameters, strict=True))
                 return handle_torch_function(self.function, (x,), x, **named, inplace=inplace, out=out)
@@ -211,6 +184,29 @@ class Operator:
         else:
             check_out(self.name, out, tensors, result.shape, result.dtype)
         return out.copy_(result)
+
+
+def _public_function(operator: Operator, by_name_only: bool) -> Callable[..., Tensor]:
+    complete = -1 if by_name_only else len(operator.defaults)  # so many positional parameters need no binding
+
+    def function(x: Tensor, *parameters: Any, inplace: bool = False, out: Tensor | None = None, **named: Any) -> Tensor:
+        if named or len(parameters) != complete:
+            parameters = operator.bound(parameters, named, by_name_only)
+        return operator.call(x, parameters, inplace, out)
+
+    # torch.compile counts its recompilations by code object, so each function gets its own.
+    function.__code__ = function.__code__.replace(co_name=operator.name, co_qualname=operator.name)
+    function.__name__ = function.__qualname__ = operator.name
+    function.__doc__ = operator.op.doc
+    signature = inspect.signature(function)
+    x, _, *flags, _ = signature.parameters.values()
+    kind = x.KEYWORD_ONLY if by_name_only else x.POSITIONAL_OR_KEYWORD
+    own = [
+        inspect.Parameter(name, kind, default=x.empty if default is None else default, annotation=Parameter)
+        for name, default in operator.defaults.items()
+    ]
+    function.__signature__ = signature.replace(parameters=[x, *own, *flags])  # type: ignore[attr-defined]
+    return function
 
 
 OPERATORS: dict[str, Operator] = {}

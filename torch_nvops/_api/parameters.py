@@ -1,6 +1,7 @@
 """An activation's parameters: each is a number or a tensor, and an operator's overload takes only one of the kinds."""
 
 import numbers
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,8 +18,8 @@ Parameter = float | Tensor
 SYMBOLIC = {torch.SymFloat: float, torch.SymInt: int, torch.SymBool: bool}
 
 
-def checked_number(operation: str, argument: str, value: Any) -> Any:
-    """A real number as one of Python's own; a tensor as it is."""
+def checked_number(operation: str, argument: str, value: Any, as_integer: bool = False) -> Any:
+    """A real number as one of Python's own; a tensor as it is. `as_integer` says that an int has to stay one."""
     if isinstance(value, np.ndarray) and value.ndim == 0:  # how torch.compile sees NumPy's scalars
         value = torch.as_tensor(value)
     if isinstance(value, Tensor):
@@ -26,8 +27,13 @@ def checked_number(operation: str, argument: str, value: Any) -> Any:
     elif type(value) not in NUMBER_TYPES and type(value) not in SYMBOLIC:
         if not isinstance(value, numbers.Real):
             raise TypeError(f"{operation}: {argument} must be a real number or a tensor, not {type(value).__name__}")
-        return int(value) if isinstance(value, numbers.Integral) else float(value)
-    return value
+        value = int(value) if isinstance(value, numbers.Integral) else float(value)
+    if type(value) is not int or torch.compiler.is_dynamo_compiling() or -(2**63) <= value < 2**63:
+        return value
+    if as_integer or abs(value) > sys.float_info.max:
+        dtype = torch.int64 if as_integer else torch.float64
+        raise ValueError(f"{operation}: {argument} must fit in {dtype}, but has {value.bit_length()} bits")
+    return float(value)
 
 
 def check_joins(operation: str, argument: str, tensor: Tensor, others: Sequence[Tensor]) -> None:

@@ -16,11 +16,15 @@ from .._ops.casts import convert
 from .._ops.selection import where
 from .values import Value, cast, dtype_of, is_value, typed, usual, wide
 
+_TAKE_INTEGERS = ("Abs", "Clip", "Sign")  # Relu does too, but not in ONNX Runtime
+
 
 def _one_node(op: Op, operands: Sequence[Any], dtype: torch.dtype, opset: int) -> Value | None:
     """`dtype` is that of the operands. None where the node is missing, or cannot take the parameters."""
     onnx, attributes = op.onnx, {}
-    if not (onnx and onnx.node and onnx.since <= opset) or (op.on_integers and not dtype.is_floating_point):
+    if not (onnx and onnx.node and onnx.since <= opset):
+        return None
+    if op.on_integers and not dtype.is_floating_point and onnx.node not in _TAKE_INTEGERS:
         return None
     if onnx.attributes:
         if any(map(is_value, operands[1:])):  # a symbolic size is a value too

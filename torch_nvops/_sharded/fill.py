@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
-from .._api.fill.arguments import LINSPACE, Fill
+from .._api.fill.arguments import LINSPACE, FillCall
 from .._api.fill.operators import lowered
 from .._api.fill.plan import write_random
 from .._ops.random import draw_seed
@@ -17,7 +17,7 @@ from .seeds import seed_of_shard
 from .shards import from_shard, on_one_mesh, to_shard
 
 
-def _agreed(fill: Fill, mesh: DeviceMesh) -> Fill:
+def _agreed(fill: FillCall, mesh: DeviceMesh) -> FillCall:
     """The fill with plain parameters and a seed, the same on every rank."""
     everywhere = (Replicate(),) * mesh.ndim
     alpha, beta = (
@@ -30,18 +30,18 @@ def _agreed(fill: Fill, mesh: DeviceMesh) -> Fill:
     return fill._replace(alpha=alpha, beta=beta, seed=seed, generator=None)  # type: ignore[arg-type]
 
 
-def _replicated(fill: Fill, mesh: DeviceMesh) -> DTensor:
+def _replicated(fill: FillCall, mesh: DeviceMesh) -> DTensor:
     whole = fill.empty() if mesh.get_coordinate() is None else lowered(_agreed(fill, mesh))
     return from_shard(whole, mesh, (Replicate(),) * mesh.ndim, fill.shape)
 
 
-def create_sharded(fill: Fill) -> DTensor:
+def create_sharded(fill: FillCall) -> DTensor:
     """A fill whose alpha or beta is a DTensor."""
     first, *_ = on_one_mesh(fill.tensors())
     return _replicated(fill, first.device_mesh)
 
 
-def overwrite_sharded(tensor: Tensor, fill: Fill) -> Tensor:
+def overwrite_sharded(tensor: Tensor, fill: FillCall) -> Tensor:
     tensor, *parameters = on_one_mesh([tensor, *fill.tensors()])
     mesh, shard = tensor.device_mesh, awaited(tensor.to_local())
     if tensor.is_meta or mesh.get_coordinate() is None:

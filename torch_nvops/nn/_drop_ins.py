@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from .._api import activations as nv
 from .._api.gated import gate_halves, gelu_form
-from .._api.integers import checked_integer
 from .._api.parameters import checked_number
 from .._fuse.fuse import fuse
 
@@ -15,7 +14,7 @@ _prelu, _softplus, _hardsigmoid = fuse(F.prelu), fuse(F.softplus), fuse(F.hardsi
 
 
 def _is_nested(input: Tensor) -> bool:
-    """A TransformerEncoder makes nested tensors unasked. Our operators take none, so torch's own forward does."""
+    """Our operators refuse nested tensors, but a TransformerEncoder makes them unasked. They get torch's forward."""
     return isinstance(input, Tensor) and input.is_nested
 
 
@@ -123,4 +122,4 @@ class GLU(nn.GLU):
     def forward(self, input: Tensor) -> Tensor:
         if _is_nested(input):
             return super().forward(input)
-        return gate_halves("GLU", "sigmoid", input, checked_integer("GLU", "dim", self.dim), gate=1)
+        return gate_halves("GLU", "sigmoid", input, self.dim, gate=1)

@@ -20,10 +20,10 @@ class Layer(nn.Module):
 
     def extra_repr(self) -> str:
         values = {name: getattr(self, name) for name in self._shown}
-        return ", ".join(f"{name}={_shown(value)}" for name, value in values.items() if value is not None)
+        return ", ".join(f"{name}={_brief(value)}" for name, value in values.items() if value is not None)
 
 
-def _shown(value: Any) -> Any:
+def _brief(value: Any) -> Any:
     return f"tensor{tuple(value.shape)}" if isinstance(value, Tensor) else getattr(value, "name", value)
 
 
@@ -151,9 +151,7 @@ class SwiGLU(Layer):
         self.dim = checked_integer("SwiGLU", "dim", dim)
 
     def forward(self, gate: Tensor, up: Tensor | None = None) -> Tensor:
-        if up is None:
-            return gate_halves("SwiGLU", "silu", gate, checked_integer("SwiGLU", "dim", self.dim), gate=0)
-        return swiglu(gate, up)
+        return gate_halves("SwiGLU", "silu", gate, self.dim, gate=0) if up is None else swiglu(gate, up)
 
 
 class GeGLU(Layer):
@@ -168,6 +166,5 @@ class GeGLU(Layer):
 
     def forward(self, gate: Tensor, up: Tensor | None = None) -> Tensor:
         if up is None:
-            dim = checked_integer("GeGLU", "dim", self.dim)
-            return gate_halves("GeGLU", gelu_form("GeGLU", self.approximate), gate, dim, gate=0)
+            return gate_halves("GeGLU", gelu_form("GeGLU", self.approximate), gate, self.dim, gate=0)
         return geglu(gate, up, self.approximate)

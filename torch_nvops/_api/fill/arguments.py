@@ -10,14 +10,14 @@ from ..._fuse.proxy import Proxy
 from ..._ir.dtypes import FLOATS, INTEGERS, computed_in
 from ..._ir.value import refuse
 from ..integers import checked_integer, is_integer
-from ..operator import checked_number
+from ..parameters import checked_number
 
 LINSPACE, UNIFORM, NORMAL = "fill_linspace", "fill_uniform", "fill_normal"
 _LINSPACE_TYPES = (*FLOATS, torch.int32, torch.int64)
 _LARGEST = {dtype: torch.finfo(dtype).max for dtype in FLOATS}
 
 
-class Fill(NamedTuple):
+class FillCall(NamedTuple):
     name: str
     shape: tuple[int, ...]
     alpha: Any  # a number, which is an int exactly if `dtype` is an integer type; or a tensor of one element
@@ -36,7 +36,7 @@ class Fill(NamedTuple):
 
 def checked(
     operation: str, name: str, shape: Any, alpha: Any, beta: Any, seed: Any, generator: Any, dtype: Any, device: Any
-) -> Fill:
+) -> FillCall:
     """The fill `name`, as `operation` was asked for it."""
     shape, dtype = checked_shape(operation, shape), checked_dtype(operation, name, dtype)
     alpha = _parameter(operation, "alpha", alpha, dtype)
@@ -47,7 +47,7 @@ def checked(
     else:
         beta = _parameter(operation, "beta", beta, dtype)
         seed = _seed(operation, seed, generator)
-    fill = Fill(name, shape, alpha, beta, seed, generator, dtype, checked_device(operation, device, alpha, beta))
+    fill = FillCall(name, shape, alpha, beta, seed, generator, dtype, checked_device(operation, device, alpha, beta))
     if not torch.compiler.is_dynamo_compiling():  # Dynamo would guard on the values. The operator checks them again.
         _check_values(operation, fill)
     return fill
@@ -78,15 +78,13 @@ def checked_dtype(operation: str, name: str, dtype: Any) -> torch.dtype:
 
 
 def _converted(operation: str, argument: str, value: Any, dtype: torch.dtype) -> Any:
-    value = checked_number(operation, argument, value)
+    value = checked_number(operation, argument, value, as_integer=not dtype.is_floating_point)
     if isinstance(value, Tensor):
         check_unfused(operation, value)
         if value.is_floating_point() and not dtype.is_floating_point:
             raise TypeError(f"{operation}: {argument} must be an integer tensor for {dtype}, not a {value.dtype} one")
         return value
     if dtype.is_floating_point:
-        if not torch.compiler.is_dynamo_compiling() and type(value) is int and abs(value) > _LARGEST[torch.float64]:
-            raise ValueError(f"{operation}: {argument} must fit in torch.float64, but has {value.bit_length()} bits")
         return torch.sym_float(value)
     if not is_integer(value) and value % 1 != 0:
         raise ValueError(f"{operation}: {argument} must be a whole number for {dtype}, not {value}")
@@ -144,7 +142,7 @@ def checked_device(operation: str, device: Any, *parameters: Any) -> torch.devic
     return torch.get_default_device()
 
 
-def _check_values(operation: str, fill: Fill) -> None:
+def _check_values(operation: str, fill: FillCall) -> None:
     """Only Python's own numbers are checked: a tensor would need a wait, and a symbol a guard."""
     name, _, alpha, beta, _, _, dtype, _ = fill
     if name == UNIFORM:
@@ -161,7 +159,7 @@ def _check_values(operation: str, fill: Fill) -> None:
         _check_range(operation, fill)
 
 
-def _check_range(operation: str, fill: Fill) -> None:
+def _check_range(operation: str, fill: FillCall) -> None:
     sizes, steps = (fill.shape, fill.beta) if isinstance(fill.beta, tuple) else ([math.prod(fill.shape)], [fill.beta])
     if any(type(each) is int and not -(2**63) <= each < 2**63 for each in (fill.alpha, *steps)):
         raise ValueError(f"{operation}: alpha and beta must fit in torch.int64, but are {fill.alpha} and {fill.beta}")

@@ -20,7 +20,7 @@ from ..._runtime.library import LIBRARY, define, define_composite
 from ..._runtime.plan import needs_of
 from ..._runtime.sharding import load_sharding_rules, on_dtensors
 from ..enums import FillOperation, operator_name
-from .arguments import LINSPACE, NORMAL, UNIFORM, Fill, check_unfused, checked
+from .arguments import LINSPACE, NORMAL, UNIFORM, FillCall, check_unfused, checked
 from .plan import write
 from .pure import SEEDED
 
@@ -36,22 +36,22 @@ _RANDOM = torch.Tag.nondeterministic_seeded
 _OPERATORS: dict[str, OpOverload] = {}
 
 
-def _is_direct(fill: Fill) -> bool:
+def _is_direct(fill: FillCall) -> bool:
     tensors = fill.tensors()
     return not is_compiling() and is_direct(tensors) and not (tensors and needs_of(tensors))
 
 
-def _computed(fill: Fill) -> Tensor:
+def _computed(fill: FillCall) -> Tensor:
     return write(fill, fill.empty())
 
 
-def _as_tensor(value: Any, fill: Fill) -> Tensor:
+def _as_tensor(value: Any, fill: FillCall) -> Tensor:
     if isinstance(value, tuple):
         return torch.stack([_as_tensor(step, fill) for step in value])
     return value if isinstance(value, Tensor) else as_tensor(value, exact_type(fill.dtype), fill.device)
 
 
-def _dispatch(name: str, first: Any, fill: Fill, **place: Any) -> Tensor:
+def _dispatch(name: str, first: Any, fill: FillCall, **place: Any) -> Tensor:
     """Call the overload of the operator `name` that takes the fill's parameters."""
     source = {} if fill.name == LINSPACE else {"seed": fill.seed, "generator": fill.generator}
     if fill.tensors():
@@ -61,7 +61,7 @@ def _dispatch(name: str, first: Any, fill: Fill, **place: Any) -> Tensor:
     return _OPERATORS[name + overload](first, *parameters, **source, **place)
 
 
-def create(fill: Fill) -> Tensor:
+def create(fill: FillCall) -> Tensor:
     if _is_direct(fill) and not is_watched():
         return _computed(fill)
     load_sharding_rules(fill.tensors())
@@ -70,7 +70,7 @@ def create(fill: Fill) -> Tensor:
 
 def _checked_overwrite(
     operation: str, tensor: Tensor, alpha: Any = 0, beta: Any = 1, seed: Any = None, generator: Any = None
-) -> Fill:
+) -> FillCall:
     check_tensor(operation, "tensor", tensor)
     check_unfused(operation, tensor)
     if tensor.dtype not in FLOATS:
@@ -80,7 +80,7 @@ def _checked_overwrite(
     return checked(operation, name, tensor.shape, alpha, beta, seed, generator, tensor.dtype, tensor.device)
 
 
-def _overwrite(tensor: Tensor, fill: Fill) -> Tensor:
+def _overwrite(tensor: Tensor, fill: FillCall) -> Tensor:
     if load_sharding_rules((tensor,)):
         return on_dtensors.overwrite(tensor, fill)
     if not is_writable(tensor, *fill.tensors()) or needs_of([tensor, *fill.tensors()]):
@@ -98,7 +98,7 @@ def overwrite(operation: str, tensor: Tensor, *arguments: Any) -> Tensor:
     return _overwrite(tensor, fill)
 
 
-def lowered(fill: Fill) -> Tensor:
+def lowered(fill: FillCall) -> Tensor:
     """The fill in operations that can be differentiated, batched and compiled, with no number baked in."""
     alpha, beta = (
         moved(_as_tensor(each, fill), fill.device).to(exact_type(fill.dtype)) for each in (fill.alpha, fill.beta)
@@ -111,13 +111,13 @@ def lowered(fill: Fill) -> Tensor:
     return SEEDED(seed, alpha.reshape(()), beta.reshape(()), fill.name, fill.shape, fill.dtype, fill.dtype)
 
 
-def _given(operation: str, name: str, shape: Any, alpha: Any = 0, beta: Any = 1, **named: Any) -> Fill:
+def _given(operation: str, name: str, shape: Any, alpha: Any = 0, beta: Any = 1, **named: Any) -> FillCall:
     """The dispatcher leaves out the arguments that equal their defaults."""
     return checked(operation, name, shape, alpha, beta, *map(named.get, ("seed", "generator", "dtype", "device")))
 
 
 def _define_factory(schema: str, name: str, *tags: torch.Tag) -> OpOverload:
-    def taking_arguments(body: Callable[[Fill], Tensor]) -> Callable[..., Tensor]:
+    def taking_arguments(body: Callable[[FillCall], Tensor]) -> Callable[..., Tensor]:
         return hidden_from_dynamo(lambda *args, **kwargs: body(_given(name, name, *args, **kwargs)))
 
     def with_autograd(*args: Any, **kwargs: Any) -> Tensor:
@@ -131,7 +131,7 @@ def _define_factory(schema: str, name: str, *tags: torch.Tag) -> OpOverload:
     op = define(schema, taking_arguments(_computed), *tags, autograd=with_autograd, formula=taking_arguments(lowered))
     # A factory may have no tensor among its arguments, so vmap and fake tensors need other hooks than usual.
     LIBRARY.impl(op.name(), taking_arguments(lowered), "FuncTorchVmapMode")
-    torch.library.register_fake(op.name(), taking_arguments(Fill.empty), lib=LIBRARY)
+    torch.library.register_fake(op.name(), taking_arguments(FillCall.empty), lib=LIBRARY)
     return op
 
 

@@ -13,7 +13,7 @@ from ..._compat import hidden_from_dynamo
 from ..._ir.shapes import Shape, dense
 from ..._ops.random import draw_seed
 from ..._runtime.planning import Geometry, buffer_of, geometry, plan_cache
-from .arguments import LINSPACE, NORMAL, Fill
+from .arguments import LINSPACE, NORMAL, FillCall
 
 Part = tuple[Shape, Shape]  # the shape of a larger tensor, and where in it a part starts
 
@@ -56,7 +56,7 @@ def write_random(
 
 
 @hidden_from_dynamo
-def write(fill: Fill, out: Tensor) -> Tensor:
+def write(fill: FillCall, out: Tensor) -> Tensor:
     """For linspace, `out` is a new tensor."""
     if out.is_meta or not out.numel():
         return out
