@@ -1,5 +1,7 @@
 """Inside a fused function, torch's spellings keep torch's meaning: values, types, gradients and kinks."""
 
+import collections
+import inspect
 import itertools
 import math
 
@@ -10,15 +12,30 @@ from torch import nn
 from torch.testing import assert_close
 
 import torch_nvops as nv
+from torch_nvops._ops import SPELLINGS
+
+from .calls import DTYPES, bound, calls_of, differences
 
 POINTS = [-30, -6, -3, -2.5, -1, -0.5, -0.25, 0, 0.25, 0.5, 1, 1.5, 2, 3, 6, 30]
-OF_ONE = """abs absolute acos acosh arccos arccosh arcsin arcsinh arctan arctanh asin asinh atan atanh ceil clone cos
-    cosh erf exp expm1 floor isinf isnan log log1p logical_not neg negative reciprocal relu round rsqrt sgn sigmoid sign
-    sin sinh sqrt square tan tanh"""
-OF_TWO = """add sub subtract mul multiply div divide true_divide lt le gt ge eq ne less less_equal greater greater_equal
-    not_equal maximum minimum max min logical_and logical_or logical_xor clamp_min clamp_max"""
-FUNCTIONAL = """relu relu6 elu selu silu mish gelu hardswish hardsigmoid hardtanh leaky_relu logsigmoid softplus
-    softsign sigmoid tanh"""
+# These take arguments of other kinds, and have tests of their own.
+ELSEWHERE = """cat concat concatenate stack dropout rand_like randn_like to type_as layout is_nested is_sparse is_complex
+    is_cuda is_cpu ndim dim size numel is_floating_point"""
+
+
+def spellings():
+    """Each function of torch's in the table, and whether it is the first to be recorded in its way."""
+    seen = set()
+    for function, spelling in SPELLINGS.items():
+        is_ours = "nvops" in f"{function} {getattr(function, '__module__', '')}"
+        if not (is_ours or spelling.aliases or spelling.name.strip("_") in ELSEWHERE.split()):
+            way = inspect.unwrap(spelling.record), spelling.writes
+            yield function, spelling, way not in seen
+            seen.add(way)
+
+
+BY_NAME = collections.defaultdict(list)
+for each in spellings():
+    BY_NAME[each[1].name.strip("_")].append(each)
 
 
 def augmented(x, y):
@@ -85,21 +102,32 @@ def assert_same_as_torch(function, device):
             assert_close(ours[defined], theirs[defined])
 
 
-@pytest.mark.parametrize("name", OF_ONE.split())
-def test_functions_of_one_tensor(name):
-    assert_same_as_torch(lambda x, _: getattr(torch, name)(x), "cpu")
-    assert_same_as_torch(lambda x, _: getattr(x, name)(), "cpu")
+def departures(name, function, spelling, calls, dtypes, device="cpu"):
+    for call, dtype in itertools.product(calls, dtypes):
+        for difference in differences(name, call, *bound(function, spelling, call, dtype, device)):
+            yield f"{spelling.name} of {dtype} with { ({each.name: value for each, value in call.items()}) }: {difference}"
 
 
-@pytest.mark.parametrize("name", OF_TWO.split())
-def test_functions_of_two_tensors(device, name):
-    assert_same_as_torch(getattr(torch, name), device)
-    assert_same_as_torch(lambda x, y: getattr(x, name)(y), device)
+@pytest.mark.parametrize("name", BY_NAME)
+def test_every_spelling_against_torch(name):
+    """Over pairs of types, keyword arguments, numbers at the edges, ties, NaN, and the calls that torch refuses."""
+    found = []
+    for function, spelling, is_first in BY_NAME[name]:
+        calls = [*calls_of(spelling)]
+        is_brief = not is_first or spelling.name.startswith("__")
+        calls = calls[:1] + calls[-1:] if is_brief else calls[::3] if spelling.writes else calls
+        found += departures(name, function, spelling, calls, DTYPES[::4] if is_brief else DTYPES)
+    assert found == []
 
 
-@pytest.mark.parametrize("name", FUNCTIONAL.split())
-def test_functional(name):
-    assert_same_as_torch(lambda x, _: getattr(F, name)(x), "cpu")
+@pytest.mark.parametrize("name", [name for name, found in BY_NAME.items() if found[0][2]])
+def test_every_spelling_on_triton(triton_device, name):
+    function, spelling, _ = BY_NAME[name][0]
+    calls = [next(calls_of(spelling))]
+    dtypes = (
+        [torch.float32] if "mod" in name or name == "remainder" else [torch.float32, torch.int64]
+    )  # no kernel raises
+    assert [*departures(name, function, spelling, calls, dtypes, triton_device)] == []
 
 
 @pytest.mark.parametrize("name", EXPRESSIONS)
@@ -122,9 +150,6 @@ def test_prelu(device, shape, slopes):
     actual, expected = nv.fuse(F.prelu)(*inputs), F.prelu(*inputs)
     assert_close(actual, expected)
     assert_close(torch.autograd.grad(actual.sum(), inputs), torch.autograd.grad(expected.sum(), inputs))
-
-
-DTYPES = [torch.bool, torch.uint8, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32, torch.double]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

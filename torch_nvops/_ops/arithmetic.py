@@ -63,6 +63,12 @@ def neg(x: Tensor) -> Tensor:
     return torch.neg(x)
 
 
+@primitive("arithmetic.fma", is_one_pass=True, types=promoted, pullback=lambda g, a, b, c: (g * b, g * a, g))
+def fma(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    """a · b + c, for where torch rounds once too."""
+    return torch.addcmul(c, a, b)
+
+
 def _without_factor(types: Sequence[Type], _: Any, default: torch.dtype) -> torch.dtype:
     """The last operand is a number that takes no part in promotion."""
     return promote(types[:-1], default)
@@ -70,7 +76,7 @@ def _without_factor(types: Sequence[Type], _: Any, default: torch.dtype) -> torc
 
 @composition(types=_without_factor)
 def add_scaled(input: Node, other: Node, alpha: Node) -> Node:
-    return input + other * alpha
+    return fma(other, alpha, input)
 
 
 def _with_alpha(op: Op, input: Any, other: Any, alpha: Any) -> Value:
@@ -109,7 +115,7 @@ def _div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Value:
 
 @composition(types=refusing(lambda _, dtype: dtype == torch.bool, "expected numbers", _without_factor))
 def addcmul(input: Node, tensor1: Node, tensor2: Node, value: Node) -> Node:
-    return input + value * tensor1 * tensor2
+    return fma(value * tensor1, tensor2, input)
 
 
 def _divides_integers(types: Sequence[Type], _: torch.dtype) -> bool:
@@ -222,6 +228,10 @@ def bitwise_not(x: Node) -> Node:
     return x ^ True
 
 
+def _operator(op: Op) -> Callable[..., Value]:
+    return lambda input, other: record(op, input, other)
+
+
 def _logical(op: Op) -> Callable[..., Value]:
     def truth(value: Value) -> Value:
         return value if value.dtype == torch.bool else record(ne, value, 0)
@@ -231,10 +241,10 @@ def _logical(op: Op) -> Callable[..., Value]:
 
 for _name, _op in (("and", bitwise_and), ("or", bitwise_or), ("xor", bitwise_xor)):
     spelled(f"logical_{_name}")(_logical(_op))
-    operator(_name, partial(record, _op))
+    operator(_name, _operator(_op))
 for _op in (add, sub, mul, lt, le, gt, ge, eq, ne):
-    operator(_op.name, partial(record, _op))
-operator("truediv", partial(record, div))
+    operator(_op.name, _operator(_op))
+operator("truediv", _operator(div))
 operator("neg", plainly(neg))
 operator("invert", plainly(bitwise_not))
 spelled("positive Tensor.__pos__", "numbers")(lambda input: input)

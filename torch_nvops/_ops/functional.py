@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from .._ir.dtypes import HALVES, computed_in
 from .._ir.graph import Node
 from .._ir.op import of_first
 from .._ir.value import Value, record
@@ -66,6 +67,7 @@ def softplus_below(x: Node, inverse: Node, beta: Node, threshold: Node) -> Node:
 
 @spelled("softplus", "floats")
 def _softplus(input: Value, beta: float = 1.0, threshold: float = 20.0) -> Value:
+    check_fits("softplus", input, beta, threshold, dtype=computed_in(input.dtype))
     return record(softplus_below, input, 1 / beta if beta else math.inf, beta, threshold)
 
 
@@ -86,7 +88,8 @@ def thresholded(x: Node, threshold: Node, value: Node) -> Node:
 
 @spelled("threshold", "numbers")
 def _threshold(input: Value, threshold: float, value: float) -> Value:
-    check_fits("threshold", input, threshold, value)
+    check_fits("threshold", input, threshold, dtype=torch.float32 if input.dtype in HALVES else None)
+    check_fits("threshold", input, value)
     return record(thresholded, input, threshold, value)
 
 

@@ -1,17 +1,27 @@
 """Torch's elementwise losses."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import torch
+
+from .._ir.dtypes import TENSOR_TYPES, Type, computed_in, promote
 from .._ir.graph import Node
-from .._ir.op import Op
+from .._ir.op import Op, of_first
 from .._ir.value import Value, record, refuse
 from .activations import clip, softplus
-from .arithmetic import mul, sub
-from .records import composition, refusing
+from .arithmetic import mul
+from .records import Gradients, composition, refusing
 from .rows import mean_of_all, sum_of_all
 from .spelling import retyped, spelled
 
-_of_floats = refusing(lambda types, _: not any(t.dtype.is_floating_point for t in types[:2]), "expected floats")
+
+def _as_broadcast(types: Sequence[Type], _: Any, default: torch.dtype) -> torch.dtype:
+    """Torch broadcasts the input and the target first, so one without dimensions counts like any other."""
+    return promote([TENSOR_TYPES[each.dtype][1] for each in types[:2]], default)
+
+
+_of_floats = refusing(lambda _, dtype: not dtype.is_floating_point, "expected floats", _as_broadcast)
 
 
 @composition(autocast="mse_loss", types=_of_floats)
@@ -19,24 +29,34 @@ def mse_loss(input: Node, target: Node) -> Node:
     return (input - target) * (input - target)
 
 
-@composition(autocast="l1_loss", types=sub.types)
+@composition(autocast="l1_loss", types=_of_floats)
 def l1_loss(input: Node, target: Node) -> Node:
     return abs(input - target)
 
 
+def _opposite(gradient: Node) -> Gradients:
+    return gradient, -gradient, None
+
+
 @composition(
     autocast="huber_loss",
-    types=_of_floats,
-    pullback=lambda g, a, b, delta: (g * clip(a - b, -delta, delta), g * clip(b - a, -delta, delta), None),
+    types=of_first,
+    operands_as=lambda types, dtype: [computed_in(dtype)] * 3,
+    pullback=lambda g, a, b, delta: _opposite(g * clip(a - b, -delta, delta)),
 )
 def huber_loss(input: Node, target: Node, delta: Node) -> Node:
     inner = clip(input - target, -delta, delta)
     return inner * (input - target - 0.5 * inner)
 
 
-@composition(autocast="smooth_l1_loss", types=_of_floats)
+@composition(
+    autocast="smooth_l1_loss",
+    types=_of_floats,
+    pullback=lambda g, a, b, beta: _opposite(g * (clip(a - b, -beta, beta) / beta)),
+)
 def smooth_l1_loss(input: Node, target: Node, beta: Node) -> Node:
-    return huber_loss(input, target, beta) / beta
+    inner = clip(input - target, -beta, beta)
+    return inner / beta * (input - target - 0.5 * inner)
 
 
 @composition(autocast="binary_cross_entropy_with_logits")
@@ -79,10 +99,14 @@ def _l1_loss(
     reduction: str = "mean",
     weight: Any = None,
 ) -> Value:
+    if not (input.dtype.is_floating_point or target.dtype.is_floating_point):
+        refuse("l1_loss of integers", "write (input - target).abs()")
+    if torch.bool in (input.dtype, target.dtype):
+        raise RuntimeError("l1_loss: bool cannot be subtracted")
     return _loss(l1_loss, [input, target], reduction, size_average=size_average, reduce=reduce, weight=weight)
 
 
-@spelled("F.huber_loss")
+@spelled("F.huber_loss", "floats")
 def _huber_loss(input: Value, target: Value, reduction: str = "mean", delta: float = 1.0, weight: Any = None) -> Value:
     if not delta > 0:
         raise RuntimeError(f"huber_loss: delta must be positive, not {delta}")

@@ -67,9 +67,11 @@ def _pow(input: Any, exponent: Any) -> Value:
     if not any(is_float) and exponent < 0:
         raise RuntimeError("pow: an integer cannot be raised to a negative integer")
     if not any(is_float) or exponent in _PRODUCT_EXPONENTS or exponent in (0.5, -0.5):
-        return record(power, input, exponent, detail=float(exponent))
-    result = record(pow, input, exponent)
-    check_fits("pow", result, exponent)
+        result = record(power, input, exponent, detail=float(exponent) if any(is_float) else int(exponent))
+    else:
+        result = record(pow, input, exponent)
+    if result.dtype not in (torch.float32, torch.float64):
+        check_fits("pow", result, exponent)
     return result
 
 

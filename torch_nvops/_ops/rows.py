@@ -18,7 +18,7 @@ from .arithmetic import div, eq, isinf
 from .casts import detach, to_dtype
 from .records import composition, primitive, refusing
 from .reshaping import View, pending, reshaped
-from .selection import clamp_min, maximum, where
+from .selection import clamp_min, maximum, minimum, where
 from .spelling import retyped, spelled
 from .unary import exp, log, recip, rsqrt, sqrt
 
@@ -81,7 +81,7 @@ def _moments(x: Node) -> tuple[Node, Node]:
     """
     shifted = x - detach(mean(x))
     rest = mean(shifted)
-    spread = mean(shifted * shifted) - rest * rest
+    spread = mean(shifted * shifted) - minimum(rest * rest, torch.finfo(x.dtype).max)  # never inf − inf
     return shifted - rest, where(spread < 0, 0, spread)
 
 
@@ -291,6 +291,8 @@ def _norm(input: Value, p: Any = "fro", dim: Any = None, keepdim: bool = False, 
     if p not in (1, 2, "fro", None):
         refuse(f"the {p}-norm", "write it with abs, pow and sum, or with amax")
     _check_float("norm", input)
+    if dtype not in (None, input.dtype) and not (dtype.is_floating_point and dtype.itemsize > input.dtype.itemsize):
+        raise RuntimeError(f"norm: dtype must be a float that holds {input.dtype}, not {dtype}")
     return _in_dtype(input, dtype, lambda x: _over_rows(norm1 if p == 1 else norm2, "norm", x, dim, keepdim))
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._ir.dtypes import Type, Weight, computed_in, promote
+from .._ir.dtypes import HALVES, Type, Weight, computed_in, promote
 from .._ir.graph import Node
 from .._ir.op import Onnx, Op, of_first, promoted
 from .._ir.value import Value, record, refuse
@@ -52,7 +52,8 @@ def _where(condition: Value, input: Any = None, other: Any = None) -> Value:
     if input is None:
         refuse("where with one argument", "select with torch.where(condition, a, b)")
     result = record(where, condition, input, other)
-    check_fits("where", result, input, other)
+    if result.dtype not in HALVES:
+        check_fits("where", result, input, other)
     return result
 
 
@@ -137,7 +138,9 @@ def _between(g: Node, x: Node, low: Node, high: Node) -> Gradients:
 
 
 # A bound is rounded as in a comparison.
-_clamping = partial(composition, types=promoted, operands_as=in_result_type)
+_clamping = partial(
+    composition, types=refusing(lambda _, dtype: dtype == torch.bool, "expected numbers"), operands_as=in_result_type
+)
 
 
 @_clamping(pullback=lambda g, x, low: _bounded(g, low, x))
@@ -162,7 +165,7 @@ def _clamp(input: Value, min: Any = None, max: Any = None) -> Value:
     if isinstance(min, Tensor | Value) or isinstance(max, Tensor | Value):
         if min is not None and max is not None:
             return record(clamp, input, min, max)
-        if _CLAMP_IS_STRICT:
+        if _CLAMP_IS_STRICT or input.dtype == torch.bool:
             return record(minimum, input, max) if min is None else record(maximum, input, min)
     for op, bound in ((clamp_min, min), (clamp_max, max)):
         if bound is not None:
@@ -192,13 +195,14 @@ def _nan_to_num(input: Value, nan: Any = 0.0, posinf: Any = None, neginf: Any = 
 
 def _ends_differ(types: Sequence[Type], dtype: torch.dtype) -> bool:
     start, end, weight = types
+    if not start.dtype.is_floating_point and (weight.weight == Weight.NUMBER or not dtype.is_floating_point):
+        return True
     return start.dtype != end.dtype or (weight.weight == Weight.TENSOR and weight.dtype != start.dtype)
 
 
 @composition(
     spellings="lerp",
-    takes="floats",
-    types=refusing(_ends_differ, "the tensors must have one dtype"),
+    types=refusing(_ends_differ, "the tensors must be of one floating-point type"),
     pullback=lambda g, start, end, weight: (g * (1 - weight), g * weight, g * (end - start)),
 )
 def lerp(start: Node, end: Node, weight: Node) -> Node:
