@@ -17,7 +17,7 @@ is_transforming = torch._C._are_functorch_transforms_active
 is_jit_tracing = torch._C._is_tracing
 as_subclass = Tensor._make_subclass
 _forward_mode = forward_ad._set_fwd_grad_enabled
-is_forward_mode_enabled = torch._C._is_fwd_grad_enabled
+_is_forward_mode_enabled = torch._C._is_fwd_grad_enabled
 
 _keys_of = torch._C._dispatch_keys
 _thread_keys = torch._C._dispatch_tls_local_include_set
@@ -112,7 +112,7 @@ def below_autograd(op: OpOverload, *args: Any, **kwargs: Any) -> Callable[[], An
 
     Such a forward starts with both modes of autograd off, but the outer levels of torch.func need them as they were.
     """
-    backward, forward = torch.is_grad_enabled(), is_forward_mode_enabled()
+    backward, forward = torch.is_grad_enabled(), _is_forward_mode_enabled()
 
     def proceed() -> Any:
         with torch.set_grad_enabled(backward), _forward_mode(forward), torch._C._AutoDispatchBelowAutograd():
@@ -242,8 +242,8 @@ def enclosing_checkpoints() -> list[tuple[Any, str]]:
     if _innermost_hooks(True):
         for pack in _hooks_of("_checkpoint_hook"):
             found.append((pack.__closure__[pack.__code__.co_freevars.index("frame")].cell_contents, "recompute_fn"))
-    # A reentrant one is an autograd.Function, whose forward turns forward mode off. Only its frame tells of it.
-    if not is_forward_mode_enabled() and not torch.is_inference_mode_enabled():
+    # A reentrant one shows only on Python's stack. It is an autograd.Function, so forward mode is off inside it.
+    if not _is_forward_mode_enabled() and not torch.is_inference_mode_enabled():
         for frame in _callers():
             code = frame.f_code
             is_candidate = code.co_name == "forward" and "run_function" in code.co_names

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import handle_torch_function
 
 from .._backends import backend_for, forced_backend
-from .._backends.eager.philox import philox
+from .._backends.eager.philox import DROPOUT_STREAM, philox
 from .._compat import hidden_from_dynamo, is_direct, is_stand_in, is_watched
 from .._fuse.evaluate import evaluate
 from .._fuse.proxy import Proxy, spell
@@ -24,7 +24,6 @@ from .._runtime.plan import plan_for
 from .._runtime.sharding import load_sharding_rules
 from .operator import spell_operator
 
-_STREAM = 1  # the third word of Philox's counter; the fills use 0
 _GROUPS_AT_ONCE = 2**13
 
 
@@ -69,7 +68,7 @@ def _keep_mask(seed: Tensor, shape: list[int], threshold: int) -> Tensor:
     mask = np.empty((-(-count // 8), 4, 2), dtype=bool)
     for start in range(0, len(mask), _GROUPS_AT_ONCE):
         part = mask[start : start + _GROUPS_AT_ONCE]
-        words = philox(key, np.arange(start, start + len(part), dtype=np.uint64), _STREAM)
+        words = philox(key, np.arange(start, start + len(part), dtype=np.uint64), DROPOUT_STREAM)
         part[..., 0], part[..., 1] = words >= threshold, (words << 16 | words >> 16) >= threshold
     return torch.from_numpy(mask.reshape(-1)[:count].reshape(shape)).to(seed.device)
 

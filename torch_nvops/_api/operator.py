@@ -21,7 +21,8 @@ from .._ops import SPELLINGS, Spelling
 from .._runtime.autograd import run_directly, run_into
 from .._runtime.derived import PUBLIC
 from .._runtime.destination import check_in_place, check_out, is_writable
-from .._runtime.library import LIBRARY, Call, define_composite, define_pointwise
+from .._runtime.library import LIBRARY, define_composite
+from .._runtime.operators import Call, define_program
 from .._runtime.plan import direct_plan, needs_of, plan_for
 from .parameters import SYMBOLIC, check_joins, checked_number, dispatch, tensors_among
 from .parameters import Parameter as Parameter
@@ -63,7 +64,7 @@ class Operator:
         self._into_out = define_composite(schema, self._out_overload)
 
     def _register(self, overload: str, parameters: str, call_of: Any) -> OpOverload:
-        op = define_pointwise(f"{self.name}{overload}(Tensor x{parameters}) -> Tensor", call_of, torch.Tag.pointwise)
+        op = define_program(f"{self.name}{overload}(Tensor x{parameters}) -> Tensor", call_of, torch.Tag.pointwise)
         spell_operator(op, Spelling(self.name, self._record))
         for device in self.op.widened_on:
             torch.library.register_autocast(op, device, torch.float32, lib=LIBRARY)

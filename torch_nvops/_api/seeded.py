@@ -1,6 +1,6 @@
 """Gives torch's own uniform and normal draws the stream of our fills.
 
-It takes a dispatch mode: a function mode is switched off inside the `torch.nn.init` function that it is shown.
+This needs a dispatch mode. A function mode would see a `torch.nn.init` function, but not the draws inside it.
 """
 
 import math
@@ -12,12 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._backends.eager.philox import philox
+from .._backends.eager.philox import SEEDED_STREAM, philox
 from .._compat import OpOverload, TorchDispatchMode, is_making_a_dtensor, is_running
 from .fill import normal_, uniform_
 from .integers import checked_integer
 
-_STREAM = 2  # the third word of Philox's counter; the fills use 0 and dropout 1
 aten = torch.ops.aten
 
 _OURS: dict[Any, Callable[..., Tensor]] = {aten.uniform_: uniform_, aten.normal_: normal_}
@@ -44,6 +43,7 @@ def seeded(seed: int) -> AbstractContextManager[None]:
 
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
+    """As a decorator, it counts from 0 in each call."""
     with _Seeded(seed):
         yield
 
@@ -67,14 +67,15 @@ class _Seeded(TorchDispatchMode):
                 return self._draw(draw, _allocated(allocate, *args, **options))
             if op is aten.normal:
                 return self._normal(*args, **options)
-            if op is aten.randperm and is_running(torch.nn.init.sparse_):  # its choice of zeros
+            if op is aten.randperm and is_running(torch.nn.init.sparse_):  # it picks the zeros this way
                 return self._draw(aten.uniform_, torch.empty(args, dtype=torch.float64)).argsort(stable=True)
         return func(*args, **(kwargs or {}))
 
     def _draw(self, op: Any, tensor: Tensor, alpha: float = 0.0, beta: float = 1.0) -> Tensor:
         """A draw counts on the meta device too, so that it does not matter where a model was first made."""
-        op(torch.empty(1, dtype=tensor.dtype, device="cpu"), alpha, beta, generator=torch.Generator())  # torch's errors
-        low, high, *_ = philox(self.seed, np.array([self.draws], np.uint64), _STREAM)[0].tolist()
+        # A trial draw raises torch's own error for a bad type or bound.
+        op(torch.empty(1, dtype=tensor.dtype, device="cpu"), alpha, beta, generator=torch.Generator())
+        low, high, *_ = philox(self.seed, np.array([self.draws], np.uint64), SEEDED_STREAM)[0].tolist()
         self.draws += 1
         if tensor.is_complex() and op is aten.normal_:
             beta /= math.sqrt(2)  # each part has half of the variance
@@ -96,6 +97,6 @@ class _Seeded(TorchDispatchMode):
         return options["out"].resize_(values.shape).copy_(values) if options else values
 
 
-def _allocated(allocate: Callable[..., Tensor], model: Any, out: Tensor | None = None, **options: Any) -> Tensor:
-    """`model` is a shape or a tensor."""
-    return allocate(model, **options) if out is None else out.resize_(getattr(model, "shape", model))
+def _allocated(allocate: Callable[..., Tensor], like: Any, out: Tensor | None = None, **options: Any) -> Tensor:
+    """`like` is a shape or a tensor."""
+    return allocate(like, **options) if out is None else out.resize_(getattr(like, "shape", like))

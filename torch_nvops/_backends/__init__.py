@@ -16,7 +16,7 @@ _NAMES = ("triton", "eager")
 
 class _Forced(threading.local):
     name: str | None = None
-    backward_pass = -1  # the one during which the name was set, if any
+    backward_pass = -1  # the backward pass in which the `with` began, if any
 
 
 _forced = _Forced()
@@ -40,7 +40,7 @@ def backend(name: str) -> AbstractContextManager[None]:
 def _forcing(name: str | None) -> Iterator[None]:
     before = _forced.name, _forced.backward_pass
     if not torch.compiler.is_dynamo_compiling():
-        _pin_checkpoints()  # those that have begun already must not get the new name
+        _pin_checkpoints()  # a checkpoint around this `with` keeps the outer name
         _forced.backward_pass = backward_pass_id()
     _forced.name = name
     try:
@@ -61,11 +61,12 @@ class _Pinned(NamedTuple):
 
 
 def _pin_checkpoints() -> str | None:
-    """Have the checkpoints around this call recompute under the name that holds now, and return it.
+    """Make the checkpoints around this call recompute under the name that is forced now, and return that name.
 
-    They recompute on autograd's thread, perhaps after the `with` has ended. Only a forced call pins them, so one
-    that recomputes unpinned ran unforced, whatever `with` stands around `backward()`.
+    Torch recomputes on autograd's thread, perhaps after the `with` has ended, and offers no hook for state of ours.
+    So each checkpoint's function is wrapped.
     """
+    # A recomputation that sets no name of its own ran unforced in forward. A `with` around `backward()` is not for it.
     name = None if _forced.backward_pass != backward_pass_id() and is_recomputing() else _forced.name
     for checkpoint, attribute in enclosing_checkpoints():
         if type(function := getattr(checkpoint, attribute)) is not _Pinned:
@@ -74,7 +75,7 @@ def _pin_checkpoints() -> str | None:
 
 
 def forced_backend() -> str:
-    """Its name, or "" if none is."""
+    """The name of the back end that is forced, or "" if none is."""
     return (_forced.name and _pin_checkpoints()) or os.environ.get("NVOPS_BACKEND", "")
 
 

@@ -21,16 +21,18 @@ _TAKE_INTEGERS = ("Abs", "Clip", "Sign")  # Relu does too, but not in ONNX Runti
 
 def _one_node(op: Op, operands: Sequence[Any], dtype: torch.dtype, opset: int) -> Value | None:
     """`dtype` is that of the operands. None where the node is missing, or cannot take the parameters."""
-    onnx, attributes = op.onnx, {}
+    onnx = op.onnx
     if not (onnx and onnx.node and onnx.since <= opset):
         return None
     if op.on_integers and not dtype.is_floating_point and onnx.node not in _TAKE_INTEGERS:
         return None
+    attributes: dict[str, Any] | None = {}
     if onnx.attributes:
         if any(map(is_value, operands[1:])):  # a symbolic size is a value too
             return None
-        if (attributes := onnx.attributes(**dict(zip(op.parameters, map(float, operands[1:]), strict=True)))) is None:
-            return None
+        attributes = onnx.attributes(**dict(zip(op.parameters, map(float, operands[1:]), strict=True)))
+    if attributes is None:
+        return None
     inputs = [each if op is where and i == 0 else cast(each, dtype) for i, each in enumerate(operands[: onnx.inputs])]
     node = getattr(all_opsets["", max(onnx.since, opset18.version)], onnx.node)(*inputs, **attributes)
     return typed(node, torch.bool if op.types is boolean else dtype)

@@ -1,4 +1,4 @@
-"""Which elements of a DTensor this rank holds. DTensor's own answer is one offset, and a shard may have gaps."""
+"""Which elements of a DTensor this rank holds. DTensor gives only one offset, but a shard may have gaps."""
 
 import itertools
 from collections.abc import Iterator

@@ -35,28 +35,28 @@ def run_sharded(program: Program, tensors: Sequence[Tensor], numbers: Sequence[A
     shards = [to_shard(operand, own, result.placements) for operand, own in zip(operands, wanted, strict=True)]
     for slot, mask in masks.values():
         shards[slot] = seed_of_shard(shards[slot], mesh, mask.placements)
-    kept = [operands[slot] for slot in _kept(program, shards) if operands[slot].placements == wanted[slot]]
+    saved = [operands[slot] for slot in _saved_slots(program, shards) if operands[slot].placements == wanted[slot]]
     values = run(program, shards, numbers)[: len(program.results)]
     shapes = [shape_in(result.shape, width) for width in lower(program, [each.shape for each in operands]).widths]
     return [
-        from_shard(value, mesh, result.placements, shape, kept) for value, shape in zip(values, shapes, strict=True)
+        from_shard(value, mesh, result.placements, shape, saved) for value, shape in zip(values, shapes, strict=True)
     ]
 
 
 def _placed(program: Program, operands: Sequence[DTensor]) -> Placed:
-    """The domain of a program by rows has size 1 along them, so no row stays cut."""
+    """Where the work lies. A program by rows has a domain of size 1 along them, so a row is never split over ranks."""
     return result_of(operands, domain_of(program, [operand.shape for operand in operands]))
 
 
-def _kept(program: Program, shards: Sequence[Tensor]) -> Sequence[int]:
-    """The slots that backward will read."""
+def _saved_slots(program: Program, shards: Sequence[Tensor]) -> Sequence[int]:
+    """The inputs that backward will read."""
     needs = needs_of(shards)
     gradient = plan_for(program, shards, needs).gradient if needs and are_plain(shards) else None
     return [slot for slot in gradient.saved if slot < len(shards)] if gradient else ()
 
 
 def _masks(program: Program, operands: Sequence[DTensor]) -> dict[int, tuple[int, Placed]]:
-    """For the position of each mask or noise, the slot of its seed, and where the tensor that it is like would lie."""
+    """By position, each random step's seed slot and the placement of the tensor that gives it its shape."""
     masks = {}
     for position, step in enumerate(program.steps):
         if step.op.kind is Kind.RANDOM:
@@ -68,9 +68,9 @@ def _masks(program: Program, operands: Sequence[DTensor]) -> dict[int, tuple[int
 def _with_mask_made_first(
     program: Program, operands: Sequence[DTensor], numbers: Sequence[Any], position: int
 ) -> list[Tensor]:
-    """A mask depends on how it is cut, and another program of the same call may read it too.
+    """A mask's values depend on how it is sharded, and another program of the same call may need the same mask.
 
-    So one that this program would cut otherwise is made as if alone, and then moved like any other operand.
+    So if this program would shard it differently, it is made on its own and then moved like any other operand.
     """
 
     def run_part(whole: Program, results: tuple[int, ...], tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -6,7 +6,8 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from .._compat import OpOverload
-from .._runtime.library import FUSED, LIBRARY
+from .._runtime.library import LIBRARY
+from .._runtime.operators import FUSED
 from .._runtime.sharding import on_dtensors
 from .fill import create_sharded, overwrite_sharded
 from .maxout import maxout_sharded

@@ -41,10 +41,10 @@ def to_shard(tensor: DTensor, placements: Placements, work: Placements) -> Tenso
 
 
 def from_shard(
-    shard: Tensor, mesh: DeviceMesh, placements: Placements, shape: Sequence[int], kept: Sequence[DTensor] = ()
+    shard: Tensor, mesh: DeviceMesh, placements: Placements, shape: Sequence[int], saved: Sequence[DTensor] = ()
 ) -> DTensor:
-    """The whole of which `shard` is a part. Backward raises if one of the DTensors `kept` has changed since."""
-    return _FromShard.apply(shard, mesh, placements, torch.Size(shape), kept)
+    """The whole of which `shard` is a part. Backward raises if one of the DTensors `saved` has changed since."""
+    return _FromShard.apply(shard, mesh, placements, torch.Size(shape), saved)
 
 
 class _ToShard(torch.autograd.Function):
@@ -63,10 +63,10 @@ class _ToShard(torch.autograd.Function):
 class _FromShard(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, shard: Tensor, mesh: DeviceMesh, placements: Placements, shape: torch.Size, kept: Sequence[DTensor]
+        ctx: Any, shard: Tensor, mesh: DeviceMesh, placements: Placements, shape: torch.Size, saved: Sequence[DTensor]
     ) -> DTensor:
         ctx.placements = placements
-        ctx.save_for_backward(*kept)
+        ctx.save_for_backward(*saved)
         order = memory_order(shard.stride())
         if shard.is_contiguous() or not shard.permute(order[::-1]).is_contiguous():
             shard, stride = shard.contiguous(), dense(shape)

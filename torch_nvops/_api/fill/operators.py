@@ -37,6 +37,7 @@ _OPERATORS: dict[str, OpOverload] = {}
 
 
 def _is_direct(fill: FillCall) -> bool:
+    """Whether the call may go straight to its kernel."""
     tensors = fill.tensors()
     return not is_compiling() and is_direct(tensors) and not (tensors and needs_of(tensors))
 

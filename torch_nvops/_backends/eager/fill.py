@@ -12,10 +12,9 @@ from torch import Tensor
 from ..._ir.dtypes import computed_in
 from ..._ir.shapes import coalesce
 from ..fill_task import LinspaceRunner, LinspaceTask, RandomRunner, RandomTask, exact_type
-from .philox import philox
+from .philox import FILL_STREAM, philox
 
 BLOCK = 2**16
-_STREAM = 0  # the third word of Philox's counter; dropout uses 1
 _GOLDEN = 0x9E3779B9
 
 
@@ -49,7 +48,7 @@ def bounds(alpha: Tensor, beta: Tensor, dtype: torch.dtype) -> tuple[Tensor, Ten
 
 def _words(seed: int, counters: NDArray[np.uint64], lanes: int) -> NDArray[Any]:
     """One word for each lane of each counter."""
-    words = philox(seed, counters, _STREAM).reshape(-1)
+    words = philox(seed, counters, FILL_STREAM).reshape(-1)
     if lanes == 8:  # w and w·GOLDEN are a point of a lattice that covers the square evenly
         return np.stack([words, words * _GOLDEN], -1).reshape(-1)
     return words if lanes == 4 else words.view(np.uint64)

@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+FILL_STREAM, DROPOUT_STREAM, SEEDED_STREAM = 0, 1, 2  # the third word of the counter keeps their numbers apart
 _LOW = 2**32 - 1
 _MASK, *_FACTORS = (np.array(n, np.uint64) for n in (_LOW, 0xD2511F53, 0xCD9E8D57))  # converted once
 
