@@ -1,5 +1,6 @@
 """Calls of every spelling, made from the names of its arguments, and their comparison with torch's own."""
 
+# ruff: noqa: RUF024 (the lists of choices are shared, and never changed)
 import inspect
 import math
 import warnings

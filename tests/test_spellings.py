@@ -18,8 +18,8 @@ from .calls import DTYPES, bound, calls_of, differences
 
 POINTS = [-30, -6, -3, -2.5, -1, -0.5, -0.25, 0, 0.25, 0.5, 1, 1.5, 2, 3, 6, 30]
 # These take arguments of other kinds, and have tests of their own.
-ELSEWHERE = """cat concat concatenate stack dropout rand_like randn_like to type_as layout is_nested is_sparse is_complex
-    is_cuda is_cpu ndim dim size numel is_floating_point"""
+ELSEWHERE = """cat concat concatenate stack dropout rand_like randn_like to type_as layout is_nested is_sparse
+    is_complex is_cuda is_cpu ndim dim size numel is_floating_point"""
 
 
 def spellings():
@@ -105,7 +105,8 @@ def assert_same_as_torch(function, device):
 def departures(name, function, spelling, calls, dtypes, device="cpu"):
     for call, dtype in itertools.product(calls, dtypes):
         for difference in differences(name, call, *bound(function, spelling, call, dtype, device)):
-            yield f"{spelling.name} of {dtype} with { ({each.name: value for each, value in call.items()}) }: {difference}"
+            arguments = {each.name: value for each, value in call.items()}
+            yield f"{spelling.name} of {dtype} with {arguments}: {difference}"
 
 
 @pytest.mark.parametrize("name", BY_NAME)

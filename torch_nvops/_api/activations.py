@@ -43,7 +43,7 @@ hard_swish = _activation(ops.hard_swish)
 
 
 def resolve(operation: str, op: Any, alpha: Parameter | None, beta: Parameter | None) -> tuple[str, tuple[Any, ...]]:
-    """The activation that `op` names, and its parameters: alpha and beta are the first two, and the rest are defaults."""
+    """The activation that `op` names, and its parameters. alpha and beta are the first two."""
     name = operator_name(operation, op, ActivationType)
     defaults, parameters = OPERATORS[name].defaults, []
     for (argument, default), value in zip(defaults.items(), (alpha, beta, *[None] * len(defaults)), strict=False):

@@ -84,9 +84,9 @@ class Operator:
                 problem = "multiple values for" if name in self.defaults else "an unexpected keyword"
                 raise TypeError(f"{self.name}() got {problem} argument {name!r}")
         for name in rest:
-            if self.defaults[name] is None and name not in named:
+            if name not in named and self.defaults[name] is None:
                 raise TypeError(f"{self.name}() missing the argument {name!r}")
-            given += (named.get(name, self.defaults[name]),)
+            given += (named[name] if name in named else self.defaults[name],)  # `get` would make compile trace both
         return given
 
     def _record(self, x: Value, *parameters: Any, **named: Any) -> Value:

@@ -57,7 +57,7 @@ def _holds_proxy(value: Any) -> bool:
 
 
 def _in_results(function: Callable[[Tensor], Any], returned: Any) -> Any:
-    """The same for tensors, also in dataclasses, namespaces and other kinds of dict. As arguments, those are not copied."""
+    """The same, also in dataclasses, namespaces and other kinds of dict. As arguments, those are not copied."""
 
     def visit(value: Any) -> Any:
         if isinstance(value, Tensor):

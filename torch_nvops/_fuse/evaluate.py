@@ -61,7 +61,7 @@ def launches_of(values: Sequence[Value]) -> list[list[Value]]:
     for value in needed:
         shape = _walked(value)
         by_rows.setdefault((value.device, len(shape), shape[:-1]), []).append(value)
-    launches = []
+    launches: list[list[Value]] = []
     for alike in by_rows.values():
         for group in _related(alike) if len(alike) > 1 and torch.is_grad_enabled() else [alike]:
             by_shape: dict[Any, list[Value]] = {}

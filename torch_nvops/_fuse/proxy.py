@@ -22,8 +22,8 @@ _NOTHING = torch.empty(0, device="meta")
 class Proxy(Tensor):
     """It is a Tensor, so that `isinstance` and torch's dispatch treat it as one."""
 
-    __slots__ = ("is_shared", "owner", "value")
-    is_shared: bool  # torch would have given it the memory of another tensor, or another its memory
+    __slots__ = ("is_aliased", "owner", "value")
+    is_aliased: bool  # torch would have given it the memory of another tensor, or another its memory
     owner: Trace
     value: Value
 
@@ -58,9 +58,9 @@ class Proxy(Tensor):
         return f"<a {self.dtype} tensor of shape {tuple(self.shape)} inside a fused function>"
 
 
-def proxy_of(value: Value, trace: Trace, is_shared: bool = False) -> Proxy:
+def proxy_of(value: Value, trace: Trace, is_aliased: bool = False) -> Proxy:
     proxy: Any = as_subclass(Proxy, _NOTHING)  # type: ignore[arg-type]
-    proxy.value, proxy.owner, proxy.is_shared = value, trace, is_shared
+    proxy.value, proxy.owner, proxy.is_aliased = value, trace, is_aliased
     return proxy
 
 
@@ -89,7 +89,7 @@ def spell(spelling: Spelling, args: Sequence[Any], kwargs: dict[str, Any]) -> An
     if type(result) is not Value:
         if not (type(result) is tuple and result and type(result[0]) is Value):
             return result  # a size, or the like
-        proxies[0].is_shared = True
+        proxies[0].is_aliased = True
         return tuple(proxy_of(each, trace, True) for each in result)
     first = args[0] if args else next(iter(kwargs.values()))
     if type(first) is Proxy and result is first.value:
@@ -99,14 +99,14 @@ def spell(spelling: Spelling, args: Sequence[Any], kwargs: dict[str, Any]) -> An
     trace.check_grad_mode(spelling.name)
     if spelling.overwrites(args, kwargs):
         return _overwritten(first, result, spelling.name)
-    proxies[0].is_shared |= spelling.aliases
+    proxies[0].is_aliased |= spelling.aliases
     return proxy_of(result, trace, spelling.aliases)
 
 
 def _overwritten(target: Tensor, value: Value, name: str) -> Tensor:
     if type(target) is not Proxy or target.value.tensor is not None:
         refuse(f"in-place {name} on an input", "write the out-of-place form, and return its result")
-    if target.is_shared:
+    if target.is_aliased:
         refuse(
             f"in-place {name} on a tensor that shares its memory through detach() or a view",
             "write the out-of-place form",
@@ -116,7 +116,7 @@ def _overwritten(target: Tensor, value: Value, name: str) -> Tensor:
 
 
 def _method(spelling: Spelling) -> Callable[..., Any]:
-    """As a method, an operator skips torch's slow search for one. Most steps are arithmetic, which skips `spell` too."""
+    """As a method, an operator skips torch's slow search for one. Plain arithmetic skips `spell` too."""
     recording, is_plain = spelling.record, not spelling.writes
 
     def method(self: Proxy, other: Any) -> Any:

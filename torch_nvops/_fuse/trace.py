@@ -39,7 +39,7 @@ class Trace:
 
     def _watch(self) -> None:
         self.is_watching = True
-        push_dispatch_mode(self)
+        push_dispatch_mode(self)  # type: ignore[arg-type]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for written in written_by(func, args, kwargs or {}):

@@ -129,8 +129,8 @@ class Gradient:
 
         def node_at(position: int) -> Node:
             if position not in nodes:
-                op, operands, *rest = read_back.get(position, graph.instructions[position])
-                nodes[position] = listed.add(op, [node_at(operand) for operand in operands], *rest)
+                each = read_back.get(position, graph.instructions[position])
+                nodes[position] = listed.add(each.op, [node_at(operand) for operand in each.operands], *each[2:])
             return nodes[position]
 
         for position in reachable([each.operands for each in graph.instructions], results):

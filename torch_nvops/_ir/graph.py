@@ -53,8 +53,9 @@ class Code:
     def unmarked(self) -> Code:
         """Without the marks that only derivatives need."""
         graph, nodes = Graph(), list[Node]()
-        for op, operands, *rest in self.instructions:
-            nodes.append(nodes[operands[-1]] if op is MARKED else graph.add(op, [nodes[o] for o in operands], *rest))
+        for each in self.instructions:
+            operands = [nodes[operand] for operand in each.operands]
+            nodes.append(operands[-1] if each.op is MARKED else graph.add(each.op, operands, *each[2:]))
         return graph.extract([nodes[result].position for result in self.results], is_exact=self.is_exact)
 
 
@@ -200,7 +201,7 @@ Operand = Node | float
 
 
 def depends_on(instructions: Sequence[Instruction], is_source: Callable[[Instruction], bool]) -> set[int]:
-    """The positions of the sources, and of all that is computed from them. Noise is made from its seed, not computed."""
+    """The positions of the sources, and of all that is computed from them, noise aside."""
     found: set[int] = set()
     for position, each in enumerate(instructions):
         if is_source(each) or (each.op.kind is not Kind.RANDOM and not found.isdisjoint(each.operands)):

@@ -141,7 +141,7 @@ TENSOR, BITS, NUMBER, CONSTANT = (Op(name, Kind.LEAF) for name in ("tensor", "bi
 
 # The value of a composition that has its own pullback. The detail is that composition; the operands are its operands,
 # then its value. Only derivatives look at this: back ends get the value itself.
-MARKED = Op(
+MARKED: Op = Op(
     "marked",
     definition=lambda *operands: operands[0].graph.add(MARKED, operands[:-1], operands[-2].dtype, operands[-1]),
     operands_as=lambda types, _: [each.dtype for each in types],

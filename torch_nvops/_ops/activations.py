@@ -373,7 +373,7 @@ def softsign(x: Tensor) -> Tensor:
 
 def _softplus_slope_pullback(g: Node, x: Node, alpha: Node, beta: Node) -> Gradients:
     z = _scaled(beta, x)
-    by_x = softplus_slope(x, alpha, beta) * (beta * sigmoid(-z))
+    by_x = (alpha * sigmoid_slope(z)) * beta * beta
     return g * by_x, g * softplus_slope(x, 1, beta), g * (alpha * silu_slope(z))
 
 

@@ -36,7 +36,7 @@ def primitive(
 ) -> Callable[[Callable[..., Tensor]], Op]:
     """Makes an operation of its formula, whose signature gives the parameters. `rules` are the other fields of `Op`.
 
-    `spellings` names torch's functions that have the same meaning and arguments, and `takes` says which types they accept.
+    `spellings` names torch's functions of the same meaning and arguments, and `takes` the types that they accept.
     Under autocast the operation follows the ATen operator that `autocast` names.
     """
     return lambda formula: _record(formula, spellings, takes, autocast, rules | {"formula": formula, "kernel": kernel})
