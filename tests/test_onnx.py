@@ -362,9 +362,9 @@ def test_unseeded_fills_become_random_nodes():
     for position, draw in enumerate(first[:7]):
         assert draw.min() >= 1
         assert draw.max() <= 3 if position == 5 else draw.max() < 3  # a beta that is a tensor may be reached
-        assert scipy.stats.kstest(draw, "uniform", (1, 2)).statistic < 0.03  # unseeded: chance fails once in 10¹²
+        assert scipy.stats.kstest(draw, scipy.stats.uniform(1, 2).cdf).statistic < 0.03  # chance fails once in 10¹²
     for draw in first[7:]:
-        assert scipy.stats.kstest(draw, "norm", (1, 3)).statistic < 0.03
+        assert scipy.stats.kstest(draw, scipy.stats.norm(1, 3).cdf).statistic < 0.03
     for draw in first[2], first[9]:  # float64: the bits that float32 lacks are random too
         assert scipy.stats.kstest(draw * 2**30 % 1, "uniform").statistic < 0.03
 

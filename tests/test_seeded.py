@@ -84,6 +84,13 @@ def test_every_spelling_of_a_draw(mode):
     assert_near(normals, [normal_draw(3, n) for n in range(5, 14)])
 
 
+def test_noise_in_a_fused_function(device):
+    fused = nv.fuse(lambda x: (x + torch.rand_like(x), x + torch.randn_like(x)))
+    with nv.seeded(3):
+        draws = *fused(torch.zeros(4, device=device)), torch.rand(4)
+    assert_near([each.cpu() for each in draws], [uniform_draw(3, 0), normal_draw(3, 1), uniform_draw(3, 2)])
+
+
 def test_complex_draws():
     with nv.seeded(3):
         first, second = (torch.view_as_real(draw(2, dtype=torch.complex64)) for draw in (torch.rand, torch.randn))

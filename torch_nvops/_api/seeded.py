@@ -14,7 +14,9 @@ from torch import Tensor
 
 from .._backends.eager.philox import SEEDED_STREAM, philox
 from .._compat import OpOverload, TorchDispatchMode, is_making_a_dtensor, is_running
+from .._ops.random import noise_seeds
 from .fill import normal_, uniform_
+from .fill.arguments import signed
 from .integers import checked_integer
 
 aten = torch.ops.aten
@@ -44,8 +46,13 @@ def seeded(seed: int) -> AbstractContextManager[None]:
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
     """As a decorator, it counts from 0 in each call."""
-    with _Seeded(seed):
-        yield
+    mode, outer = _Seeded(seed), noise_seeds.source
+    noise_seeds.source = mode.next_seed
+    try:
+        with mode:
+            yield
+    finally:
+        noise_seeds.source = outer
 
 
 class _Seeded(TorchDispatchMode):
@@ -54,6 +61,11 @@ class _Seeded(TorchDispatchMode):
     def __init__(self, seed: int) -> None:
         super().__init__()
         self.seed, self.draws = seed, 0
+
+    def next_seed(self) -> int:
+        low, high, *_ = philox(self.seed, np.array([self.draws], np.uint64), SEEDED_STREAM)[0].tolist()
+        self.draws += 1
+        return signed(low | high << 32)
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op, options = getattr(func, "overloadpacket", None), dict(kwargs or {})
@@ -75,12 +87,11 @@ class _Seeded(TorchDispatchMode):
         """A draw counts on the meta device too, so that it does not matter where a model was first made."""
         # A trial draw raises torch's own error for a bad type or bound.
         op(torch.empty(1, dtype=tensor.dtype, device="cpu"), alpha, beta, generator=torch.Generator())
-        low, high, *_ = philox(self.seed, np.array([self.draws], np.uint64), SEEDED_STREAM)[0].tolist()
-        self.draws += 1
         if tensor.is_complex() and op is aten.normal_:
             beta /= math.sqrt(2)  # each part has half of the variance
+        real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
         with torch.no_grad():  # autograd has seen the call already
-            _OURS[op](torch.view_as_real(tensor) if tensor.is_complex() else tensor, alpha, beta, seed=low | high << 32)
+            _OURS[op](real, alpha, beta, seed=self.next_seed())
         return tensor
 
     def _normal(self, mean: Any, std: Any = 1.0, size: Any = None, **options: Any) -> Tensor:

@@ -1,6 +1,7 @@
 """Dropout and noise. Each is a function of a seed and the element's index, so backward makes it again."""
 
 import numbers
+import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -21,6 +22,15 @@ from .spelling import spelled
 _random = partial(
     primitive, kind=Kind.RANDOM, reads_first=False, operands_as=lambda types, _: [torch.int64] * len(types)
 )
+
+
+class _NoiseSeeds(threading.local):
+    """`nv.seeded` sets `source`, which then gives the seeds of noise in the place of torch's generator."""
+
+    source: Callable[[], int] | None = None
+
+
+noise_seeds = _NoiseSeeds()
 
 
 def draw_seed(device: torch.device, generator: torch.Generator | None = None) -> Tensor:
@@ -91,7 +101,8 @@ def _noise(op: Op) -> Callable[..., Value]:
         check_device("noise", input, device)
         if not (dtype := dtype or input.dtype).is_floating_point:
             raise RuntimeError(f"{op.name} noise must be of a floating-point type, not {dtype}")
-        return _drawn(op, input, dtype)
+        seed = torch.full((), noise_seeds.source(), device=input.device) if noise_seeds.source else None
+        return _drawn(op, input, dtype, seed=seed)
 
     return spelling
 
