@@ -74,7 +74,7 @@ def _regrouped(before: Shape, after: Shape, own: Shape) -> Shape:
             runs[-1][1] *= size or _EMPTY
         elif size != 1:
             runs.append([own_size != 1, size or _EMPTY])
-    shape = []
+    shape, is_mixed = [], len(runs) > 1
     for size in reversed(after):
         if size != 1 and (not runs or runs[-1][1] % (size or _EMPTY)):
             _cannot()
@@ -82,7 +82,7 @@ def _regrouped(before: Shape, after: Shape, own: Shape) -> Shape:
         if size != 1:
             runs[-1][1] //= size or _EMPTY
             runs = runs[:-1] if runs[-1][1] == 1 else runs
-    return tuple(reversed(shape))
+    return _cannot() if runs and is_mixed else tuple(reversed(shape))  # only an empty tensor leaves runs over
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,7 @@ def _share_of_max(x: Node) -> Node:
     **_REDUCES,
 )
 def row_max(x: Tensor) -> Tensor:
-    return x.amax(-1, keepdim=True) if x.shape[-1] else x.new_full((*x.shape[:-1], 1), -math.inf)
+    return x.amax(-1, keepdim=True) if x.shape[-1:] != (0,) else x.new_full((*x.shape[:-1], 1), -math.inf)
 
 
 @_reduction(types=of_first, on_integers=lambda x: ~row_max(~x))

@@ -31,7 +31,7 @@ def _taken(x: Node, columns: range) -> Node:
     pushforward=lambda tangents, x, columns: _taken(tangents[0], columns),
 )
 def take(x: Tensor, columns: range) -> Tensor:
-    return x[..., columns.start : columns.stop : columns.step]
+    return (x if x.ndim else x[None])[..., columns.start : columns.stop : columns.step]
 
 
 def _place_pullback(g: Node, *rest: Any) -> Gradients:
