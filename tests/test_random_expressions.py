@@ -46,27 +46,60 @@ STEPS = {
 }
 
 
+def swap_neighbours(a):
+    paired = a.shape[-1] // 2 * 2
+    evens, odds = a[..., 0:paired:2], a[..., 1:paired:2]
+    return torch.cat([torch.stack([odds, -evens], -1).flatten(-2), a[..., paired:]], -1)
+
+
+# Each gives a row as wide as its operands', or one number for a row, so that all values still broadcast.
+ROW_STEPS = {
+    "sum": lambda a, b, c, n: a.tanh().sum(-1, keepdim=True) / 4,
+    "centre": lambda a, b, c, n: a - b.mean(-1, keepdim=True),
+    "amax": lambda a, b, c, n: a - b.amax(-1, keepdim=True),
+    "amin": lambda a, b, c, n: a.amin(-1).unsqueeze(-1),
+    "var": lambda a, b, c, n: a / (1 + b.var(-1, correction=0, keepdim=True)),
+    "logsumexp": lambda a, b, c, n: a.logsumexp(-1, keepdim=True),
+    "norm": lambda a, b, c, n: a / (1 + b.norm(2, -1, keepdim=True)),
+    "softmax": lambda a, b, c, n: a.softmax(-1),
+    "log_softmax": lambda a, b, c, n: F.log_softmax(a * n, -1),
+    "layer_norm": lambda a, b, c, n: F.layer_norm(a, a.shape[-1:], eps=0.5),
+    "rms_norm": lambda a, b, c, n: F.rms_norm(a, a.shape[-1:], eps=0.5),
+    "column": lambda a, b, c, n: a * b[..., -1:].tanh(),
+    "roll": lambda a, b, c, n: torch.cat([a[..., 1:], a[..., :1]], -1),
+    "chunk": lambda a, b, c, n: torch.cat(a.chunk(2, -1)[::-1], -1),
+    "deal": lambda a, b, c, n: torch.cat([a[..., 1::2], a[..., ::2] * n], -1),
+    "splice": lambda a, b, c, n: torch.cat([(a + b)[..., :-8], (a - b)[..., -8:]], -1),
+    "neighbours": lambda a, b, c, n: swap_neighbours(a),
+}
+
+
 @st.composite
-def cases(draw):
-    shape = draw(st.lists(st.sampled_from([1, 2, 3, 5, 8, 16, 24]), max_size=4))
+def cases(draw, by_rows):
+    shape = draw(st.lists(st.sampled_from([1, 2, 3, 5, 8, 16, 24]), max_size=4 - by_rows))
+    shape += [draw(st.sampled_from([16, 24, 7, 32, 2, 45]))] if by_rows else []
     shape = [min(size, 3) for size in shape[:-2]] + shape[-2:]
     operands = []
     for _ in range(draw(st.integers(1, 3))):
-        own = [draw(st.sampled_from([size, size, 1])) for size in shape[draw(st.sampled_from([0, 0, 0, 1, 2])) :]]
+        dropped = min(draw(st.sampled_from([0, 0, 0, 1, 2])), len(shape) - by_rows)
+        own = [draw(st.sampled_from([size, size, 1])) for size in shape[dropped:]]
+        own = shape if by_rows and not operands else own
         operands.append((own, draw(st.sampled_from(LAYOUTS)), draw(st.sampled_from([True, True, False]))))
     earlier = st.integers(1, 4)
-    step = st.tuples(st.sampled_from(list(STEPS)), earlier, earlier, earlier, st.sampled_from([-0.73, 0.37, 1.21, 2]))
+    names = st.sampled_from(list(ROW_STEPS)) | st.sampled_from(list(STEPS)) if by_rows else st.sampled_from(list(STEPS))
+    step = st.tuples(names, earlier, earlier, earlier, st.sampled_from([-0.73, 0.37, 1.21, 2]))
     return operands, draw(st.lists(step, min_size=2, max_size=7)), draw(st.integers(1, 2)), draw(st.integers(0, 999))
 
 
 @settings(max_examples=60)
-@given(case=cases(), dtype=st.sampled_from([torch.float32, torch.float64]))
-def test_values_and_gradients(device, case, dtype):
-    operands, steps, result_count, seed = case
+@given(data=st.data(), dtype=st.sampled_from([torch.float32, torch.float64]))
+@pytest.mark.parametrize("by_rows", [False, True], ids=["elementwise", "rows"])
+def test_values_and_gradients(device, by_rows, data, dtype):
+    operands, steps, result_count, seed = data.draw(cases(by_rows))
 
     def expression(*values):
         for name, *back, number in steps:
-            values += (STEPS[name](*[values[-min(i, len(values))] for i in back], number),)
+            values += ((STEPS | ROW_STEPS)[name](*[values[-min(i, len(values))] for i in back], number),)
         return values[-result_count:]
 
     torch.manual_seed(seed)

@@ -106,8 +106,9 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def tanh_slope(x: tl.tensor) -> tl.tensor:
-    p, q = _logistic(x * (-2 * LOG2_E))  # 1 - tanh² cancels in the tails
-    return 4 * p * q
+    e = fast_exp2(tl.abs(x) * (-2 * LOG2_E))  # 1 - tanh² cancels in the tails
+    r = fast_recip(tl.fma(e, constant(0.5, e), constant(0.5, e)))
+    return e * r * r
 
 
 @triton.jit

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from .._ir.graph import Node
 from .._ir.op import Kind, Op, floating, of_first
 from .._ir.shapes import Shape
 from .._ir.value import Value, record, refuse
-from .arithmetic import div, eq, isinf
+from .arithmetic import div, eq, isinf, mul, neg
 from .casts import detach, to_dtype
 from .records import composition, primitive, refusing
 from .reshaping import View, pending, reshaped
@@ -36,7 +36,7 @@ def _of_sum(types: Sequence[Type], *_: Any) -> torch.dtype:
 
 
 @primitive(
-    None,
+    "row_reductions.row_sum",
     types=_of_sum,
     autocast="sum.dim_IntList",
     pullback=lambda g, x: (g,),
@@ -54,7 +54,7 @@ def _share_of_max(x: Node) -> Node:
 
 
 @primitive(
-    None,
+    "row_reductions.row_max",
     types=of_first,
     pullback=lambda g, x: (g * _share_of_max(x),),
     pushforward=lambda tangents, x: row_sum(tangents[0] * _share_of_max(x)),
@@ -74,14 +74,19 @@ def mean(x: Node) -> Node:
     return row_sum(x) / x.width
 
 
+def _average(x: Node) -> Node:
+    """The mean, to one more rounding, where that spares each thread a division."""
+    return row_sum(x) * (1 / x.width if x.width else math.nan)
+
+
 def _moments(x: Node) -> tuple[Node, Node]:
     """The deviations from the mean, and the mean of their squares.
 
     A large mean is off by its rounding. So it only serves as a shift, and the mean of what is left corrects it.
     """
-    shifted = x - detach(mean(x))
-    rest = mean(shifted)
-    spread = mean(shifted * shifted) - minimum(rest * rest, torch.finfo(x.dtype).max)  # never inf − inf
+    shifted = x - detach(_average(x))
+    rest = _average(shifted)
+    spread = _average(shifted * shifted) - minimum(rest * rest, torch.finfo(x.dtype).max)  # never inf − inf
     return shifted - rest, where(spread < 0, 0, spread)
 
 
@@ -145,6 +150,21 @@ def log_softmax(x: Node) -> Node:
     return shifted - log(row_sum(exp(shifted)))
 
 
+def _through_standardise(g: Node, x: Node, eps: Node) -> Node:
+    """The Jacobian is symmetric, so this serves both ways."""
+    y = standardise(x, eps)
+    return (g - _average(g) - y * _average(g * y)) * rsqrt(_moments(x)[1] + eps)
+
+
+@_normalisation(
+    pullback=lambda g, x, eps: (_through_standardise(g, x, eps), None),
+    pushforward=lambda tangents, x, eps: _through_standardise(tangents[0], x, eps),
+)
+def standardise(x: Node, eps: Node) -> Node:
+    deviations, variance = _moments(x)
+    return deviations * rsqrt(variance + eps)
+
+
 def _affine_differs(types: Sequence[Type], dtype: torch.dtype) -> bool:
     found = {each.dtype for each in types[2:]}
     return bool(found) and found != {dtype} and not (found == {torch.float32} and dtype in HALVES)
@@ -158,15 +178,14 @@ def _affine_differs(types: Sequence[Type], dtype: torch.dtype) -> bool:
 def layer_norm(x: Node, eps: Node, *rest: Any) -> Node:
     """`rest` is the weight and the bias, where there are any, and then whether there is a weight."""
     *affine, has_weight = rest
-    deviations, variance = _moments(x)
-    y = deviations * rsqrt(variance + eps)
+    y = standardise(x, eps)
     y = y * affine.pop(0) if has_weight else y
     return y + affine[0] if affine else y
 
 
 @_normalisation(autocast="rms_norm")
 def rms_norm(x: Node, eps: Node, weight: Node | None = None) -> Node:
-    y = x * rsqrt(mean(x * x) + eps)
+    y = x * rsqrt(_average(x * x) + eps)
     return y * weight if weight else y
 
 
@@ -174,7 +193,14 @@ def _scaled(x: Node, factor: Node | None = None) -> Node:
     return x * factor if factor else x
 
 
-def _after_total(*_: Any) -> NoReturn:
+def _after_total(op: Op, operands: Sequence[Any], _: Any) -> Value:
+    """A sign or a number moves into the sum, as losses often end in one."""
+    values, numbers = ([each for each in operands if isinstance(each, Value) == wanted] for wanted in (True, False))
+    scales = op is neg or (op is mul and numbers) or (op is div and any(numbers) and operands[0] is values[0])
+    if scales and values[0].dtype.is_floating_point:
+        summed, *factor = values[0].operands
+        scale = -1.0 if op is neg else numbers[0] if op is mul else 1 / numbers[0]
+        return record(total, summed, math.prod(factor) * scale)
     refuse(
         "a step after a sum or mean of all elements",
         "return that and go on outside, or reduce the last dimension with dim=-1, keepdim=True",

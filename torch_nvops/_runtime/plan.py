@@ -65,15 +65,13 @@ class Plan:
             return lambda _, __, *given: [*given, *(each.allocate(device).zero_() for each in outputs[len(given) :])]
         inputs = {slot: self.inputs[slot] for slot in code.slots}
         task = Task(code, device, domain.shape, domain.order, inputs, outputs, self.shapes)
-        if (
-            backend == "eager"
-            or code.by_rows
-            or any(each.op.name in ("uniform", "normal") for each in code.instructions)
+        if backend == "eager" or (
+            not code.by_rows and any(each.op.name in ("uniform", "normal") for each in code.instructions)
         ):
             return eager.prepare(task)
-        from .._backends.triton import pointwise  # Triton is slow to import, and may not be installed
+        from .._backends.triton import pointwise, rows  # Triton is slow to import, and may not be installed
 
-        return pointwise.prepare(task)
+        return rows.prepare(task) or eager.prepare(task) if code.by_rows else pointwise.prepare(task)
 
     def extras(self, gradient: Gradient) -> list[Buffer]:
         shape, order = self.site.domain

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..._ir.dtypes import computed_in
 from ..._ir.graph import Instruction, picker
-from ..._ir.op import NUMBER, TENSOR, Kind
+from ..._ir.op import TENSOR, Kind
 from ..._ir.shapes import coalesce, dense, expanded, reach
 from ...triton_kernels.pointwise import Operand, Pointwise, pointwise
 from ...triton_kernels.steps import Body
@@ -37,7 +37,6 @@ class Tuning:
 
 
 TUNING = Tuning()
-_PYTHON_TYPES = {torch.bool: int, torch.int64: int}
 
 
 class _Source(NamedTuple):
@@ -158,8 +157,7 @@ def prepare(task: Task) -> Runner:
     allocators = [target.buffer.allocator(task.device) for target in targets]
     finishers = [(i, target.finish) for i, target in enumerate(targets) if target.finish]
     pick_pointers = picker([*(len(targets) + source.slot for source in sources), *range(len(targets))])
-    constants = [_PYTHON_TYPES.get(n.dtype, float)(n.detail) for n in unrolled.numbers]
-    pick_numbers = picker([len(constants) + n.detail if n.op is NUMBER else i for i, n in enumerate(unrolled.numbers)])
+    constants, pick_numbers = unrolled.constants, unrolled.pick_numbers
 
     def run(tensors: Sequence[Any], numbers: Sequence[Any], *given: Tensor) -> list[Tensor]:
         results = [*given]

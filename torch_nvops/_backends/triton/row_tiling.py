@@ -1,0 +1,79 @@
+"""How the row kernel shares a task among blocks and threads."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from .blocks import ENOUGH_BLOCKS, SMALL_BLOCK, ceil_div, power_above, power_below
+
+
+@dataclass
+class Tuning:
+    """Chosen once. Nothing is tuned at run time."""
+
+    bytes_per_thread: int = 512  # of all pieces, as registers hold them
+    widest: int = 8192  # a longer row is reduced in chunks
+    spread_columns: int = 1024  # a block's chunk, in code with no reduction
+    summing_warps: int = 4  # at least
+    summing_threads: int = 132 * 512  # how many share a gradient's sum, at least
+
+
+TUNING = Tuning()
+_WARP, _MAX_WARPS = 32, 16
+_REGISTER_FILE = 2**18  # bytes
+_ROWS_PER_SUM, _MAX_SUMMING_BLOCKS = 48, 4096  # so that partial sums stay small beside the tensor
+_TRANSPOSED_ROWS = 16  # of a 16-bit type, they fill the least that memory delivers
+
+
+class Footprint(NamedTuple):
+    """Of one piece that is read or written."""
+
+    length: int
+    dtype: torch.dtype
+    summed: bool = False
+
+
+class Tiling(NamedTuple):
+    chunk: int  # the most columns in a tile. The bits of a sum depend on this, and on nothing else here.
+    chunks: int
+    looped: bool
+    rows: int
+    warps: int
+
+    def columns(self, length: int) -> int:
+        return min(power_above(length), self.chunk)
+
+
+def tiling(pieces: Sequence[Footprint], longest: int, *, reduces: bool, transposed: bool) -> Tiling:
+    """It does not depend on the number of rows, so that causes no compiles."""
+
+    def held(chunk: int) -> int:
+        """The bytes of registers that one row takes."""
+        sizes = [min(power_above(each.length), chunk) * max(each.dtype.itemsize, 4) for each in pieces]
+        return max(sum(size for size in sizes if size > 8), 4 * len(sizes), 16 * min(power_above(longest), chunk))
+
+    chunk = TUNING.widest if reduces else TUNING.spread_columns
+    while held(chunk) > _REGISTER_FILE:
+        chunk //= 2
+    looped = reduces and longest > chunk
+
+    per_warp = _WARP * TUNING.bytes_per_thread
+    warps = power_above(ceil_div(held(chunk) * (_TRANSPOSED_ROWS if transposed else 1), per_warp))
+    warps = max(warps, TUNING.summing_warps if any(each.summed for each in pieces) else 1)
+    warps = _MAX_WARPS if looped else min(warps, _MAX_WARPS)
+
+    moved = [(min(each.length, chunk) * each.dtype.itemsize, each.summed) for each in pieces]
+    per_block, per_row = (sum(size for size, summed in moved if summed == wanted) for wanted in (True, False))
+    rows = min(warps * per_warp // held(chunk), (SMALL_BLOCK - per_block) // max(per_row, 1))
+    return Tiling(chunk, ceil_div(longest, chunk), looped, 1 if looped else power_below(rows), warps)
+
+
+def shares(tiling: Tiling, rows: int, groups: int, sums: int) -> int:
+    """How many blocks share each of `groups` sums over this many rows."""
+    blocks = max(
+        TUNING.summing_threads // (_WARP * tiling.warps),
+        min(rows * groups // (_ROWS_PER_SUM * sums), _MAX_SUMMING_BLOCKS),
+    )
+    return min(ceil_div(rows, tiling.rows), max(blocks // groups, ceil_div(ENOUGH_BLOCKS, groups)))
