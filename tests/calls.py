@@ -95,6 +95,7 @@ OWN_LIMITS = {
     "leaky_relu",
     "prelu",
     "var",
+    "layer_norm",
     "std",
     "binary_cross_entropy_with_logits",
 }
@@ -137,11 +138,14 @@ def outcome(function, tensors, with_gradients=True):
     return [result.detach(), *(gradients if with_gradients else ())]
 
 
+def is_by_rows(call):
+    return any(each.name in ("dim", "normalized_shape") for each in call)
+
+
 def bound(function, spelling, call, dtype, device="cpu"):
     """The call as a function of its tensors, and those tensors."""
-    first, choices = arguments_of(spelling)
+    first, _ = arguments_of(spelling)
     samples = [Sample(torch.bool if first == "condition" else None), *(v for v in call.values() if type(v) is Sample)]
-    by_rows = any(each.name in ("dim", "normalized_shape") for each in choices)
 
     def run(x, *others):
         rest, args, kwargs = iter(others), [x.clone() if spelling.writes else x], {}
@@ -153,7 +157,7 @@ def bound(function, spelling, call, dtype, device="cpu"):
                 kwargs[each.name] = value
         return function(*args, **kwargs)
 
-    return run, [each.make(dtype, position, by_rows).to(device) for position, each in enumerate(samples)]
+    return run, [each.make(dtype, position, is_by_rows(call)).to(device) for position, each in enumerate(samples)]
 
 
 def moderate(tensors, shape, by_rows):
@@ -170,10 +174,12 @@ def differences(name, call, run, tensors):
     """How the fused call departs from torch's. Where torch is inexact, its result in float64 counts too."""
     ours, theirs = outcome(nv.fuse(run, rounding="torch"), tensors), outcome(run, tensors)
     if isinstance(ours, Exception) or isinstance(theirs, Exception):
-        if not isinstance(ours, Exception):
+        if not isinstance(ours, Exception) and "round_vml_cpu" not in str(theirs):  # a gap of torch 2.11's
             yield f"only torch raises: {theirs}"
-        elif not isinstance(theirs, Exception) and not (
-            "cannot fuse" in str(ours) and not theirs[0].is_floating_point()
+        elif (
+            isinstance(ours, Exception)
+            and not isinstance(theirs, Exception)
+            and not ("cannot fuse" in str(ours) and not theirs[0].is_floating_point())
         ):
             yield f"only we raise: {ours}"
         return
@@ -198,7 +204,7 @@ def differences(name, call, run, tensors):
                 ~moderate(
                     [*tensors, *theirs[:1] * (i and theirs[0].ndim != 1)],
                     actual.shape,
-                    "dim" in [each.name for each in call],
+                    is_by_rows(call),
                 )
                 | has_extreme_number
             )

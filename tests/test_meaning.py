@@ -3,6 +3,7 @@
 import pickle
 import types
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -187,6 +188,31 @@ def modulated(x, scale, shift):
 def test_torchs_rounding_gives_torchs_bits(device, dtype):
     inputs = [torch.randn(1000, device=device).to(dtype) for _ in range(3)]
     assert_close(nv.fuse(modulated, rounding="torch")(*inputs), modulated(*inputs), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_torchs_rounding_treats_scalars_as_torch_does(device, dtype):
+    def with_scalars(x, s):
+        return x + 0.1, 257 - x, x * 0.3, 0.3 * x, 0.3 / x, x + s, s - x, x * s, s * x, x / s, s / x
+
+    inputs = torch.randn(1000, device=device).to(dtype), torch.tensor(0.1, device=device)
+    assert_close(nv.fuse(with_scalars, rounding="torch")(*inputs), with_scalars(*inputs), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x[0] / x[0].norm() - x[1].mean(-1),
+        lambda x: x[0].bfloat16() * x[1].sum(-1),
+        lambda x: x.bfloat16() * x[0, 0].expand(4),
+        lambda x: x.sum(axis=-1, keepdims=True) * len(x) ** np.int64(2),
+        lambda x: (lambda a, b, c: a * b + c)(*x) ** np.int64(2),
+        lambda x: x[np.int64(1)] * (x != None),  # noqa: E711
+    ],
+)
+def test_rarer_ways_to_write(function):
+    x = torch.randn(3, 4)
+    assert_close(nv.fuse(function, rounding="torch")(x), function(x))
 
 
 def there_and_back(x):

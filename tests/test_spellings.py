@@ -19,7 +19,7 @@ from .calls import DTYPES, bound, calls_of, differences
 POINTS = [-30, -6, -3, -2.5, -1, -0.5, -0.25, 0, 0.25, 0.5, 1, 1.5, 2, 3, 6, 30]
 # These take arguments of other kinds, and have tests of their own.
 ELSEWHERE = """cat concat concatenate stack dropout rand_like randn_like to type_as layout is_nested is_sparse
-    is_complex is_cuda is_cpu ndim dim size numel is_floating_point"""
+    len element_size is_complex is_cuda is_cpu ndim dim size numel is_floating_point"""
 
 
 def spellings():

@@ -126,7 +126,7 @@ def _method(spelling: Spelling) -> Callable[..., Any]:
                 return proxy_of(recording(self.value, other.value), trace)
             if type(other) is float or type(other) is int:
                 return proxy_of(recording(self.value, other), trace)
-        return spell(spelling, (self, other), {})
+        return NotImplemented if other is None else spell(spelling, (self, other), {})
 
     return method
 

@@ -39,12 +39,19 @@ def _operand_dtypes(step: Step, types: Sequence[Type], program: Program) -> Sequ
     dtype = step.type.dtype
     if step.op.operands_as:
         return step.op.operands_as(types, dtype)
-    # Torch first converts a tensor to the result's type, but keeps a float scalar in the type of the computation.
-    as_torch = program.rounding == "torch" and step.op.kind is Kind.ELEMENTWISE
-    return [
-        dtype if not dtype.is_floating_point or (as_torch and each.weight == Weight.TENSOR) else computed_in(dtype)
-        for each in types
+    if not dtype.is_floating_point:
+        return [dtype] * len(types)
+    if program.rounding == "once" or step.op.kind is not Kind.ELEMENTWISE:
+        return [computed_in(dtype)] * len(types)
+    # Torch converts each operand to the result's type, but for those scalars that it keeps wide.
+    on_cpu = step.op.scalars_on_cpu if program.rounding == "torch on the CPU" else None
+    kept = [
+        on_cpu != "rounded"
+        if each.weight == Weight.NUMBER
+        else on_cpu == "kept" and (i, each.weight) == (1, Weight.ZERO_DIM)
+        for i, each in enumerate(types)
     ]
+    return [computed_in(dtype) if is_kept else dtype for is_kept in kept]
 
 
 def _converted(graph: Graph, value: Node | int, own: Type, dtype: torch.dtype, step: Step) -> Node:
@@ -84,8 +91,8 @@ def _lower(program: Program, input_widths: tuple[int, ...] | None) -> Code:
             nodes[0] = nodes[0].with_width(widths[step.operands[0]])
         node = op(*nodes, detail=step.detail)
         is_total = op is OPS["total"]  # it is rounded only once it is summed
-        rounds = not dtype.is_floating_point or (program.rounding == "torch" and not is_total)
+        rounds = not dtype.is_floating_point or (program.rounding != "once" and not is_total)
         values.append(node.rounded(dtype) if rounds else node.to(computed_in(dtype)))
     results = [(value, widths[r]) for r in program.results if isinstance(value := values[r], Node)]
     positions = [node.to(computed_in(node.dtype)).with_width(width).position for node, width in results]
-    return graph.extract(positions, is_exact=program.rounding == "torch")
+    return graph.extract(positions, is_exact=program.rounding != "once")

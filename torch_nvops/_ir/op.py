@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
 
@@ -84,6 +84,9 @@ class Op:
     types: TypeRule = floating
     operands_as: Callable[[Sequence[Type], torch.dtype], Sequence[torch.dtype]] | None = None  # or the result's dtype
     rounds_operands: bool = False  # it sees each operand as torch would have stored it
+    # Beside 16-bit tensors, torch keeps a number in float32 and rounds a tensor without dimensions. Some of its CPU
+    # kernels instead treat both in one way.
+    scalars_on_cpu: Literal["rounded", "kept"] | None = None
     takes_bool: bool = False  # others compute on bool as on integers
     widened_on: tuple[str, ...] = ()  # the types of device where autocast runs it in float32
     shape: Callable[[Sequence[Shape], Any], Shape] | None = None  # or the operands' shapes broadcast

@@ -6,6 +6,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from .op import CONSTANT, NUMBER, OPS, TENSOR, Kind, Op
 from .value import Value, check_length, result_type
 
 Rounding = Literal["once", "torch"]
+DeviceRounding = Rounding | Literal["torch on the CPU"]  # which treats scalars in its own way
 
 
 class Step(NamedTuple):
@@ -38,7 +40,7 @@ class Program:
 
     steps: tuple[Step, ...]
     results: tuple[int, ...]
-    rounding: Rounding
+    rounding: DeviceRounding
     by_rows: bool
     is_derived: bool = False  # it is a derivative, so its own gradients are zeros where others have none
 
@@ -67,6 +69,7 @@ class Program:
 
 
 _interned = lru_cache(maxsize=2048)(Program)
+_is_cpu = attrgetter("is_cpu")
 _DTYPES = {str(dtype): dtype for dtype in SUPPORTED}
 
 
@@ -98,7 +101,7 @@ def parse(text: str) -> Program:
 
 
 @lru_cache(maxsize=2048)
-def _of_steps(rounding: Rounding, results: tuple[int, ...], *steps: Any) -> Program:
+def _of_steps(rounding: DeviceRounding, results: tuple[int, ...], *steps: Any) -> Program:
     """A leaf is given as its type alone."""
 
     def step_of(each: Any) -> Step:
@@ -136,7 +139,8 @@ def program_of(values: Sequence[Value], rounding: Rounding = "once") -> tuple[Pr
     steps: list[Any] = []
     tensors, numbers = call = list[Tensor](), list[Any]()
     results = _list(values, {}, steps, call)
-    return _of_steps(rounding, results, *steps), tensors, numbers
+    is_on_cpu = rounding == "torch" and all(map(_is_cpu, tensors))
+    return _of_steps("torch on the CPU" if is_on_cpu else rounding, results, *steps), tensors, numbers
 
 
 def one_step(op: Op, types: Sequence[Type], default: torch.dtype) -> Program:

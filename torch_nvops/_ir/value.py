@@ -102,7 +102,7 @@ def leaf(tensor: Tensor | Value, operation: str = "fuse") -> Value:
     return value
 
 
-def _operand(operation: str, value: Any) -> Any:
+def as_operand(operation: str, value: Any) -> Any:
     """A Value, or one of Python's own numbers."""
     if isinstance(value, Tensor | Value):
         return leaf(value, operation)
@@ -149,7 +149,7 @@ def record(op: Op, *operands: Any, detail: Any = None) -> Value:
         elif type(each) in NUMBER_TYPES and -(2**63) <= each < 2**63:
             types.append(NUMBER_TYPES[type(each)])
         else:
-            return record(op, *[_operand(op.name, each) for each in operands], detail=detail)
+            return record(op, *[as_operand(op.name, each) for each in operands], detail=detail)
     if intercept:
         return intercept(op, operands, detail)
     if depth >= MAX_STEPS:

@@ -19,18 +19,30 @@ _binary = partial(primitive, types=promoted, is_one_pass=True)
 _without_bool = refusing(lambda types, _: any(each.dtype == torch.bool for each in types), "use ^ or ~ on bool")
 
 
-@_binary("arithmetic.add", sign="+", pullback=lambda g, a, b: (g, g), onnx=Onnx("Add", 2))
+@_binary("arithmetic.add", sign="+", scalars_on_cpu="rounded", pullback=lambda g, a, b: (g, g), onnx=Onnx("Add", 2))
 def add(input: Tensor, other: Tensor) -> Tensor:
     return input + other
 
 
-@_binary("arithmetic.sub", sign="-", types=_without_bool, pullback=lambda g, a, b: (g, -g), onnx=Onnx("Sub", 2))
+@_binary(
+    "arithmetic.sub",
+    sign="-",
+    scalars_on_cpu="rounded",
+    types=_without_bool,
+    pullback=lambda g, a, b: (g, -g),
+    onnx=Onnx("Sub", 2),
+)
 def sub(input: Tensor, other: Tensor) -> Tensor:
     return input - other
 
 
 @_binary(
-    "arithmetic.mul", sign="*", spellings="mul multiply", pullback=lambda g, a, b: (g * b, g * a), onnx=Onnx("Mul", 2)
+    "arithmetic.mul",
+    sign="*",
+    scalars_on_cpu="kept",
+    spellings="mul multiply",
+    pullback=lambda g, a, b: (g * b, g * a),
+    onnx=Onnx("Mul", 2),
 )
 def mul(input: Tensor, other: Tensor) -> Tensor:
     return input * other
@@ -42,6 +54,7 @@ def mul(input: Tensor, other: Tensor) -> Tensor:
     is_exact=True,
     is_one_pass=True,
     sign="/",
+    scalars_on_cpu="kept",
     spellings="true_divide",
     pullback=lambda g, a, b: (g / b, -(g * (a / b / b))),
     onnx=Onnx("Div", 2),

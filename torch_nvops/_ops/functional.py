@@ -12,7 +12,7 @@ from . import activations as ours
 from .records import composition, in_result_type
 from .reshaping import reshaped
 from .selection import where
-from .spelling import check_fits, retyped, spelled
+from .spelling import SPELLINGS, check_fits, retyped, spelled
 from .unary import expm1, sign
 
 
@@ -69,6 +69,18 @@ def softplus_below(x: Node, inverse: Node, beta: Node, threshold: Node) -> Node:
 def _softplus(input: Value, beta: float = 1.0, threshold: float = 20.0) -> Value:
     check_fits("softplus", input, beta, threshold, dtype=computed_in(input.dtype))
     return record(softplus_below, input, 1 / beta if beta else math.inf, beta, threshold)
+
+
+@spelled("F.glu", "floats")
+def _glu(input: Value, dim: int = -1) -> Value:
+    if input.shape[dim] % 2:
+        raise RuntimeError(f"glu: the size along dim {dim} must be even, not {input.shape[dim]}")
+    return record(glu, *SPELLINGS[torch.chunk](input, 2, dim))
+
+
+@composition()
+def glu(value: Node, gate: Node) -> Node:
+    return value * ours.sigmoid(gate)
 
 
 @composition(spellings="logsigmoid", takes="floats")

@@ -41,7 +41,7 @@ def _opposite(gradient: Node) -> Gradients:
 @composition(
     autocast="huber_loss",
     types=of_first,
-    operands_as=lambda types, dtype: [computed_in(dtype)] * 3,
+    operands_as=lambda types, dtype: [computed_in(promote(types, dtype))] * 3,
     pullback=lambda g, a, b, delta: _opposite(g * clip(a - b, -delta, delta)),
 )
 def huber_loss(input: Node, target: Node, delta: Node) -> Node:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._ir.graph import Node
 from .._ir.op import Onnx, promoted
-from .._ir.value import Value, record, refuse
+from .._ir.value import Value, as_operand, record, refuse
 from .activations import sigmoid
 from .arithmetic import eq, ne
 from .records import Gradients, composition, in_result_type, primitive, refusing
@@ -56,12 +56,12 @@ def power(x: Node, exponent: Node, known: float) -> Node:
 
 @spelled("pow")
 def _pow(input: Any, exponent: Any) -> Value:
+    input, exponent = as_operand("pow", input), as_operand("pow", exponent)
     is_float = [
-        isinstance(each, float) or (hasattr(each, "shape") and each.dtype.is_floating_point)
-        for each in (input, exponent)
+        each.dtype.is_floating_point if type(each) is Value else type(each) is float for each in (input, exponent)
     ]
-    if not isinstance(exponent, int | float):
-        if not any(is_float) and isinstance(exponent, Tensor | Value):
+    if type(exponent) is Value:
+        if not any(is_float):
             refuse("an integer to the power of a tensor of integers", "make one of them a float")
         return record(pow, input, exponent)
     if not any(is_float) and exponent < 0:

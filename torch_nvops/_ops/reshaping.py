@@ -23,7 +23,7 @@ _EMPTY = 2**61 - 1  # a prime that stands for size 0 where sizes are factored
 
 
 def _cannot() -> NoReturn:
-    refuse("this view of an intermediate", "take the view of the arguments, or of the result")
+    refuse("this view of an intermediate", "take it of the arguments or of the result, and reduce with keepdim=True")
 
 
 class View:
@@ -111,7 +111,8 @@ class Slice(View):
     indices: range
 
     def of(self, tensor: Tensor) -> Tensor:
-        return tensor[..., self.indices.start : self.indices.stop : self.indices.step, *[slice(None)] * ~self.dim]
+        index: Any = (..., slice(self.indices.start, self.indices.stop, self.indices.step), *[slice(None)] * ~self.dim)
+        return tensor[index]
 
     def shape_after(self, shape: Shape) -> Shape:
         return (*shape[: self.dim], len(self.indices), *shape[self.dim :][1:])
@@ -193,9 +194,9 @@ def _lifted(op: Op, operands: Sequence[Any], detail: Any, reshape: Value) -> Val
         _cannot()
     views = [type(each) is Value and back.for_operand(whole, own) for each, own in zip(operands, shapes, strict=True)]
     before = [
-        _resolved(reshaped(each, view.shape) if view else each) for each, view in zip(operands, views, strict=True)
-    ]  # type: ignore[attr-defined]
-    return reshaped(record(op, *before, detail=detail), whole)
+        reshaped(each, view.shape_after(whole)) if view else each for each, view in zip(operands, views, strict=True)
+    ]
+    return reshaped(record(op, *map(_resolved, before), detail=detail), whole)
 
 
 def _regroups_rows(value: Any) -> bool:
@@ -207,12 +208,22 @@ def _regroups_rows(value: Any) -> bool:
     )
 
 
+def _before_broadcast(operand: Any) -> Any:
+    """What an expansion was made of; or for a reduction of one row to no dimensions, that row's value."""
+    if type(operand) is not Value or operand.op is not PENDING:
+        return operand
+    (base,) = operand.operands
+    if not operand.shape and _regroups_rows(operand):  # it still promotes as a tensor without dimensions
+        return Value(base.op, base.operands, operand.type, base.shape, base.detail, base.depth)
+    return base if isinstance(operand.detail, Expand) and base.shape else operand
+
+
 def _with_pending_operand(op: Op, operands: Sequence[Any], detail: Any) -> Value:
     if op is OPS["total"] and isinstance(operands[0].detail, Reshape | Permute):
         return record(op, operands[0].operands[0], *operands[1:])
     if not op.kind.is_by_rows:
         shapes = [getattr(each, "shape", ()) for each in operands]
-        bases = [each.operands[0] if isinstance(getattr(each, "detail", None), Expand) else each for each in operands]
+        bases = [*map(_before_broadcast, operands)]
         if op.reads_first and broadcast(getattr(each, "shape", ()) for each in bases) == broadcast(shapes):
             operands = bases  # the step broadcasts anyway
         for each in filter(_regroups_rows, operands):

@@ -165,8 +165,9 @@ def _clamp(input: Value, min: Any = None, max: Any = None) -> Value:
     if isinstance(min, Tensor | Value) or isinstance(max, Tensor | Value):
         if min is not None and max is not None:
             return record(clamp, input, min, max)
-        if _CLAMP_IS_STRICT or input.dtype == torch.bool:
-            return record(minimum, input, max) if min is None else record(maximum, input, min)
+        extremum = record(minimum, input, max) if min is None else record(maximum, input, min)
+        if _CLAMP_IS_STRICT or extremum.dtype == torch.bool:
+            return extremum
     for op, bound in ((clamp_min, min), (clamp_max, max)):
         if bound is not None:
             input = record(op, input, bound)

@@ -20,6 +20,7 @@ from .._ir.value import Value, record, refuse
 
 Takes = Literal["any", "numbers", "floats"]  # "numbers" are floats and integers, but not bool
 Function = TypeVar("Function", bound=Callable[..., Any])
+_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}  # torch takes these too
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Spelling:
         if kwargs.pop("out", None) is not None:
             refuse(f"{self.name} with out=", "return the result")
         try:
-            return self.record(*args, **kwargs)
+            return self.record(*args, **{_NUMPY_NAMES.get(name, name): each for name, each in kwargs.items()})
         except TypeError as error:
             if keyword := str(error).partition("unexpected keyword argument ")[2]:
                 refuse(f"{self.name} with the argument {keyword}", "leave it out, or make the call outside")

@@ -1,8 +1,11 @@
 """Slices and joins along the last dimension, and torch's spellings of every view."""
 
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
+from numbers import Integral
+from types import EllipsisType, NoneType
 from typing import Any
 
 import torch
@@ -56,7 +59,7 @@ def place(*rest: Any) -> Tensor:
     leading = broadcast(part.shape[:-1] for part in parts)
     if [len(columns) for columns in ranges] == [width]:
         return parts[0].expand(*leading, width)
-    whole = sum(part.new_zeros(()) for part in parts).new_zeros(
+    whole = functools.reduce(torch.add, [part.new_zeros(()) for part in parts]).new_zeros(
         (*leading, width), dtype=parts[0].dtype
     )  # batched if any is
     for part, columns in zip(parts, ranges, strict=True):
@@ -90,7 +93,7 @@ def _sliced(value: Value, dim: int, indices: range) -> Value:
 def _getitem(input: Value, index: Any) -> Value:
     items = [*index] if isinstance(index, tuple) else [index]
     for item in items:
-        if not (item is None or item is ... or type(item) in (int, slice, torch.SymInt)):
+        if type(item) is bool or not isinstance(item, NoneType | EllipsisType | slice | torch.SymInt | Integral):
             refuse(
                 f"indexing with a {'tensor' if isinstance(item, Tensor | Value) else type(item).__name__}",
                 "index the argument before the call, or select with torch.where",
@@ -152,6 +155,7 @@ def _cut(input: Value, method: Callable[..., Any], how: Any, dim: int) -> tuple[
     return tuple(_sliced(value, dim, range(*ends)) for ends in itertools.pairwise([0, *itertools.accumulate(sizes)]))
 
 
+spelled("split_with_sizes", aliases=True)(lambda input, split_sizes, dim=0: _cut(input, torch.split, split_sizes, dim))
 spelled("chunk", aliases=True)(lambda input, chunks, dim=0: _cut(input, torch.chunk, chunks, dim))
 spelled("Tensor.split", aliases=True)(lambda input, split_size, dim=0: _cut(input, torch.split, split_size, dim))
 spelled("torch.split", aliases=True)(
@@ -217,8 +221,8 @@ def _check_joined(operation: str, tensors: Sequence[Value], dim: int, shapes: se
 
 
 @spelled("cat concat concatenate")
-def _cat(tensors: Sequence[Value], dim: int = 0, *, axis: int | None = None) -> Value:
-    dim = _dim("cat", tensors[0].ndim, dim if axis is None else axis)
+def _cat(tensors: Sequence[Value], dim: int = 0) -> Value:
+    dim = _dim("cat", tensors[0].ndim, dim)
     _check_joined("cat", tensors, dim, {(each.ndim, *map(int, each.shape[:-1])) for each in tensors})
     ends = [0, *itertools.accumulate(int(each.shape[-1]) for each in tensors)]
     return record(place, *tensors, detail=(tuple(itertools.starmap(range, itertools.pairwise(ends))), ends[-1]))
