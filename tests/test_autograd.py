@@ -171,8 +171,8 @@ def test_backward_on_another_thread_uses_the_back_end_of_forward(launches, trito
 
 
 @pytest.mark.parametrize("op", MASKED, ids=repr)
-def test_one_bit_is_kept_for_each_element(op, device):
-    x = sample(op, 1003, device=device)
+def test_one_bit_is_kept_for_each_element(op, triton_device):
+    x = sample(op, 1003, device=(device := triton_device))
     assert kept_bytes(bound(op), x) == 126
     assert kept_bytes(lambda y: bound(op)(y, inplace=True), x * 1) == 126
     assert kept_bytes(lambda y: bound(op)(y, inplace=True), (x * 1).view(17, 59)) == 126

@@ -263,6 +263,7 @@ def autocast_devices(operator: str) -> tuple[str, ...]:
     return tuple(each for each in ("cuda", "cpu") if has_kernel(f"aten::{operator}", f"Autocast{each.upper()}"))
 
 
+without_autograd = torch._C._AutoDispatchBelowADInplaceOrView  # cheaper than `no_grad`, and so is each call inside
 without_modes = torch._C._DisableTorchDispatch
 is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
 # Entering a TorchDispatchMode takes several microseconds, and imports Dynamo.

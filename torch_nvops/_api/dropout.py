@@ -3,14 +3,13 @@
 import math
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import handle_torch_function
 
 from .._backends import backend_for, forced_backend
-from .._backends.eager.philox import DROPOUT_STREAM, philox
+from .._backends.eager.dropout import keep_mask
 from .._compat import hidden_from_dynamo, is_direct, is_stand_in, is_watched
 from .._fuse.evaluate import evaluate
 from .._fuse.proxy import Proxy, spell
@@ -23,8 +22,6 @@ from .._runtime.library import LIBRARY, define, define_composite
 from .._runtime.plan import plan_for
 from .._runtime.sharding import load_sharding_rules
 from .operator import spell_operator
-
-_GROUPS_AT_ONCE = 2**13
 
 
 def dropout(x: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
@@ -64,13 +61,7 @@ def _keep_mask(seed: Tensor, shape: list[int], threshold: int) -> Tensor:
     if backend_for(seed.device, forced_backend()) == "triton":
         program, tensors, scalars = program_of([record(keep, seed.expand(shape), seed, threshold, detail=torch.bool)])
         return plan_for(program, tensors).forward(tensors, scalars)[0]
-    count, key = math.prod(shape), int(seed)
-    mask = np.empty((-(-count // 8), 4, 2), dtype=bool)
-    for start in range(0, len(mask), _GROUPS_AT_ONCE):
-        part = mask[start : start + _GROUPS_AT_ONCE]
-        words = philox(key, np.arange(start, start + len(part), dtype=np.uint64), DROPOUT_STREAM)
-        part[..., 0], part[..., 1] = words >= threshold, (words << 16 | words >> 16) >= threshold
-    return torch.from_numpy(mask.reshape(-1)[:count].reshape(shape)).to(seed.device)
+    return torch.from_numpy(keep_mask(int(seed), math.prod(shape), threshold).reshape(shape)).to(seed.device)
 
 
 def _batched_keep_mask(info: Any, dims: Any, seeds: Tensor, shape: list[int], threshold: int) -> tuple[Tensor, int]:

@@ -98,7 +98,6 @@ class Op:
     on_integers: Callable[..., Node] | None = None  # a definition for int64
     formula: Callable[..., torch.Tensor] | None = None  # in torch operations
     takes_floats: bool = False  # the formula is faster given its parameters as Python floats
-    is_one_pass: bool = False  # the formula is then one torch call
     kernel: str | None = None  # "module.function" in triton_kernels
     short_kernel: str | None = None  # a cheaper one, for a value that is about to be rounded to 16 bits
     is_exact: bool = False  # IEEE 754 fixes its bits

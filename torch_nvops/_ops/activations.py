@@ -55,12 +55,11 @@ def _logistic(z: Tensor) -> tuple[Tensor, Tensor]:
 
 @_activation(
     "activations.relu",
-    is_one_pass=True,
     spellings="relu",
     takes="numbers",
     types=promoted,
     on_integers=lambda x: maximum(x, 0),
-    pullback=lambda g, x: (where(x <= 0, 0, g),),
+    pullback=lambda g, x: (where(relu(x) <= 0, 0, g),),  # so that backward may keep the result, as torch does
     onnx=Onnx("Relu"),
 )
 def relu(x: Tensor) -> Tensor:
@@ -72,14 +71,13 @@ def relu(x: Tensor) -> Tensor:
     return torch.relu(x)
 
 
-def _scaled_where(below: Node, g: Node, x: Node, alpha: Node) -> Gradients:
-    return where(below, g * alpha, g), where(below, g * x, 0)
+def _scaled_unless(passes: Node, g: Node, x: Node, alpha: Node) -> Gradients:
+    return where(passes, g, g * alpha), where(passes, 0, g * x)
 
 
 @_activation(
     "activations.leaky_relu",
-    is_one_pass=True,
-    pullback=lambda g, x, alpha: _scaled_where(x <= 0, g, x, alpha),
+    pullback=lambda g, x, alpha: _scaled_unless(x > 0, g, x, alpha),
     onnx=Onnx("LeakyRelu", attributes=dict, otherwise=lambda x, alpha: where(x < 0, _scaled(alpha, x), x)),
 )
 def leaky_relu(x: Tensor, alpha: Number = 0.01) -> Tensor:
@@ -96,7 +94,7 @@ def leaky_relu(x: Tensor, alpha: Number = 0.01) -> Tensor:
 @_activation(
     "activations.leaky_relu_max",
     # The sign of x decides, since α·x may round to x.
-    pullback=lambda g, x, alpha: _scaled_where(((alpha <= 1) & (x <= 0)) | ((alpha > 1) & (x >= 0)), g, x, alpha),
+    pullback=lambda g, x, alpha: _scaled_unless(((alpha <= 1) & (x > 0)) | ((alpha > 1) & (x < 0)), g, x, alpha),
     onnx=Onnx(
         "LeakyRelu",
         attributes=lambda alpha: {"alpha": alpha} if alpha <= 1 else None,
@@ -116,7 +114,6 @@ def leaky_relu_max(x: Tensor, alpha: Number = 0.2) -> Tensor:
 
 @_activation(
     "activations.thresholded_relu",
-    is_one_pass=True,
     pullback=lambda g, x, alpha: (where(x <= alpha, 0, g), g.constant(0)),
     onnx=Onnx("ThresholdedRelu", attributes=dict, otherwise=lambda x, alpha: where(x <= alpha, 0, x)),
 )
@@ -135,12 +132,11 @@ def _clipped(x: Node, alpha: Node, beta: Node) -> Node:
 
 def _clip_pullback(g: Node, x: Node, alpha: Node, beta: Node) -> Gradients:
     low, high = (x <= alpha) | (beta <= alpha), x >= beta
-    return where((x <= alpha) | high, 0, g), where(low, g, 0), where(high & ~low, g, 0)
+    return where((x > alpha) & (x < beta), g, 0), where(low, g, 0), where(high & ~low, g, 0)
 
 
 @_activation(
     "activations.clip",
-    is_one_pass=True,
     types=promoted,
     on_integers=_clipped,
     pullback=_clip_pullback,
@@ -208,7 +204,6 @@ def sigmoid_slope(x: Tensor) -> Tensor:
 
 @_activation(
     "activations.sigmoid",
-    is_one_pass=True,
     spellings="sigmoid expit",
     pullback=times(sigmoid_slope),
     onnx=Onnx("Sigmoid"),
@@ -231,7 +226,6 @@ def tanh_slope(x: Tensor) -> Tensor:
 @_activation(
     "activations.tanh",
     short_kernel="short.tanh",
-    is_one_pass=True,
     spellings="tanh",
     pullback=times(tanh_slope),
     onnx=Onnx("Tanh"),
@@ -307,7 +301,6 @@ def elu_slope(x: Tensor, alpha: Number) -> Tensor:
 @_activation(
     "activations.elu",
     short_kernel="short.elu",
-    is_one_pass=True,
     pullback=lambda g, x, alpha: (g * elu_slope(x, alpha), g * _exponential_part(x)),
     onnx=Onnx("Elu", attributes=dict, otherwise=lambda x, alpha: where(x < 0, alpha * elu(x, 1), x)),
 )

@@ -15,7 +15,7 @@ from .._ir.value import Value, record, refuse
 from .records import composition, primitive, refusing
 from .spelling import check_fits, operator, plainly, spelled
 
-_binary = partial(primitive, types=promoted, is_one_pass=True)
+_binary = partial(primitive, types=promoted)
 _without_bool = refusing(lambda types, _: any(each.dtype == torch.bool for each in types), "use ^ or ~ on bool")
 
 
@@ -52,7 +52,6 @@ def mul(input: Tensor, other: Tensor) -> Tensor:
     "arithmetic.div",
     short_kernel="arithmetic.short_div",
     is_exact=True,
-    is_one_pass=True,
     sign="/",
     scalars_on_cpu="kept",
     spellings="true_divide",
@@ -76,7 +75,7 @@ def neg(x: Tensor) -> Tensor:
     return torch.neg(x)
 
 
-@primitive("arithmetic.fma", is_one_pass=True, types=promoted, pullback=lambda g, a, b, c: (g * b, g * a, g))
+@primitive("arithmetic.fma", types=promoted, pullback=lambda g, a, b, c: (g * b, g * a, g))
 def fma(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
     """a · b + c, for where torch rounds once too."""
     return torch.addcmul(c, a, b)

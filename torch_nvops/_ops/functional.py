@@ -9,7 +9,7 @@ from .._ir.graph import Node
 from .._ir.op import of_first
 from .._ir.value import Value, record
 from . import activations as ours
-from .records import composition, in_result_type
+from .records import Gradients, composition, in_result_type
 from .reshaping import reshaped
 from .selection import where
 from .spelling import SPELLINGS, check_fits, retyped, spelled
@@ -60,7 +60,11 @@ def _gelu(input: Value, approximate: str = "none") -> Value:
     return record(ours.gelu_erf if approximate == "none" else ours.gelu_tanh, input)
 
 
-@composition(autocast="softplus")
+def _softplus_below_pullback(g: Node, x: Node, inverse: Node, beta: Node, threshold: Node) -> Gradients:
+    return where(x * beta > threshold, g, g * ours.softplus_slope(x, inverse, beta)), None, None, None
+
+
+@composition(autocast="softplus", pullback=_softplus_below_pullback)
 def softplus_below(x: Node, inverse: Node, beta: Node, threshold: Node) -> Node:
     return where(x * beta > threshold, x, ours.softplus(x, inverse, beta))
 
@@ -88,7 +92,9 @@ def logsigmoid(x: Node) -> Node:
     return ours.softplus(x, -1, -1)
 
 
-@composition(spellings="hardsigmoid", takes="floats")
+@composition(
+    spellings="hardsigmoid", takes="floats", pullback=lambda g, x: (where((x > -3) & (x < 3), g * (1 / 6), 0),)
+)
 def hardsigmoid(x: Node) -> Node:
     return (ours.clip(x, -3, 3) + 3) / 6  # a product with 1/6 first would move the kinks
 

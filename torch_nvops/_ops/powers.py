@@ -27,7 +27,6 @@ def _pow_pullback(g: Node, a: Node, b: Node) -> Gradients:
 
 @primitive(
     "arithmetic.pow",
-    is_one_pass=True,
     sign="**",
     autocast="pow.Tensor_Tensor",
     pullback=_pow_pullback,
@@ -85,7 +84,7 @@ def _atan2_pullback(g: Node, y: Node, x: Node) -> Gradients:
     return scaled * x, -(scaled * y)
 
 
-@primitive("arithmetic.atan2", is_one_pass=True, spellings="atan2 arctan2", pullback=_atan2_pullback)
+@primitive("arithmetic.atan2", spellings="atan2 arctan2", pullback=_atan2_pullback)
 def atan2(input: Tensor, other: Tensor) -> Tensor:
     return torch.atan2(input, other)
 
@@ -112,9 +111,7 @@ _DIVIDES: dict[str, Any] = {
 }
 
 
-@primitive(
-    "arithmetic.fmod", is_one_pass=True, pullback=lambda g, a, b: (g, -(g * round((a - fmod(a, b)) / b))), **_DIVIDES
-)
+@primitive("arithmetic.fmod", pullback=lambda g, a, b: (g, -(g * round((a - fmod(a, b)) / b))), **_DIVIDES)
 def fmod(input: Tensor, other: Tensor) -> Tensor:
     return torch.fmod(input, other)
 

@@ -38,7 +38,6 @@ def with_mask_at(position: int, rule: Any) -> dict[str, Any]:
 
 @primitive(
     "arithmetic.where",
-    is_one_pass=True,
     pullback=lambda g, condition, a, b: (None, where(condition, g, 0), where(condition, 0, g)),
     onnx=Onnx("Where", 3),
     **with_mask_at(0, lambda types, _, default: promote(types[1:], default)),
@@ -84,7 +83,7 @@ def _shared_at_ties(g: Node, loses: Node, wins: Node) -> Gradients:
     return where(loses, 0, tied), where(wins, 0, tied)
 
 
-_extremum = partial(primitive, types=promoted, is_one_pass=True)
+_extremum = partial(primitive, types=promoted)
 
 
 @_extremum(

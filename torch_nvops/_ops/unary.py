@@ -19,8 +19,7 @@ from .spelling import SPELLINGS, Spelling, operator, spelled
 # e^-FAR is 0 even in float64. Clamping x to it changes no finite result, and keeps inf · 0 out of the tails.
 FAR = 1000.0
 
-_one_pass = partial(primitive, is_one_pass=True)
-_to_integer = partial(_one_pass, takes="numbers", types=promoted, on_integers=lambda x: x, pullback=flat)
+_to_integer = partial(primitive, takes="numbers", types=promoted, on_integers=lambda x: x, pullback=flat)
 
 
 def near(x: Node, limit: float = FAR) -> Node:
@@ -32,7 +31,7 @@ def _finite(x: Node) -> Node:
     return near(x, torch.finfo(x.dtype).max)
 
 
-@_one_pass(
+@primitive(
     "unary.abs",
     spellings="abs absolute",
     takes="numbers",
@@ -95,7 +94,7 @@ def recip_slope(x: Tensor) -> Tensor:
     return -torch.reciprocal(x).square()
 
 
-@_one_pass(
+@primitive(
     "unary.recip",
     short_kernel="short.recip",
     is_exact=True,
@@ -113,14 +112,14 @@ def recip(x: Tensor) -> Tensor:
 SPELLINGS[Tensor.__rtruediv__] = Spelling("__rtruediv__", lambda input, other: record(mul, record(recip, input), other))
 
 
-@_one_pass(
+@primitive(
     "unary.rsqrt", spellings="rsqrt", autocast="rsqrt", pullback=times(lambda x: -0.5 * rsqrt(x) * rsqrt(x) * rsqrt(x))
 )
 def rsqrt(x: Tensor) -> Tensor:
     return torch.rsqrt(x)
 
 
-@_one_pass(
+@primitive(
     "unary.sqrt",
     short_kernel="short.sqrt",
     is_exact=True,
@@ -133,7 +132,7 @@ def sqrt(x: Tensor) -> Tensor:
     return torch.sqrt(x)
 
 
-@_one_pass(
+@primitive(
     "unary.exp",
     short_kernel="short.exp",
     spellings="exp",
@@ -146,12 +145,12 @@ def exp(x: Tensor) -> Tensor:
     return torch.exp(x)
 
 
-@_one_pass("unary.exp2", spellings="exp2", pullback=times(lambda x: math.log(2) * exp2(x)))
+@primitive("unary.exp2", spellings="exp2", pullback=times(lambda x: math.log(2) * exp2(x)))
 def exp2(x: Tensor) -> Tensor:
     return torch.exp2(x)
 
 
-@_one_pass("unary.expm1", short_kernel="short.expm1", spellings="expm1", autocast="expm1", pullback=times(exp))
+@primitive("unary.expm1", short_kernel="short.expm1", spellings="expm1", autocast="expm1", pullback=times(exp))
 def expm1(x: Tensor) -> Tensor:
     return torch.expm1(x)
 
@@ -161,7 +160,7 @@ def log_slope(x: Tensor) -> Tensor:
     return torch.reciprocal(x)
 
 
-@_one_pass(
+@primitive(
     "unary.log", short_kernel="short.log", spellings="log", autocast="log", pullback=times(log_slope), onnx=Onnx("Log")
 )
 def log(x: Tensor) -> Tensor:
@@ -169,12 +168,12 @@ def log(x: Tensor) -> Tensor:
     return torch.log(x)
 
 
-@_one_pass("unary.log2", spellings="log2", autocast="log2", pullback=times(lambda x: log_slope(x) * math.log2(math.e)))
+@primitive("unary.log2", spellings="log2", autocast="log2", pullback=times(lambda x: log_slope(x) * math.log2(math.e)))
 def log2(x: Tensor) -> Tensor:
     return torch.log2(x)
 
 
-@_one_pass(
+@primitive(
     "unary.log10", spellings="log10", autocast="log10", pullback=times(lambda x: log_slope(x) * math.log10(math.e))
 )
 def log10(x: Tensor) -> Tensor:
@@ -186,18 +185,18 @@ def log1p_slope(x: Tensor) -> Tensor:
     return torch.reciprocal(1 + x)
 
 
-@_one_pass("unary.log1p", short_kernel="short.log1p", spellings="log1p", autocast="log1p", pullback=times(log1p_slope))
+@primitive("unary.log1p", short_kernel="short.log1p", spellings="log1p", autocast="log1p", pullback=times(log1p_slope))
 def log1p(x: Tensor) -> Tensor:
     return torch.log1p(x)
 
 
-@_one_pass("unary.sin", short_kernel="short.sin", spellings="sin", pullback=times(lambda x: cos(x)), onnx=Onnx("Sin"))
+@primitive("unary.sin", short_kernel="short.sin", spellings="sin", pullback=times(lambda x: cos(x)), onnx=Onnx("Sin"))
 def sin(x: Tensor) -> Tensor:
     """The sine."""
     return torch.sin(x)
 
 
-@_one_pass("unary.cos", short_kernel="short.cos", spellings="cos", pullback=times(lambda x: -sin(x)), onnx=Onnx("Cos"))
+@primitive("unary.cos", short_kernel="short.cos", spellings="cos", pullback=times(lambda x: -sin(x)), onnx=Onnx("Cos"))
 def cos(x: Tensor) -> Tensor:
     """The cosine."""
     return torch.cos(x)
@@ -208,7 +207,7 @@ def tan_slope(x: Tensor) -> Tensor:
     return 1 + torch.tan(x).square()
 
 
-@_one_pass(
+@primitive(
     "unary.tan", short_kernel="short.tan", spellings="tan", autocast="tan", pullback=times(tan_slope), onnx=Onnx("Tan")
 )
 def tan(x: Tensor) -> Tensor:
@@ -252,7 +251,7 @@ def asin_slope(x: Tensor) -> Tensor:
     return torch.rsqrt((1 - x) * (1 + x))  # 1 - x² cancels near ±1
 
 
-@_one_pass(
+@primitive(
     "unary.asin",
     short_kernel="short.asin",
     spellings="asin arcsin",
@@ -265,7 +264,7 @@ def asin(x: Tensor) -> Tensor:
     return torch.asin(x)
 
 
-@_one_pass(
+@primitive(
     "unary.acos",
     short_kernel="short.acos",
     spellings="acos arccos",
@@ -283,7 +282,7 @@ def atan_slope(x: Tensor) -> Tensor:
     return torch.hypot(x, x.new_ones(())).reciprocal().square()
 
 
-@_one_pass(
+@primitive(
     "unary.atan", short_kernel="short.atan", spellings="atan arctan", pullback=times(atan_slope), onnx=Onnx("Atan")
 )
 def atan(x: Tensor) -> Tensor:
@@ -296,7 +295,7 @@ def asinh_slope(x: Tensor) -> Tensor:
     return torch.hypot(x, x.new_ones(())).reciprocal()  # 1 + x² overflows
 
 
-@_one_pass(
+@primitive(
     "unary.asinh",
     short_kernel="short.asinh",
     spellings="asinh arcsinh",
@@ -313,7 +312,7 @@ def acosh_slope(x: Tensor) -> Tensor:
     return torch.rsqrt(x - 1) * torch.rsqrt(x + 1)  # x² - 1 cancels near 1, and overflows
 
 
-@_one_pass(
+@primitive(
     "unary.acosh",
     short_kernel="short.acosh",
     spellings="acosh arccosh",
@@ -330,7 +329,7 @@ def atanh_slope(x: Tensor) -> Tensor:
     return torch.reciprocal((1 - x) * (1 + x))
 
 
-@_one_pass(
+@primitive(
     "unary.atanh",
     short_kernel="short.atanh",
     spellings="atanh arctanh",
@@ -347,13 +346,13 @@ def erf_slope(x: Tensor) -> Tensor:
     return 2 / math.sqrt(math.pi) * torch.exp(-x.clamp(-100, 100).square())
 
 
-@_one_pass("unary.erf", short_kernel="short.erf", spellings="erf", pullback=times(erf_slope), onnx=Onnx("Erf"))
+@primitive("unary.erf", short_kernel="short.erf", spellings="erf", pullback=times(erf_slope), onnx=Onnx("Erf"))
 def erf(x: Tensor) -> Tensor:
     """The error function."""
     return inductor.erf(x) if inductor.may_compile(x) and x.dtype == torch.float32 else torch.erf(x)
 
 
-@_one_pass("unary.erfc", spellings="erfc", pullback=times(lambda x: -erf_slope(x)))
+@primitive("unary.erfc", spellings="erfc", pullback=times(lambda x: -erf_slope(x)))
 def erfc(x: Tensor) -> Tensor:
     return torch.erfc(x)
 

@@ -84,11 +84,21 @@ class Plan:
         slots = self.backward_slots(gradient)
         return sum(slots[slot].nbytes for slot in gradient.saved)
 
+    def _is_lone_on_the_cpu(self) -> bool:
+        """A patched model, whose code is exact, is there to save memory."""
+        is_eager = self.site.backend == "eager" and self.site.device.type == "cpu"
+        return is_eager and len(self.inputs) == len(self.outputs) == 1 and not self.code.is_exact
+
     def _smallest_gradient(self, needs: tuple[bool, ...], may_save_results: bool) -> Gradient:
         code, dtypes = self.code, tuple(output.dtype for output in self.outputs)
         best = gradient_of(code, dtypes, needs, (), False, code.by_rows)
         if not code.by_rows and not self.is_derived:
-            best = min(best, gradient_of(code, dtypes, needs, (), True), key=self.saved_bytes)
+            masked = min(best, gradient_of(code, dtypes, needs, (), True), key=self.saved_bytes)
+            # On the CPU, bits take several passes. A lone activation keeps what torch's does, unless its input is lost.
+            if masked.has_bits and self._is_lone_on_the_cpu():
+                of_result = gradient_of(code, dtypes, needs, (0,))
+                return of_result if 0 not in of_result.saved else best if may_save_results else masked
+            best = masked
         if may_save_results and best.saved:
             results = [i for i, each in enumerate(self.outputs) if best.differentiable[i] and each.shape]  # no totals
             choices = [*((i,) for i in results), tuple(results)]

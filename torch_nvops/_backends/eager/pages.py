@@ -3,14 +3,26 @@
 import ctypes
 import mmap
 import sys
+from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
-_LEAST = 2**25  # bytes; from here on glibc maps each allocation afresh, so the advice ends with the tensor
+from ..task import Buffer
+
+_LEAST = 2**22  # bytes; so many hold a whole huge page, wherever they start
+_LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
-def on_huge_pages(fresh: Tensor) -> Tensor:
-    if sys.platform == "linux" and fresh.nbytes >= _LEAST:
-        start = fresh.data_ptr() & -mmap.PAGESIZE
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(fresh.nbytes), mmap.MADV_HUGEPAGE)
-    return fresh
+def with_huge_pages(buffer: Buffer, device: torch.device) -> Callable[[], Tensor]:
+    """The buffer's allocator."""
+    allocate, size = buffer.allocator(device), ctypes.c_size_t(buffer.nbytes)
+    if not _LIBC or buffer.nbytes < _LEAST:
+        return allocate
+
+    def advised() -> Tensor:
+        fresh = allocate()
+        _LIBC.madvise(ctypes.c_void_p(fresh.data_ptr() & -mmap.PAGESIZE), size, mmap.MADV_HUGEPAGE)
+        return fresh
+
+    return advised

@@ -9,7 +9,7 @@ _MASK, *_FACTORS = (np.array(n, np.uint64) for n in (_LOW, 0xD2511F53, 0xCD9E8D5
 
 
 def philox(seed: int, counters: NDArray[np.uint64], stream: int) -> NDArray[np.uint32]:
-    """A row of four words for each counter. Pass a few thousand at a time, so that the rounds stay in cache."""
+    """A row of four words for each counter. Pass at most 2¹⁵ at a time, so that the rounds stay in cache."""
     k0, k1 = seed & _LOW, (seed >> 32) & _LOW
     # Each word is the low half of 64 bits. The rounds work in place: new arrays would take three times as long.
     words = counters & _LOW, counters >> 32, np.full_like(counters, stream), np.zeros_like(counters)

@@ -1,0 +1,133 @@
+"""Runs a task on the CPU, block by block, so that intermediates stay in cache."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._compat import without_autograd
+from ..._ir.dtypes import computed_in
+from ..._ir.graph import Code, picker
+from ..._ir.op import TENSOR, Kind
+from ..._ir.shapes import Shape, Strides, coalesce, dense, expanded
+from .. import backend
+from ..task import Buffer, Runner, Task
+from .bits import pack, unpack
+from .calls import Calls, parts_of
+from .evaluation import source
+from .pages import with_huge_pages
+from .passes import for_the_cpu
+
+BLOCK = 2**18  # elements for each two threads. Smaller blocks fit a nearer cache, but lose more to Python.
+TABLES_FROM = 2**17  # elements; fewer would not repay making a table
+
+
+def _blocks(view: Tensor, sizes: Sequence[int], block: int) -> Iterator[Tensor]:
+    """Parts of at most `block` rows of a tensor whose rows broadcast to `sizes`. Every such tensor is cut alike."""
+    cut = next(d for d in range(len(sizes)) if math.prod(sizes[d + 1 :]) <= block)
+    rows = block // math.prod(sizes[cut + 1 :])
+    for index in itertools.product(*map(range, sizes[:cut])):
+        part = view[tuple(i % n for i, n in zip(index, view.shape, strict=False))]
+        yield from part.split(rows) if len(part) > 1 else itertools.repeat(part, -(-sizes[cut] // rows))
+
+
+def _merged(task: Task, buffers: Sequence[Buffer]) -> tuple[list[int], list[tuple[Shape, Strides]]]:
+    """The domain in as few dimensions as can be, outermost first, and each buffer's shape and strides there."""
+    rank = len(task.shape)
+    strides = [expanded(each.shape, each.strides, rank) for each in buffers]
+    spans = [expanded(each.shape, dense(task.shape, task.order)[rank - len(each.shape) :], rank) for each in buffers]
+    sizes, merged = coalesce(task.shape, task.order, strides + spans)
+    layouts = []
+    for buffer, own, span in zip(buffers, merged, merged[len(buffers) :], strict=False):
+        shape, steps = [n if varies else 1 for n, varies in zip(sizes, span, strict=True)][::-1], own[::-1]
+        if task.code.by_rows:
+            shape, steps = [*shape, *(buffer.shape[-1:] or [1])], [*steps, *(buffer.strides[-1:] or [1])]
+        layouts.append((tuple(shape), tuple(steps)))
+    return sizes[::-1], layouts
+
+
+def _run_blocks(calls: Calls, views: list[Tensor], rest: list[Any], sizes: Sequence[int], block: int) -> None:
+    """Blocks of one shape share their temporaries."""
+    by_length: dict[int, list[Any]] = {}
+    for parts in zip(*(_blocks(view, sizes, block) for view in views), strict=True):
+        registers = by_length.setdefault(max(map(len, parts)), [*parts, *rest])
+        registers[: len(parts)] = parts
+        calls.run(registers)
+
+
+def _reader(task: Task, code: Code) -> tuple[list[Buffer], Callable[[Sequence[Any], Sequence[Any]], Sequence[Tensor]]]:
+    """The code's inputs, and what gets them from a call's tensors and numbers. Bits are unpacked, and noise is made."""
+    leaves = [code.instructions[position] for position in parts_of(code).inputs]
+    buffers = [
+        Buffer(each.dtype, shape := task.noise_shape(each), dense(shape))
+        if each.op.kind is Kind.RANDOM
+        else task.inputs[each.detail]
+        for each in leaves
+    ]
+    if all(each.op is TENSOR for each in leaves):
+        pick = picker([each.detail for each in leaves])
+        return buffers, lambda tensors, _: pick(tensors)
+
+    def read(tensors: Sequence[Any], numbers: Sequence[Any]) -> list[Tensor]:
+        with backend("eager"):  # backward may run on another thread, and noise asks again
+            found = [source(code, each, tensors, numbers, task.input_shapes) for each in leaves]
+        return [unpack(t, buffer) if buffer.packed else t for t, buffer in zip(found, buffers, strict=True)]
+
+    return buffers, read
+
+
+def prepare(task: Task) -> Runner:
+    width = max(1, *(each.width for each in task.code.instructions))
+    count, summed = math.prod(task.shape) * width, [task.is_summed(output) for output in task.outputs]
+    targets = [
+        output._replace(packed=False, dtype=computed_in(output.dtype) if is_summed else output.dtype)
+        for output, is_summed in zip(task.outputs, summed, strict=True)
+    ]
+    allocators = [with_huge_pages(each, task.device) for each in targets]
+    is_finished = targets == [*task.outputs]
+    code = for_the_cpu(task.code, tuple(each.dtype for each in targets), with_tables=count >= TABLES_FROM)
+    inputs, read = _reader(task, code)
+    # A sum needs to know how many terms a block has, so it gets a tensor of the domain's shape that has no data.
+    domain = [torch.empty((), device="cpu").expand(task.shape)] if any(summed) else []
+    buffers = [*inputs, *targets, *(Buffer(each.dtype, task.shape, each.stride()) for each in domain)]
+
+    # A lone call has nothing to keep in cache. Blocks only spare it the padding of a length that is not round.
+    steps = [code.instructions[position].op for position in parts_of(code).steps]
+    is_lone = len(steps) == 1 and getattr(steps[0], "fills_out", False) and not domain
+    is_whole = count <= BLOCK or (is_lone and not count % 2**12)
+    is_row_major = all(each.shape and each.strides == dense(each.shape) for each in (*inputs, *targets))
+    if (
+        is_whole
+        and is_row_major
+        and all(len(t.shape) == len(task.shape) or s for t, s in zip(targets, summed, strict=True))
+    ):
+        sizes, layouts, shapes = [], [], [each.shape for each in buffers]
+    else:
+        sizes, layouts = _merged(task, buffers)
+        shapes = [shape for shape, _ in layouts]
+    calls_for = cache(partial(Calls, code, shapes[: len(inputs)], shapes[len(inputs) :][: len(targets)], summed))
+
+    def run(tensors: Sequence[Any], numbers: Sequence[Any], *given: Tensor) -> list[Tensor]:
+        with without_autograd():
+            calls = calls_for(bool(given))
+            results = [*given, *[allocate() for allocate in allocators[len(given) :]]]
+            if domain:
+                for result in itertools.compress(results, summed):
+                    result.zero_()
+            views = [*read(tensors, numbers), *results, *domain]
+            if layouts:
+                views = [view.as_strided(*layout) for view, layout in zip(views, layouts, strict=True)]
+            if is_whole:
+                calls.run(views + calls.registers(numbers))
+            else:
+                block = BLOCK * -(-torch.get_num_threads() // 2)
+                _run_blocks(calls, views, calls.registers(numbers), sizes, -(-block // width))
+            if is_finished:
+                return results
+            return [pack(t, b) if b.packed else t.to(b.dtype) for t, b in zip(results, task.outputs, strict=True)]
+
+    return run

@@ -1,0 +1,196 @@
+"""The CPU's instruction set: torch's own kernels, each with what the passes need to know of it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..._ir.op import Kind, Op
+from ..._ops import activations, arithmetic, powers, rows, selection, unary, views
+
+VECTORS = 64  # elements; at most so many go through one turn of a vectorised loop
+GRAIN = 2**15  # torch gives a thread at least so many
+_FORMULA_COST = 8
+
+
+@dataclass(eq=False, repr=False)
+class Kernel(Op):
+    """Its formula takes `out=`, which is None or a tensor that it may write: perhaps one of its operands."""
+
+    fills_out: bool = True  # others return a new tensor
+    cost: float = 1  # in passes as fast as a product's
+    takes_halves: bool = False  # on 16-bit operands it computes in float32, and rounds once
+    only_copies: bool = False  # so operands that fit 16 bits give a result that does
+
+    def __post_init__(self) -> None:
+        """It is no operation of a program, and has no rules."""
+
+
+def _whole_length(count: int) -> int:
+    """The next length that leaves no thread a part of a vector."""
+    step = VECTORS * (1 if count <= GRAIN else min(torch.get_num_threads(), -(-count // GRAIN)))
+    return count + -count % step
+
+
+def in_whole_vectors(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Torch computes what is left over from its vectors by another formula, so bits would depend on the position."""
+
+    def call(*operands: Any, out: Tensor | None = None) -> Tensor:
+        tensors = [each for each in operands if isinstance(each, Tensor) and each.dim()]
+        if not tensors:
+            return function(*operands, out=out)
+        shape = tensors[0].shape
+        count, has_whole_rows = shape.numel(), not shape[-1] % VECTORS
+        for each in tensors if out is None else (*tensors, out):
+            if each.shape != shape or not (each.is_contiguous() or (has_whole_rows and each.stride(-1) == 1)):
+                shape = torch.broadcast_tensors(*tensors)[0].shape
+                break
+        else:
+            if count == _whole_length(count):
+                return function(*operands, out=out)
+        count = shape.numel()
+        padded = [
+            F.pad(each.expand(shape).contiguous().view(-1), (0, _whole_length(count) - count))
+            if isinstance(each, Tensor) and each.dim()
+            else each
+            for each in operands
+        ]
+        result = function(*padded, out=None)[:count].view(shape)
+        return result if out is None else out.copy_(result)
+
+    return call
+
+
+def kernel(function: Callable[..., Tensor], *, is_exact: bool = False, **traits: Any) -> Kernel:
+    """One that is exact gives the same bits in a vector and out of one."""
+    return Kernel(function.__name__, formula=function if is_exact else in_whole_vectors(function), **traits)
+
+
+exact = partial(kernel, is_exact=True)
+
+
+def _convert(x: Tensor, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
+    x = x.view(torch.uint8) if x.dtype == torch.bool else x  # torch converts bool one by one
+    return x.to(dtype, copy=True) if out is None else out.copy_(x)
+
+
+def _place(*rest: Any, out: Tensor | None = None) -> Tensor:
+    """The last of `rest` is the detail of `place`, and a dtype."""
+    *parts, (ranges, width, dtype) = rest
+    if out is None:
+        leading = torch.broadcast_tensors(*[part[..., :1] if part.dim() else part for part in parts])[0].shape[:-1]
+        out = parts[0].new_empty((*leading, width), dtype=dtype)
+    if sum(map(len, ranges)) < width:
+        out.zero_()
+    for part, columns in zip(parts, ranges, strict=True):
+        out[..., columns.start : columns.stop : columns.step].copy_(part)
+    return out
+
+
+def _row_sum(x: Tensor, out: Tensor | None = None) -> Tensor:
+    """The order of the sum depends on the width alone. Torch would share a lone wide row among its threads."""
+    x = x.contiguous()
+    if x.shape[-1] == x.numel() >= GRAIN:
+        return x.expand(2, *x.shape).sum(-1, keepdim=True)[0]
+    return x.sum(-1, keepdim=True)
+
+
+def _as_float(compare: Callable[..., Tensor]) -> Kernel:
+    """1 or 0, in the operands' type. Torch vectorises only that form."""
+
+    def comparison(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+        return compare(a, b, out=a.new_empty(0) if out is None else out)
+
+    return exact(comparison)
+
+
+def _merge(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+    """For operands of which one is +0 at each place. A sum would lose the sign of the other's zero."""
+    bits = torch.int32 if a.dtype == torch.float32 else torch.int64
+    return torch.bitwise_or(a.view(bits), b.view(bits), out=out if out is None else out.view(bits)).view(a.dtype)
+
+
+def _every_value(dtype: torch.dtype) -> Tensor:
+    return torch.arange(2**16, device="cpu").to(torch.uint16).view(dtype)
+
+
+def _index(x: Tensor, out: Tensor | None = None) -> Tensor:
+    return _convert(x.view(torch.uint16), torch.int64, out)
+
+
+def _look_up(table: Tensor, index: Tensor, out: Tensor | None = None) -> Tensor:
+    """Of torch's ways to index, `gather` by rows is the fastest, and uses every thread."""
+    count = math.gcd(index.numel(), VECTORS)
+    table, rows = table.expand(count, -1), index.reshape(count, -1)
+    if out is not None and out.is_contiguous():
+        torch.gather(table, 1, rows, out=out.view(count, -1))
+        return out
+    found = table.gather(1, rows).view(index.shape)
+    return found if out is None else out.copy_(found)
+
+
+as_number = Kernel("as_number", formula=Tensor.item)  # of a constant, for a kernel that takes a Python number
+convert, merge, index = exact(_convert), exact(_merge), exact(_index)
+place = exact(_place, shape=lambda shapes, detail: views.place.shape(shapes, detail))  # type: ignore[misc]
+every_value = Kernel("every_value", formula=_every_value)
+look_up = exact(_look_up, cost=5, shape=lambda shapes, _: shapes[1])
+COMPARISONS = {
+    arithmetic.lt: _as_float(torch.lt),
+    arithmetic.le: _as_float(torch.le),
+    arithmetic.eq: _as_float(torch.eq),
+    arithmetic.ne: _as_float(torch.ne),
+}
+
+_on_halves, _costly = partial(exact, takes_halves=True), partial(kernel, cost=_FORMULA_COST)
+_KERNELS = {
+    arithmetic.add: _on_halves(torch.add),
+    arithmetic.sub: _on_halves(torch.sub),
+    arithmetic.mul: _on_halves(torch.mul),
+    arithmetic.div: _on_halves(torch.div),
+    arithmetic.neg: _on_halves(torch.neg, only_copies=True),
+    unary.abs: _on_halves(torch.abs, only_copies=True),
+    unary.recip: exact(torch.reciprocal),
+    unary.rsqrt: exact(torch.rsqrt),
+    unary.ceil: exact(torch.ceil),
+    unary.floor: exact(torch.floor),
+    unary.round: exact(torch.round),
+    unary.exp2: kernel(torch.exp2, cost=3),
+    unary.exp: _costly(torch.exp),
+    unary.log: _costly(torch.log),
+    unary.sqrt: _costly(torch.sqrt),
+    unary.sin: _costly(torch.sin),
+    unary.cos: _costly(torch.cos),
+    unary.erf: _costly(torch.erf),
+    selection.maximum: exact(torch.maximum),
+    selection.minimum: exact(torch.minimum),
+    activations.sigmoid: kernel(torch.sigmoid, cost=4, takes_halves=True),
+    rows.row_sum: exact(_row_sum, fills_out=False, kind=Kind.REDUCTION, shape=rows.row_sum.shape),
+}
+_EXACT_FORMULAS = (
+    *COMPARISONS,
+    *(selection.where, powers.fmod, unary.sign, unary.trunc),
+    *(activations.leaky_relu, activations.leaky_relu_max, activations.clip, activations.hard_sigmoid),
+)
+
+
+@cache
+def kernel_of(op: Op, dtype: torch.dtype) -> Kernel:
+    """Torch's own for an operation with a result of this type, or else the formula in its record."""
+    if isinstance(op, Kernel):
+        return op
+    if op in _KERNELS:
+        return _KERNELS[op]
+    formula = op.formula
+    assert formula
+
+    def by_formula(*operands: Any, out: Tensor | None = None) -> Tensor:
+        return formula(*operands)
+
+    is_exact = op in _EXACT_FORMULAS or op.kind.is_by_rows or not dtype.is_floating_point
+    found = kernel(by_formula, is_exact=is_exact, fills_out=False, kind=op.kind, shape=op.shape, cost=_FORMULA_COST)
+    return replace(found, name=op.name, takes_halves=op is views.take, only_copies=op is views.take)
