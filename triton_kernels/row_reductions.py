@@ -1,4 +1,8 @@
-"""The steps that reduce each row of a tile to one column."""
+"""The steps that reduce each row of a tile to one column.
+
+The order of `tl.sum` follows the registers, and so the alignment and the block's shape. A sum of two has no order. So a
+row is summed as a tree of those, and its bits depend on its width alone.
+"""
 
 import triton
 import triton.language as tl
@@ -7,14 +11,22 @@ from .arithmetic import maximum
 from .lanes import log2_ceiling
 
 IN_A_WARP = tl.constexpr(8)  # levels of the tree: 8 columns in each of 32 threads
+CHUNK = tl.constexpr(4096)  # columns. A row of two chunks has the same sum, whether it is held whole or looped over.
+
+
+@triton.jit
+def _in_any_layout(x: tl.tensor) -> tl.tensor:
+    """x, by way of a load that never happens, and that the assembler drops.
+
+    Triton would otherwise carry the layout of a sum on to the tiles that it meets, and give each thread whole rows.
+    """
+    nowhere = tl.full(x.shape, 0, tl.int64).to(tl.pointer_type(x.dtype))
+    return tl.load(nowhere, tl.program_id(0) < 0, x)
 
 
 @triton.jit
 def row_sum(x: tl.tensor) -> tl.tensor:
-    """Adds neighbours, level by level.
-
-    The order of `tl.sum` follows the registers, and so the alignment and the block's shape. A sum of two has no order.
-    """
+    """Adds neighbours, level by level."""
     for level in tl.static_range(log2_ceiling(x.shape[1])):
         pairs = tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2))
         if level < IN_A_WARP:
@@ -22,19 +34,21 @@ def row_sum(x: tl.tensor) -> tl.tensor:
         else:  # this gathers all the warps' sums at once, where each `tl.sum` would wait for the other warps
             left, right = tl.split(pairs)
             x = left + right
-    return x
+    return _in_any_layout(x)
 
 
 @triton.jit
 def odd_row_sum(x: tl.tensor) -> tl.tensor:
     """For a width that is no multiple of 8. A thread's columns then lie far apart, so those are added first."""
     if x.shape[1] > 32:
-        APART: tl.constexpr = max(x.shape[1] // 8, 32)
-        x = tl.reshape(tl.permute(tl.reshape(x, (x.shape[0], x.shape[1] // APART, APART)), (0, 2, 1)), x.shape)
+        COLUMNS: tl.constexpr = min(x.shape[1], CHUNK)
+        APART: tl.constexpr = max(COLUMNS // 8, 32)
+        chunks = tl.reshape(x, (x.shape[0], x.shape[1] // COLUMNS, COLUMNS // APART, APART))
+        x = tl.reshape(tl.permute(chunks, (0, 1, 3, 2)), x.shape)
     return row_sum(x)
 
 
 @triton.jit
 def row_max(x: tl.tensor) -> tl.tensor:
     """`tl.max` would drop a NaN."""
-    return tl.reduce(x, 1, maximum, keep_dims=True)
+    return _in_any_layout(tl.reduce(x, 1, maximum, keep_dims=True))

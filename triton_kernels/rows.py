@@ -88,37 +88,43 @@ def columns_in(chunk: tl.tensor, lengths: tl.tuple, K: tl.constexpr, e: tl.const
 
 
 @triton.jit
-def locate(tile: tl.tuple, geometry: tl.tuple, K: tl.constexpr, p: tl.constexpr) -> tl.tuple:
-    """The offsets of piece p, and their mask. `tile` is each tensor's row offsets, which rows exist, and the chunk."""
+def locate(base: tl.tensor, tile: tl.tuple, geometry: tl.tuple, K: tl.constexpr, p: tl.constexpr) -> tl.tuple:
+    """Where piece p lies from `base`, and its mask. `tile` is the tensors' row offsets, the rows' mask, and the chunk.
+
+    The columns are added last, so that they become constants in the instructions and take no registers.
+    """
     PIECE: tl.constexpr = K.pieces[p]
     starts, exists, chunk = tile
     places, lengths = geometry
     start = starts[PIECE.tensor] + places[p][0]
     column, inside = columns_in(chunk, lengths, K, PIECE.extent)
     if PIECE.access == "uniform":
-        offset, mask = start, exists
+        place, mask = base + start, exists
     elif PIECE.access == "wide":
-        offset, mask = aligned(start, 8) + column, exists & inside
+        place, mask = base + aligned(start, 8) + column, exists & inside
     elif PIECE.access == "contiguous":
-        offset, mask = start + column, exists & inside
+        place, mask = base + start + column, exists & inside
     else:
-        offset, mask = start + column.to(K.index_type) * places[p][1], exists & inside
-    return offset, mask
+        place, mask = base + start + column.to(K.index_type) * places[p][1], exists & inside
+    return place, mask
 
 
 @triton.jit
 def read(pointers: tl.tuple, tile: tl.tuple, geometry: tl.tuple, K: tl.constexpr, READ: tl.constexpr) -> tl.tensor:
     PIECE: tl.constexpr = K.pieces[READ.source]
-    pointer = pointers[PIECE.tensor]
-    offset, mask = locate(tile, geometry, K, READ.source)
-    if READ.content == "keep":
-        value = dropout_bits(tl.load(pointer), offset >> 3, (offset & 7).to(tl.int32))
-    elif READ.content == "uniform" or READ.content == "normal":
-        value = noise(tl.load(pointer), offset >> 3, (offset & 7).to(tl.int32), READ.content == "normal", READ.dtype)
-    elif PIECE.access == "transposed":  # Triton lays a warp along the last axis
-        value = tl.trans(tl.load(pointer + tl.trans(offset), tl.trans(mask)))
+    if READ.content == "keep" or READ.content == "uniform" or READ.content == "normal":
+        seed, index = tl.load(pointers[PIECE.tensor]), locate(0, tile, geometry, K, READ.source)[0]
+        group, lane = index >> 3, (index & 7).to(tl.int32)
+        if READ.content == "keep":
+            value = dropout_bits(seed, group, lane)
+        else:
+            value = noise(seed, group, lane, READ.content == "normal", READ.dtype)
     else:
-        value = tl.load(pointer + offset, mask)
+        source, mask = locate(pointers[PIECE.tensor], tile, geometry, K, READ.source)
+        if PIECE.access == "transposed":  # Triton lays a warp along the last axis
+            value = tl.trans(tl.load(tl.trans(source), tl.trans(mask)))
+        else:
+            value = tl.load(source, mask)
         if READ.content != "values":  # the compiler merges the two loads of a pair
             evens, odds = tl.split(tl.reshape(value, (value.shape[0], value.shape[1] // 2, 2)))
             value = evens if READ.content == "evens" else odds
@@ -162,8 +168,7 @@ def write(
     """Stores a piece, or adds it to its `running` sum, which is returned."""
     PIECE: tl.constexpr = K.pieces[WRITE.piece]
     COLUMNS: tl.constexpr = K.extents[PIECE.extent].columns
-    offset, mask = locate(tile, geometry, K, WRITE.piece)
-    target = pointers[PIECE.tensor] + offset
+    target, mask = locate(pointers[PIECE.tensor], tile, geometry, K, WRITE.piece)
     value = results[WRITE.results[0]].to(target.dtype.element_ty)
     if len(WRITE.results) == 2:
         evens = tl.broadcast_to(value, (K.rows, COLUMNS // 2))
@@ -247,11 +252,9 @@ def rows(
 
     if K.summing and not K.looped:
         starts = starts_of(unravel(tl.full((1, 1), 0, K.index_type), row_dividers) + block, strides)
+        row_of_sums = starts, tl.full((1, 1), True, tl.int1), own_chunk
         for i in tl.static_range(len(K.writes)):
             if K.writes[i].summed:
-                offset, mask = locate(
-                    (starts, tl.full((1, 1), True, tl.int1), own_chunk), geometry, K, K.writes[i].piece
-                )
-                tl.store(
-                    pointers[K.pieces[K.writes[i].piece].tensor] + offset, tl.sum(sums[i], 0, keep_dims=True), mask
-                )
+                partials = pointers[K.pieces[K.writes[i].piece].tensor]
+                target, mask = locate(partials, row_of_sums, geometry, K, K.writes[i].piece)
+                tl.store(target, tl.sum(sums[i], 0, keep_dims=True), mask)

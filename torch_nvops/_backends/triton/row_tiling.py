@@ -14,16 +14,17 @@ class Tuning:
     """Chosen once. Nothing is tuned at run time."""
 
     bytes_per_thread: int = 512  # of all pieces, as registers hold them
-    widest: int = 8192  # a longer row is reduced in chunks
+    widest: int = 8192  # a longer row is reduced in chunks of half this
     spread_columns: int = 1024  # a block's chunk, in code with no reduction
     summing_warps: int = 4  # at least
     summing_threads: int = 132 * 512  # how many share a gradient's sum, at least
 
 
 TUNING = Tuning()
-_WARP, _MAX_WARPS = 32, 16
+_WARP, _MAX_WARPS = 32, 8
 _REGISTER_FILE = 2**18  # bytes
 _ROWS_PER_SUM, _MAX_SUMMING_BLOCKS = 48, 4096  # so that partial sums stay small beside the tensor
+_LEAST_HELD = 16  # bytes for each column: the steps need some too
 _TRANSPOSED_ROWS = 16  # of a 16-bit type, they fill the least that memory delivers
 
 
@@ -34,9 +35,14 @@ class Footprint(NamedTuple):
     dtype: torch.dtype
     summed: bool = False
 
+    @property
+    def held(self) -> int:
+        """The bytes of registers for an element. Float64's formulas take more, and so does a mask for each column."""
+        return 16 if self.dtype.itemsize == 8 else 6 if self.length % 8 else 4
+
 
 class Tiling(NamedTuple):
-    chunk: int  # the most columns in a tile. The bits of a sum depend on this, and on nothing else here.
+    chunk: int  # the most columns in a tile
     chunks: int
     looped: bool
     rows: int
@@ -50,13 +56,12 @@ def tiling(pieces: Sequence[Footprint], longest: int, *, reduces: bool, transpos
     """It does not depend on the number of rows, so that causes no compiles."""
 
     def held(chunk: int) -> int:
-        """The bytes of registers that one row takes."""
-        sizes = [min(power_above(each.length), chunk) * max(each.dtype.itemsize, 4) for each in pieces]
-        return max(sum(size for size in sizes if size > 8), 4 * len(sizes), 16 * min(power_above(longest), chunk))
+        """The bytes of registers that a row takes. A saved statistic does not count, since it must change no bits."""
+        sizes = [min(power_above(each.length), chunk) * each.held for each in pieces if each.length > 1]
+        return max(sum(sizes), _LEAST_HELD * min(power_above(longest), chunk), 4 * len(pieces))
 
-    chunk = TUNING.widest if reduces else TUNING.spread_columns
-    while held(chunk) > _REGISTER_FILE:
-        chunk //= 2
+    fits = longest <= TUNING.widest and held(TUNING.widest) <= _REGISTER_FILE
+    chunk = TUNING.spread_columns if not reduces else TUNING.widest if fits else TUNING.widest // 2
     looped = reduces and longest > chunk
 
     per_warp = _WARP * TUNING.bytes_per_thread
