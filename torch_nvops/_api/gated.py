@@ -1,12 +1,21 @@
 """Ready-made fused functions."""
 
+from functools import lru_cache
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from .._compat import is_stand_in
+from .._compat import PLAIN_TYPES, is_stand_in, is_watched
 from .._fuse.fuse import fuse
 from .._ir.dtypes import check_tensor
+from .._ir.program import Program, program_of
+from .._ir.value import leaf, record
+from .._ops.arithmetic import mul
+from .._ops.views import take
+from .._runtime.autograd import run_directly
+from .._runtime.plan import direct_plan
 from .activations import resolve
 from .enums import ActivationType
 from .integers import checked_integer
@@ -42,6 +51,22 @@ def _gated_halves(name: str, whole: Tensor, gate: int) -> Tensor:
     return _gated(name, halves[gate], halves[1 - gate])
 
 
+@lru_cache(maxsize=256)
+def _program_of_halves(name: str, gate: int, dtype: torch.dtype, width: int) -> Program:
+    """The same as a program. Recording it at every call would take longer than the rest of the call."""
+    whole = leaf(torch.empty(width, dtype=dtype, device="meta"))
+    halves = [record(take, whole, detail=columns) for columns in (range(width // 2), range(width // 2, width))]
+    return program_of([record(mul, record(OPERATORS[name].op, halves[gate]), halves[1 - gate])])[0]
+
+
+def _gate_rows(name: str, whole: Tensor, gate: int) -> Tensor:
+    if not is_compiling() and type(whole) in PLAIN_TYPES and whole.is_floating_point() and not is_watched():
+        program = _program_of_halves(name, gate, whole.dtype, int(whole.shape[-1]))
+        if plan := direct_plan(program, (whole,)):
+            return run_directly(plan, (whole,), ())[0]
+    return _gated_halves(name, whole, gate)
+
+
 def gate_halves(operation: str, name: str, whole: Tensor, dim: int, *, gate: int) -> Tensor:
     """The activation `name` of half number `gate`, times the other half. The gradient is written as one tensor."""
     if not is_stand_in(whole):
@@ -50,8 +75,8 @@ def gate_halves(operation: str, name: str, whole: Tensor, dim: int, *, gate: int
             error = RuntimeError if operation == "GLU" else ValueError  # as torch's GLU does
             raise error(f"{operation}: the input's size along dim {dim} must be even, not {whole.size(dim)}")
     if dim == -1:
-        return _gated_halves(name, whole, gate)
-    return _gated_halves(name, whole.transpose(dim, -1), gate).transpose(dim, -1)
+        return _gate_rows(name, whole, gate)
+    return _gate_rows(name, whole.transpose(dim, -1), gate).transpose(dim, -1)
 
 
 def _gate(operation: str, name: str, gate: Tensor, up: Tensor) -> Tensor:

@@ -59,9 +59,8 @@ def place(*rest: Any) -> Tensor:
     leading = broadcast(part.shape[:-1] for part in parts)
     if [len(columns) for columns in ranges] == [width]:
         return parts[0].expand(*leading, width)
-    whole = functools.reduce(torch.add, [part.new_zeros(()) for part in parts]).new_zeros(
-        (*leading, width), dtype=parts[0].dtype
-    )  # batched if any is
+    zero = functools.reduce(torch.add, [part.new_zeros(()) for part in parts])  # batched if any part is
+    whole = zero.new_zeros((*leading, width), dtype=parts[0].dtype)
     for part, columns in zip(parts, ranges, strict=True):
         whole[..., columns.start : columns.stop : columns.step] = part
     return whole
@@ -77,21 +76,29 @@ def _dim(operation: str, rank: int, dim: int) -> int:
 def _sliced(value: Value, dim: int, indices: range) -> Value:
     if len(indices) == value.shape[dim]:
         return value
-    view = Slice(dim, indices if indices else range(0))
+    indices = indices or range(0)
     if isinstance(value.detail, Reshape) and (base := value.operands[0]).ndim and value.shape.numel():
         # A row that was reshaped into groups, as in RoPE on pairs, is sliced where it still is one row.
-        width, group = base.shape[-1], value.shape[-1]
+        width, group, after = base.shape[-1], value.shape[-1], Slice(dim, indices).shape_after(value.shape)
         if dim == -1 and len(indices) == 1 and group < width and width % group == 0:
-            return reshaped(_sliced(base, -1, range(indices[0], width, group)), view.shape_after(value.shape))
+            return reshaped(_sliced(base, -1, range(indices[0], width, group)), after)
         if dim == -2 and indices.step == 1 and group * value.shape[-2] == width:
             columns = range(indices.start * group, indices.stop * group)
-            return reshaped(_sliced(base, -1, columns), view.shape_after(value.shape))
-    return record(take, value, detail=view.indices) if dim == -1 else pending(value, view)
+            return reshaped(_sliced(base, -1, columns), after)
+    return record(take, value, detail=indices) if dim == -1 else pending(value, Slice(dim, indices))
+
+
+def _indices(size: int, item: slice) -> range:
+    if item.step is not None and item.step <= 0:
+        raise ValueError("a slice's step must be greater than zero")
+    return range(size)[item]
 
 
 @spelled("Tensor.__getitem__", aliases=True)
 def _getitem(input: Value, index: Any) -> Value:
     items = [*index] if isinstance(index, tuple) else [index]
+    if len(items) == 2 and items[0] is ... and type(items[1]) is slice and input.ndim:  # the usual case, quickly
+        return _sliced(leaf(input), -1, _indices(input.shape[-1], items[1]))
     for item in items:
         if type(item) is bool or not isinstance(item, NoneType | EllipsisType | slice | torch.SymInt | Integral):
             refuse(
@@ -110,9 +117,7 @@ def _getitem(input: Value, index: Any) -> Value:
             shape.append(1)
             continue
         if isinstance(item, slice):
-            if item.step is not None and item.step <= 0:
-                raise ValueError("a slice's step must be greater than zero")
-            indices = range(value.shape[dim])[item]
+            indices = _indices(value.shape[dim], item)
             shape.append(len(indices))
         else:
             if not -value.shape[dim] <= item < value.shape[dim]:
@@ -136,10 +141,16 @@ def _unbind(input: Value, dim: int = 0) -> tuple[Value, ...]:
     return tuple(_select(input, dim, index) for index in range(input.shape[_dim("unbind", input.ndim, dim)]))
 
 
+@functools.lru_cache(maxsize=1024)
+def _probe(method: Callable[..., Any], shape: Sequence[int], /, *args: Any, **kwargs: Any) -> Any:
+    with without_modes():
+        return method(torch.empty(shape, device="meta"), *args, **kwargs)
+
+
 def _probed(method: Callable[..., Any], shape: Sequence[int], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """What torch makes of a tensor with no data. So torch reads the arguments, and raises for bad ones."""
-    with without_modes():
-        return method(torch.empty(tuple(map(int, shape)), device="meta"), *args, **kwargs)
+    is_plain = all(type(each) is int for each in (*args, *kwargs.values()))
+    return (_probe if is_plain else _probe.__wrapped__)(method, tuple(map(int, shape)), *args, **kwargs)
 
 
 @spelled("narrow", aliases=True)
