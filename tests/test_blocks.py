@@ -139,11 +139,16 @@ def test_fills(dtype):
 
 @pytest.mark.parametrize(("kept", "terms"), [(1, 5), (1, 9000), (3, 8500), (70, 40), (300, 3)])
 def test_a_sum_of_any_length(triton_device, monkeypatch, kept, terms):
-    partials, result = Buffer(FP32, (kept, terms), (1, kept)), Buffer(FP32, (kept,), (1,))
     source = torch.randint(-9, 10, (terms, kept), device=triton_device).float()
-    assert_fills_a_gpu(launches_of(lambda: sums.finisher(partials, (False, True), result, triton_device)(source)))
+    result = torch.empty(kept, device=triton_device)
+
+    def finish():
+        sums.finisher(Buffer(FP32, (kept, terms), (1, kept)), (False, True), FP32, triton_device)(source, result)
+
+    assert_fills_a_gpu(launches_of(finish))
     monkeypatch.setattr(sums, "_SHARES", 2)
-    assert torch.equal(sums.finisher(partials, (False, True), result, triton_device)(source), source.sum(0))
+    finish()
+    assert torch.equal(result, source.sum(0))
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 """Every private name of torch that the package uses."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -51,13 +51,20 @@ def is_direct(tensors: Iterable[Any]) -> bool:
     return not _thread_keys().raw_repr() & _UNUSUAL_THREAD and forward_ad._current_level < 0 and are_plain(tensors)
 
 
-def matcher(tensors: Iterable[Tensor]) -> Callable[..., bool]:
+def matcher(tensors: Sequence[Tensor], leading: Mapping[int, int]) -> Callable[..., bool]:
     """Tests, in one C++ call, for distinct tensors with these types, geometry, dispatch keys and `requires_grad`.
 
     The thread's own keys count too: a mode, a transform or autocast that has begun or ended since fails the test.
+    `leading` gives, by position, how many of a tensor's first sizes may differ, with the strides that follow from them.
     Give it dense tensors only: one that has no strides aborts the process.
     """
-    return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+    def but_first(count: int, values: Sequence[int]) -> list[int | None]:
+        return [None if d < count else value for d, value in enumerate(values)]
+
+    sizes = [but_first(leading.get(i, 0), each.shape) for i, each in enumerate(tensors)]
+    strides = [but_first(leading.get(i, 0) - 1, each.stride()) for i, each in enumerate(tensors)]
+    return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
 def escapes_matcher() -> bool:

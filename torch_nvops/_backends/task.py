@@ -61,3 +61,9 @@ class Task:
 class Runner(Protocol):
     def __call__(self, tensors: Sequence[Any], numbers: Sequence[Any], *given: Tensor) -> list[Tensor]:
         """`tensors` are by slot. The first results are written into `given`, and the others into new tensors."""
+
+
+# A Triton task is prepared once for many leading sizes. Its sizer takes the number of elements in the domain, and
+# gives None if that needs another kernel. A launcher is a runner that first takes an allocator for each result.
+Launcher = Callable[..., list[Tensor]]
+Sizer = Callable[[int], Launcher | None]

@@ -1,8 +1,10 @@
 """Everything about a call that its code and its tensors' geometry decide, worked out once."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from bisect import bisect_left
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -11,21 +13,25 @@ from torch import Tensor
 
 from .._backends import backend_for, forced_backend
 from .._backends.eager import pointwise as eager
-from .._backends.task import Buffer, Runner, Task
+from .._backends.task import Buffer, Runner, Sizer, Task
 from .._compat import escapes_matcher, is_direct, matcher
 from .._ir.derivatives import Gradient, gradient_of
 from .._ir.graph import Code, Graph
 from .._ir.lowering import lower
 from .._ir.op import TENSOR
 from .._ir.program import Program
-from .._ir.shapes import dense
+from .._ir.shapes import Shape, dense
 from .._ops.casts import convert
 from .layouts import Domain, results_of
+from .leading import Leading
 from .planning import Geometry, buffer_of, geometry, plan_cache, saved_buffer
 
 Needs = tuple[bool, ...] | None  # marks the inputs that want a gradient
+Places = list[int | None]
 ANCHOR = Buffer(torch.float32, (0,), (1,))  # see `autograd._anchor`
 _RESULT_GAINS = 0.75  # a saved result must not be overwritten, so it has to keep clearly less than the inputs
+_LONGEST = 2**48
+_RECENT, _SHAPES = 16, 64  # how many families a program remembers, and how many shapes each of them
 
 
 class Site(NamedTuple):
@@ -36,42 +42,129 @@ class Site(NamedTuple):
     domain: Domain
 
 
-class Plan:
-    """Runs code on `inputs`, which are by slot. A backward pass is a plan too, and so can be differentiated in turn."""
+class Family:
+    """The calls that differ only in their leading sizes. They share all but a few numbers, so a new size is cheap.
+
+    It is made from one of them, whose tensors are `given`. `inputs` are by slot, and may be followed by `out`.
+    """
 
     def __init__(
         self,
         code: Code,
         site: Site,
+        given: Sequence[Geometry | None],
         inputs: Sequence[Buffer],
         outputs: Sequence[Buffer],
         needs: Needs,
         *,
-        may_save_results: bool = True,
-        is_derived: bool = False,
+        ranks: Iterable[int],
+        may_save_results: bool,
+        is_derived: bool,
     ) -> None:
         self.code, self.site, self.inputs, self.outputs, self.is_derived = code, site, inputs, outputs, is_derived
-        self.shapes = [buffer.shape for buffer in inputs]
-        self.gradient = self._smallest_gradient(needs, may_save_results) if needs else None
-        self._backward_plans: dict[Any, tuple[Plan | None, list[int | None]]] = {}
+        self.leading = leading = Leading(site.domain, inputs, outputs, ranks)
+        self.gradient: Gradient | None = None
+        self.lengths = range(2, _LONGEST) if leading.rank else range(1, 2)  # products of the leading sizes
+        if needs:
+            self._choose_gradient(needs, may_save_results)
+        extras = Plan(self, leading.sizes).extras(self.gradient) if self.gradient else ()
+        self.results = [(leading.place(each), each.stored.dtype) for each in (*outputs, *extras)]
+        buffers = list(zip(given, (*inputs, *outputs), strict=False))
+        self.given = [at and (leading.place(buffer), at) for at, buffer in buffers]
+        self.varying = [
+            (slot, leading.place(each)) for slot, (at, each) in enumerate(buffers) if at and leading.varies(each)
+        ]
+        self.sizers: list[Sizer] = []
+        self.backward_families: list[tuple[Needs, Family, Places]] = []
+
+    def _choose_gradient(self, needs: tuple[bool, ...], may_save_results: bool) -> None:
+        """A checkpoint must save the same when it recomputes. So the family ends where another choice is smaller."""
+        sizes = self.leading.sizes
+        self.gradient = Plan(self, sizes).smallest_gradient(needs, may_save_results)
+        if not sizes:
+            return
+
+        def agrees(length: int) -> bool:
+            return (
+                Plan(self, (*[1] * len(sizes[1:]), length)).smallest_gradient(needs, may_save_results) is self.gradient
+            )
+
+        own, every = math.prod(sizes), range(_LONGEST)
+        first = 2 if agrees(2) else bisect_left(every, True, 2, own, key=agrees)
+        end = _LONGEST if agrees(_LONGEST) else bisect_left(every, True, own, key=lambda length: not agrees(length))
+        self.lengths = range(first, end)
+
+    def plan_for(self, sizes: Shape, tensors: Sequence[Geometry | None]) -> "Plan | None":
+        """None, unless these are the tensors of the family's call with these leading sizes."""
+        if len(sizes) != self.leading.rank or math.prod(sizes) not in self.lengths:
+            return None
+        plan = Plan(self, sizes)
+        expected = [each and (each[1][0], *plan.layouts[each[0]], *each[1][3:]) for each in self.given]
+        return plan if expected == list(tensors) else None
+
+
+class Plan:
+    """Runs a family's code at certain sizes. A backward pass is a plan too, and so can be differentiated in turn."""
+
+    def __init__(self, family: Family, sizes: Shape) -> None:
+        self.family, self.sizes, self.gradient, self.is_derived = family, sizes, family.gradient, family.is_derived
+        self.layouts = family.leading.layouts(sizes)
+        self._backward_plans: dict[Any, tuple[Plan | None, Places]] = {}
+
+    @property
+    def code(self) -> Code:
+        return self.family.code
+
+    @cached_property
+    def site(self) -> Site:
+        device, backend, (shape, order) = self.family.site
+        return Site(device, backend, Domain((*self.sizes, *shape[len(self.sizes) :]), order))
+
+    @cached_property
+    def inputs(self) -> list[Buffer]:
+        return [self.family.leading.resized(each, self.sizes) for each in self.family.inputs]
+
+    @cached_property
+    def outputs(self) -> list[Buffer]:
+        return [self.family.leading.resized(each, self.sizes) for each in self.family.outputs]
+
+    @cached_property
+    def shapes(self) -> list[Shape]:
+        return [each.shape for each in self.inputs]
 
     @cached_property
     def forward(self) -> Runner:
         """Gives the results, then the gradient's extras."""
-        (device, backend, domain), gradient = self.site, self.gradient
+        family, layouts = self.family, self.layouts
+        count, device = math.prod(self.sizes) * family.leading.rest, family.site.device
+        for sizer in family.sizers:
+            if launcher := sizer(count):
+                break
+        else:
+            task = self._task()
+            if not count:
+                outputs = task.outputs
+                return lambda _, __, *given: [
+                    *given,
+                    *(each.allocate(device).zero_() for each in outputs[len(given) :]),
+                ]
+            if not (found := _on_triton(task) if family.site.backend == "triton" else None):
+                return eager.prepare(task)
+            _remember(family.sizers, found)
+            launcher = found(count)
+            assert launcher
+        allocators = []
+        for place, dtype in family.results:
+            shape, strides = layouts[place]
+            allocators.append(partial(torch.empty_strided, shape, strides, dtype=dtype, device=device))
+        return partial(launcher, allocators)
+
+    def _task(self) -> Task:
+        (device, _, domain), gradient = self.site, self.gradient
         code = (gradient.forward if gradient else self.code).unmarked
         outputs = [*self.outputs, *(self.extras(gradient) if gradient else ())]
-        if 0 in domain.shape:
-            return lambda _, __, *given: [*given, *(each.allocate(device).zero_() for each in outputs[len(given) :])]
         inputs = {slot: self.inputs[slot] for slot in code.slots}
-        task = Task(code, device, domain.shape, domain.order, inputs, outputs, self.shapes)
-        if backend == "eager" or (
-            not code.by_rows and any(each.op.name in ("uniform", "normal") for each in code.instructions)
-        ):
-            return eager.prepare(task)
-        from .._backends.triton import pointwise, rows  # Triton is slow to import, and may not be installed
-
-        return rows.prepare(task) or eager.prepare(task) if code.by_rows else pointwise.prepare(task)
+        return Task(code, device, domain.shape, domain.order, inputs, outputs, self.shapes)
 
     def extras(self, gradient: Gradient) -> list[Buffer]:
         shape, order = self.site.domain
@@ -89,7 +182,7 @@ class Plan:
         is_eager = self.site.backend == "eager" and self.site.device.type == "cpu"
         return is_eager and len(self.inputs) == len(self.outputs) == 1 and not self.code.is_exact
 
-    def _smallest_gradient(self, needs: tuple[bool, ...], may_save_results: bool) -> Gradient:
+    def smallest_gradient(self, needs: tuple[bool, ...], may_save_results: bool) -> Gradient:
         code, dtypes = self.code, tuple(output.dtype for output in self.outputs)
         best = gradient_of(code, dtypes, needs, (), False, code.by_rows)
         if not code.by_rows and not self.is_derived:
@@ -108,7 +201,7 @@ class Plan:
             best = other if self.saved_bytes(other) < _RESULT_GAINS * self.saved_bytes(best) else best
         return best
 
-    def backward(self, needs: Needs, *tensors: Geometry | None) -> tuple["Plan | None", list[int | None]]:
+    def backward(self, needs: Needs, *tensors: Geometry | None) -> tuple["Plan | None", Places]:
         """For backward's tensors, by slot: what to run, and where each input's gradient is then found.
 
         Each gradient is an index into `[*tensors, *results]`. So one that only passes through, as a residual's does, is
@@ -121,14 +214,17 @@ class Plan:
             found = self._backward_plans[key] = self._backward(needs, tensors)
         return found
 
-    def _backward(self, needs: Needs, tensors: Sequence[Geometry | None]) -> tuple["Plan | None", list[int | None]]:
+    def _backward(self, needs: Needs, tensors: Sequence[Geometry | None]) -> tuple["Plan | None", Places]:
+        for own_needs, family, places in self.family.backward_families:
+            if own_needs == needs and (plan := family.plan_for(self.sizes, tensors)):
+                return plan, places
         gradient = self.gradient
         assert gradient is not None
         expected = zip(self.backward_slots(gradient), tensors, strict=True)
         inputs = [saved_buffer(buffer, self.site.device, at) for buffer, at in expected]
         present = tuple(at is not None for at in tensors[len(self.inputs) : gradient.first_output])
         code, slots = gradient.code(present, needs is None)
-        places: list[int | None] = [None] * len(self.inputs)
+        places = [None] * len(self.inputs)
         written: dict[tuple[int, Buffer], int] = {}
         for result, slot in zip(code.results, slots, strict=True):
             output, source = (
@@ -144,7 +240,35 @@ class Plan:
             return None, places
         code = Graph(code.instructions).extract([result for result, _ in written])
         outputs = [output for _, output in written]
-        return Plan(code, self.site, inputs, outputs, needs, may_save_results=False, is_derived=True), places
+        family = Family(
+            code,
+            self.site,
+            tensors,
+            inputs,
+            outputs,
+            needs,
+            ranks=[len(self.sizes)],
+            may_save_results=False,
+            is_derived=True,
+        )
+        if family.leading.sizes == self.sizes:
+            _remember(self.family.backward_families, (needs, family, places))
+        return Plan(family, family.leading.sizes), places
+
+
+def plan_of(code: Code, site: Site, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> Plan:
+    """For code that no program stands behind, and that needs no gradient."""
+    return Plan(Family(code, site, (), inputs, outputs, None, ranks=(), may_save_results=False, is_derived=False), ())
+
+
+def _on_triton(task: Task) -> Sizer | None:
+    from .._backends.triton import pointwise, rows  # Triton is slow to import, and may not be installed
+
+    return rows.prepare(task) if task.code.by_rows else pointwise.prepare(task)
+
+
+def _remember(recent: list[Any], latest: Any) -> None:
+    recent[:] = latest, *recent[: _RECENT - 1]
 
 
 def _passed_through(code: Code, position: int) -> int | None:
@@ -156,13 +280,34 @@ def _passed_through(code: Code, position: int) -> int | None:
 
 
 @plan_cache
+def _recent_families(program: Program, forced: str, needs: Needs) -> list[Family]:
+    return []
+
+
+@plan_cache
 def _cached_plan(program: Program, forced: str, needs: Needs, out: Geometry | None, *tensors: Geometry) -> Plan:
+    recent, given = _recent_families(program, forced, needs), (*tensors, out) if out else tensors
+    for family in recent:
+        slot = family.varying[0][0]
+        if slot < len(given) and (plan := family.plan_for(tuple(given[slot][1])[: family.leading.rank], given)):
+            return plan
     device, inputs = tensors[0][-1], [*map(buffer_of, tensors)]
     code = lower(program, [each.shape for each in inputs])
     domain, outputs = results_of(program, inputs, code.widths)
-    site = Site(device, backend_for(device, forced), domain)
-    outputs = [buffer_of(out)] if out else outputs
-    return Plan(code, site, inputs, outputs, needs, may_save_results=not out, is_derived=program.is_derived)
+    family = Family(
+        code,
+        Site(device, backend_for(device, forced), domain),
+        given,
+        inputs,
+        [buffer_of(out)] if out else outputs,
+        needs,
+        ranks=range(len(domain.shape), 0, -1),
+        may_save_results=not out,
+        is_derived=program.is_derived,
+    )
+    if family.varying:
+        _remember(recent, family)
+    return Plan(family, family.leading.sizes)
 
 
 def plan_for(program: Program, tensors: Sequence[Any], needs: Needs = None, out: Tensor | None = None) -> Plan:
@@ -179,16 +324,39 @@ def needs_of(tensors: Sequence[Tensor]) -> Needs:
     return needs if True in needs and torch.is_grad_enabled() and not torch.is_inference_mode_enabled() else None
 
 
+class _Call(NamedTuple):
+    """Recognises the direct calls of one family."""
+
+    matches: Callable[..., bool]  # all but the leading sizes and their strides
+    slot: int  # of the tensor whose shape keys `plans`
+    plans: OrderedDict[Shape, Plan]
+    unchecked: list[tuple[int, int]]  # the slots whose layouts neither of those settles, and their places in a plan's
+    family: Family
+
+
 @plan_cache
-def _recent_calls(program: Program, forced: str, grad_mode: bool) -> list[tuple[Callable[..., bool], Plan]]:
+def _recent_calls(program: Program, forced: str, grad_mode: bool) -> list[_Call]:
     return []
 
 
 def direct_plan(program: Program, tensors: Sequence[Tensor]) -> Plan | None:
     """The call's plan, if it may take the direct route. A model repeats its calls, so recent ones are tried first."""
     recent = _recent_calls(program, forced_backend(), torch.is_grad_enabled())
-    for matches, plan in recent:
-        if matches(*tensors) and not escapes_matcher():
+    for matches, slot, plans, unchecked, family in recent:
+        if not matches(*tensors) or escapes_matcher():
+            continue
+        plan = plans.get(shape := tensors[slot].shape)
+        if plan is None:
+            sizes = tuple(shape)[: family.leading.rank]
+            if math.prod(sizes) not in family.lengths:
+                continue
+            if len(plans) >= _SHAPES:
+                plans.popitem(last=False)
+            plan = plans[shape] = Plan(family, sizes)
+        for slot, place in unchecked:
+            if (tensors[slot].shape, tensors[slot].stride()) != plan.layouts[place]:
+                break
+        else:
             for tensor in tensors:
                 if tensor.data_ptr() & 15:
                     return plan_for(program, tensors, needs_of(tensors))
@@ -197,5 +365,8 @@ def direct_plan(program: Program, tensors: Sequence[Tensor]) -> Plan | None:
         return None
     plan = plan_for(program, tensors, needs_of(tensors))
     if not any(tensor.data_ptr() & 15 for tensor in tensors):
-        recent[:] = (matcher(tensors), plan), *recent[:15]
+        varying, rank = plan.family.varying, len(plan.sizes)
+        matches = matcher(tensors, {slot: rank for slot, _ in varying})
+        slot, unchecked = varying[0][0] if varying else 0, varying[1:] if rank == 1 else varying
+        _remember(recent, _Call(matches, slot, OrderedDict({tensors[slot].shape: plan}), unchecked, plan.family))
     return plan

@@ -132,6 +132,12 @@ def index_type(largest: int) -> torch.dtype:
     return torch.int32 if largest < 2**31 - 2**16 else torch.int64
 
 
+def served_counts(count: int, largest: int) -> range:
+    """The numbers of elements for which `index_type` is the same as for this one, whose offsets reach `largest`."""
+    most = count * 2**30 // (largest + 1) - 2**16  # offsets grow at most twice as fast as the count
+    return range(1, most) if count < most else range(count, count + 1)
+
+
 def dividers(sizes: Sequence[int]) -> tuple[tuple[int, int, int], ...]:
     """What `unravel` takes, for sizes from the innermost: division by a product (Granlund and Montgomery 1994)."""
     result = []

@@ -1,27 +1,28 @@
 """Runs a task as one launch of the pointwise kernel."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from ..._ir.dtypes import computed_in
-from ..._ir.graph import Instruction, picker
+from ..._ir.graph import Instruction
 from ..._ir.op import TENSOR, Kind
-from ..._ir.shapes import coalesce, dense, expanded, reach
+from ..._ir.shapes import Strides, coalesce, dense, expanded, reach
 from ...triton_kernels.pointwise import Operand, Pointwise, pointwise
 from ...triton_kernels.steps import Body
-from ..task import Buffer, Runner, Task
+from ..task import Buffer, Launcher, Sizer, Task
 from .blocks import SMALL_BLOCK, power_below
-from .launch import TRITON_TYPES, Kernel, Pointer, index_type, load, typed
+from .launch import TRITON_TYPES, Kernel, Pointer, index_type, load, served_counts, typed
+from .launcher import PartialSums, launcher_of
 from .registers import fit
 from .steps import unroll
 from .sums import finisher
-from .tiling import Goals, Use, choose
-from .walk import COLUMNS, LANES, ROWS, Access, Walk
+from .tiling import Goals, Use, is_plain, walks
+from .walk import BATCH, COLUMNS, LANES, ROWS, Partials, Walk
 
 
 @dataclass
@@ -42,77 +43,63 @@ TUNING = Tuning()
 class _Source(NamedTuple):
     slot: int
     content: str
-    buffer: Buffer
+    buffer: Buffer  # for a draw, the tensor that it stands for
+    is_drawn: bool = False
 
 
-class _Placed(NamedTuple):
-    operand: Operand
-    access: Access
-    buffer: Buffer
-    finish: Callable[[Tensor], Tensor] | None = None
+class _Grid(NamedTuple):
+    """What a walk decides of a launch."""
+
+    blocks: int
+    strides: tuple[Strides, ...]
+    rows: tuple[Any, ...]
+    loop: tuple[int, ...]
+    sums: list[PartialSums]
 
 
 def _source(task: Task, read: Instruction) -> _Source:
     if read.op.kind is not Kind.RANDOM:
         return _Source(read.detail, "values" if read.op is TENSOR else "bits", task.inputs[read.detail])
-    shape = task.noise_shape(read)
-    seed_slot = task.code.instructions[read.operands[0]].detail
-    return _Source(seed_slot, "draws", Buffer(torch.int64, shape, dense(shape), aligned=False))
-
-
-def _place_input(walk: Walk, source: _Source, strides: Sequence[int]) -> _Placed:
-    access = Access("scalar", ()) if source.content == "values" and not any(strides) else walk.access(strides)
-    fixed = walk.is_broadcast(strides, walk.tiling.loops_along)
-    return _Placed(Operand(source.content, access.name, fixed), access, source.buffer)
-
-
-def _place_output(task: Task, walk: Walk, output: Buffer, strides: Sequence[int]) -> _Placed:
-    if not task.is_summed(output):
-        access = walk.access(strides)
-        if output.packed:
-            return _Placed(Operand("bits", access.name), access, output)
-        in_pairs = output.dtype.itemsize == 1 and access.name == "dense" and walk.tiling.loops_along < 0
-        return _Placed(Operand("values", access.name, in_pairs=in_pairs), access, output)
-    partials, fixed = walk.partials(strides), walk.is_broadcast(strides, walk.tiling.loops_along)
-    operand = Operand("sums", "dense", fixed, (walk.is_broadcast(strides, COLUMNS), walk.is_broadcast(strides, ROWS)))
-    if partials.terms == 1 and all(wanted in (0, own) for wanted, own in zip(strides, partials.strides, strict=False)):
-        return _Placed(operand, partials.access, output)
-    buffer = Buffer(computed_in(output.dtype), partials.sizes, partials.strides)
-    return _Placed(operand, partials.access, buffer, finisher(buffer, partials.summed, output, task.device))
-
-
-def _place(task: Task, sources: list[_Source], groups: int) -> tuple[Walk, list[_Placed], torch.dtype]:
-    """The walk, every operand's place in it, and the type that holds all offsets."""
-    buffers = [*(source.buffer for source in sources), *task.outputs]
-    sizes, strides = coalesce(task.shape, task.order, [expanded(b.shape, b.strides, len(task.shape)) for b in buffers])
-    inputs = list(zip(sources, map(tuple, strides), strict=False))
-    outputs = list(zip(task.outputs, map(tuple, strides[len(sources) :]), strict=True))
-    uses = [Use(own, source.buffer.dtype, source.content) for source, own in inputs]
-    for output, own in outputs:
-        is_sum = task.is_summed(output)
-        uses.append(
-            Use(own, computed_in(output.dtype), "sums")
-            if is_sum
-            else Use(own, output.dtype, "written bits" if output.packed else "values")
-        )
-    walk = choose(sizes, tuple(uses), Goals(groups, TUNING.tile_width // LANES, TUNING.repeats, TUNING.looping_blocks))
-    placed = [*(_place_input(walk, *each) for each in inputs), *(_place_output(task, walk, *each) for each in outputs)]
-    return walk, placed, index_type(max(walk.padded, *(reach(sizes, own) for own in strides)))
+    shape, seed_slot = task.noise_shape(read), task.code.instructions[read.operands[0]].detail
+    return _Source(seed_slot, read.op.name, Buffer(read.dtype, shape, dense(shape)), is_drawn=True)
 
 
 def _block(task: Task, sources: list[_Source], most_per_thread: int) -> tuple[int, int]:
     """Warps and elements. A block that takes one tile is small, however many tensors there are."""
     numel = math.prod(task.shape)
-    sizes = [b.dtype.itemsize for b in (*task.inputs.values(), *task.outputs) if math.prod(b.shape) == numel]
+    sizes = [
+        b.dtype.itemsize for b in (*(each.buffer for each in sources), *task.outputs) if math.prod(b.shape) == numel
+    ]
     writes_bytes = any(output.dtype.itemsize == 1 and not output.packed for output in task.outputs)
     per_thread = 2 if 8 in sizes else 16 if writes_bytes else TUNING.bytes_per_thread // max([2, *sizes])
 
-    once = sum(source.buffer.dtype.itemsize for source in sources if source.content == "draws")
-    each = sum(source.buffer.dtype.itemsize for source in sources if source.content != "draws")
+    seeds = 8 * sum(source.is_drawn for source in sources)
+    each = sum(source.buffer.dtype.itemsize for source in sources if not source.is_drawn)
     each += sum((computed_in(b.dtype) if task.is_summed(b) else b.dtype).itemsize for b in task.outputs)
-    per_thread = min(per_thread, most_per_thread, power_below((SMALL_BLOCK // 32 - once) // each))
-    warps = min(TUNING.warps, power_below(SMALL_BLOCK // (32 * (once + each * per_thread))))
+    per_thread = min(per_thread, most_per_thread, power_below((SMALL_BLOCK // 32 - seeds) // each))
+    warps = min(TUNING.warps, power_below(SMALL_BLOCK // (32 * (seeds + each * per_thread))))
     return warps, 32 * warps * per_thread
+
+
+def _operand(walk: Walk, use: Use, is_output: bool) -> tuple[Operand, Strides]:
+    """How it lies in this walk, and the kernel's strides for it."""
+    along = walk.tiling.loops_along
+    fixed = walk.is_broadcast(use.strides, along)
+    if use.is_sum:
+        summed_over = walk.is_broadcast(use.strides, COLUMNS), walk.is_broadcast(use.strides, ROWS)
+        return Operand("sums", "dense", fixed, summed_over), walk.partials(use.strides).outer_strides
+    access, strides = ("scalar", ()) if use.content == "values" and not any(use.strides) else walk.access(use.strides)
+    if not is_output:
+        drawn_as = TRITON_TYPES[use.dtype] if use.content in ("uniform", "normal") else None
+        return Operand(use.content, access, fixed, drawn_as=drawn_as), strides
+    in_pairs = use.content == "values" and use.dtype.itemsize == 1 and access == "dense" and along < 0
+    return Operand(use.content.removeprefix("written "), access, in_pairs=in_pairs), strides
+
+
+def _is_result(partials: Partials, use: Use) -> bool:
+    """Whether the kernel leaves nothing of a sum to finish."""
+    in_place = zip(use.strides, partials.strides, strict=False)
+    return partials.terms == 1 and all(wanted in (0, own) for wanted, own in in_place)
 
 
 def _pointer(buffer: Buffer) -> Pointer:
@@ -120,52 +107,96 @@ def _pointer(buffer: Buffer) -> Pointer:
     return Pointer(torch.uint8, aligned=False) if buffer.packed else Pointer(buffer.dtype, buffer.aligned)
 
 
-def prepare(task: Task) -> Runner:
-    unrolled = unroll(task.code, tuple(output.dtype for output in task.outputs))
-    sources = [_source(task, read) for read in unrolled.reads]
-    number_types = tuple(TRITON_TYPES[number.dtype] for number in unrolled.numbers)
-    body, most_per_thread, is_long = fit(Body(number_types, unrolled.steps, unrolled.results), len(sources))
-    warps, block = _block(task, sources, most_per_thread)
-    walk, placed, index = _place(task, sources, block // LANES)
-    has_coordinates = any(each.access.name in ("aligned", "uniform", "gather") for each in placed)
-    geometry = (
-        tuple(each.access.strides for each in placed),
-        walk.column_dividers() if has_coordinates else (),
-        walk.count,
-        *walk.rows_and_loop(),
+def _uses(task: Task, sources: list[_Source]) -> tuple[list[int], tuple[Use, ...]]:
+    """The fewest dimensions that walk the task, and its operands in those: the sources, then the outputs."""
+    buffers = [*(source.buffer for source in sources), *task.outputs]
+    sizes, strides = coalesce(task.shape, task.order, [expanded(b.shape, b.strides, len(task.shape)) for b in buffers])
+    contents = [source.content for source in sources]
+    contents += ["sums" if task.is_summed(b) else "written bits" if b.packed else "values" for b in task.outputs]
+    return sizes, tuple(
+        Use(tuple(own), computed_in(buffer.dtype) if content == "sums" else buffer.dtype, content)
+        for own, buffer, content in zip(strides, buffers, contents, strict=True)
     )
+
+
+def _unfinished(walk: Walk, uses: Sequence[Use]) -> dict[int, Partials]:
+    """The sums that need another launch, by operand. The kernel writes the others straight into their results."""
+    found = {i: walk.partials(use.strides) for i, use in enumerate(uses) if use.is_sum}
+    return {i: partials for i, partials in found.items() if not _is_result(partials, uses[i])}
+
+
+def prepare(task: Task) -> Sizer:
+    device, dtypes = task.device, tuple(output.dtype for output in task.outputs)
+    unrolled = unroll(task.code, dtypes)
+    sources = [_source(task, read) for read in unrolled.reads]
+    reads, number_types = len(sources), tuple(TRITON_TYPES[number.dtype] for number in unrolled.numbers)
+    body, most_per_thread, is_long = fit(Body(number_types, unrolled.steps, unrolled.results), reads)
+    warps, block = _block(task, sources, most_per_thread)
+
+    sizes, uses = _uses(task, sources)
+    walk_for = walks(
+        sizes, uses, Goals(block // LANES, TUNING.tile_width // LANES, TUNING.repeats, TUNING.looping_blocks)
+    )
+    walk = walk_for(elements := math.prod(sizes))
+    tiling, ragged, unfinished = walk.tiling, walk.ragged(elements), list(_unfinished(walk, uses))
+    operands, strides = zip(*(_operand(walk, use, i >= reads) for i, use in enumerate(uses)), strict=True)
+    in_pairs, loops = any(each.in_pairs for each in operands), tiling.loops_along >= 0
+    has_coordinates = any(each.access in ("aligned", "uniform", "gather") for each in operands)
+    dividers = walk.column_dividers() if has_coordinates else ()
+    largest = max(elements, *(reach(sizes, use.strides) for use in uses))
+    counts, index = served_counts(elements, largest), index_type(max(largest, walk.padded * loops))
+
+    pointers = [Pointer(torch.int64, aligned=False) if each.is_drawn else _pointer(each.buffer) for each in sources]
+    pointers += [
+        Pointer(uses[i].dtype) if i in unfinished else _pointer(each) for i, each in enumerate(task.outputs, reads)
+    ]
     specialisation = Pointwise(
         **vars(body),
-        inputs=tuple(each.operand for each in placed[: len(sources)]),
-        outputs=tuple(each.operand for each in placed[len(sources) :]),
-        width=walk.tiling.width,
-        height=walk.tiling.height,
+        inputs=operands[:reads],
+        outputs=operands[reads:],
+        width=tiling.width,
+        height=tiling.height,
         index_type=TRITON_TYPES[index],
         grouped=walk.grouped or not has_coordinates,
-        ragged="end" if any(each.operand.in_pairs for each in placed) else walk.ragged,
-        has_rows=bool(walk.tiling.rows),
-        loops_along=walk.tiling.loops_along,
+        ragged="end" if in_pairs else ragged,
+        has_rows=bool(tiling.rows),
+        loops_along=tiling.loops_along,
     )
-    arguments = (
-        tuple(_pointer(each.buffer) for each in placed),
-        tuple(number.dtype for number in unrolled.numbers),
-        *typed(geometry, index),
-    )
-    launch = load(Kernel(pointwise, arguments, (specialisation,), warps, is_long), task.device)
+    integers = typed((strides, dividers, elements, *walk.rows_and_loop()), index)
+    arguments = tuple(pointers), tuple(number.dtype for number in unrolled.numbers), *integers
+    launch = load(Kernel(pointwise, arguments, (specialisation,), warps, is_long), device)
+    run = launcher_of(launch, [*(len(dtypes) + source.slot for source in sources), *range(len(dtypes))], unrolled)
+    is_always_plain, is_cut = is_plain(sizes, uses), ragged == "end"
 
-    blocks, targets = math.prod(walk.blocks), placed[len(sources) :]
-    allocators = [target.buffer.allocator(task.device) for target in targets]
-    finishers = [(i, target.finish) for i, target in enumerate(targets) if target.finish]
-    pick_pointers = picker([*(len(targets) + source.slot for source in sources), *range(len(targets))])
-    constants, pick_numbers = unrolled.constants, unrolled.pick_numbers
+    def plain_sizer(count: int) -> Launcher | None:
+        fits = count in counts and (in_pairs or (count % LANES > 0) == is_cut)
+        if not fits or not (is_always_plain or walk_for(count).tiling == tiling):
+            return None
+        return partial(run, -(-count // block), (strides, dividers, count, (), ()), ())
 
-    def run(tensors: Sequence[Any], numbers: Sequence[Any], *given: Tensor) -> list[Tensor]:
-        results = [*given]
-        for allocate in allocators[len(given) :] if given else allocators:
-            results.append(allocate())
-        launch(blocks, pick_pointers((*results, *tensors)), pick_numbers((*constants, *numbers)), *geometry)
-        for i, finish in finishers:
-            results[i] = finish(results[i])
-        return results
+    @lru_cache(maxsize=256)
+    def partial_sums(i: int, partials: Partials) -> PartialSums:
+        buffer = Buffer(uses[i].dtype, partials.sizes, partials.strides)
+        return PartialSums(
+            i - reads, buffer.allocator(device), finisher(buffer, partials.summed, dtypes[i - reads], device)
+        )
 
-    return run
+    @lru_cache(maxsize=256)
+    def grid_of(walk: Walk) -> _Grid | None:
+        pending = _unfinished(walk, uses)
+        if (walk.tiling, index_type(max(largest, walk.padded)), list(pending)) != (tiling, index, unfinished):
+            return None
+        own = tuple(pending[i].outer_strides if i in pending else each for i, each in enumerate(strides))
+        return _Grid(
+            math.prod(walk.blocks), own, *walk.rows_and_loop(), [partial_sums(*each) for each in pending.items()]
+        )
+
+    def looping_sizer(count: int) -> Launcher | None:
+        walk = walk_for(count)
+        if count not in counts or walk.ragged(count) != ragged or not (grid := grid_of(walk)):
+            return None
+        return partial(
+            run, grid.blocks, (grid.strides, dividers, count // walk.lengths[BATCH], grid.rows, grid.loop), grid.sums
+        )
+
+    return looping_sizer if loops else plain_sizer

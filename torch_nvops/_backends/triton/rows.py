@@ -1,23 +1,25 @@
 """Runs a task with reductions or views as one launch of the row kernel."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache, partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from ..._ir.dtypes import computed_in
-from ..._ir.graph import Instruction, picker
+from ..._ir.graph import Instruction
 from ..._ir.op import TENSOR
 from ..._ir.shapes import coalesce, dense, expanded, reach
 from ...triton_kernels.arithmetic import convert
 from ...triton_kernels.rows import Carry, Extent, Piece, Read, Rows, Write, rows
 from ...triton_kernels.steps import Body, Step
-from ..task import Buffer, Runner, Task
+from ..task import Buffer, Launcher, Sizer, Task
 from . import side_by_side
-from .launch import TRITON_TYPES, Kernel, Pointer, dividers, index_type, load, typed
+from .launch import TRITON_TYPES, Kernel, Pointer, dividers, index_type, load, served_counts, typed
+from .launcher import PartialSums, launcher_of
 from .pieces import Carried, Inside, Pieces, Source, cut
 from .row_tiling import Footprint, Tiling, shares, tiling
 from .steps import unroll
@@ -50,6 +52,17 @@ class _Operand(NamedTuple):
         start = columns.start - columns.start % 2
         both = range(start, start + 2 * len(columns))
         return both if columns.step == 2 and both.stop <= _width(self.buffer) and self.access(both) == "wide" else None
+
+
+class _Grid(NamedTuple):
+    """What the number of blocks decides of a launch."""
+
+    blocks: int
+    operands: list[_Operand]  # with partial sums in the place of a summed output
+    strides: tuple[tuple[int, ...], ...]
+    dividers: tuple[Any, ...]
+    hop: int
+    sums: list[PartialSums]
 
 
 def _width(buffer: Buffer) -> int:
@@ -115,19 +128,19 @@ def _passes(body: Body, leaves: int, carries: list[int]) -> tuple[Body, ...]:
 
 
 def _partial_sums(
-    task: Task, output: Buffer, sizes: Sequence[int], strides: Sequence[int], row_dims: int
-) -> tuple[_Operand, Callable[[Tensor], Tensor]]:
-    """A row of partial sums for each block, and their finisher.
+    task: Task, i: int, sizes: Sequence[int], strides: Sequence[int], row_dims: int
+) -> tuple[_Operand, PartialSums]:
+    """A row of partial sums of output i for each block.
 
     `sizes` are those of the columns and of a block's coordinates, and `strides` are the output's for them.
     """
     order = sorted(range(len(sizes)), key=lambda d: (d > 0 and strides[d] == 0, strides[d]))
     step, *own = dense(tuple(sizes), order)
-    shape = tuple(sizes[d] for d in order)
-    partials = Buffer(computed_in(output.dtype), shape, dense(shape, range(len(shape))))
-    finish = finisher(partials, [strides[d] == 0 for d in order], output, task.device)
+    shape, dtype = tuple(sizes[d] for d in order), task.outputs[i].dtype
+    partials = Buffer(computed_in(dtype), shape, dense(shape, range(len(shape))))
+    finish = finisher(partials, [strides[d] == 0 for d in order], dtype, task.device)
     by_blocks = Buffer(partials.dtype, (*sizes[1:], sizes[0]), (*own, step))
-    return _Operand(by_blocks, step, (*[0] * row_dims, *own)), finish
+    return _Operand(by_blocks, step, (*[0] * row_dims, *own)), PartialSums(i, by_blocks.allocator(task.device), finish)
 
 
 def _buffer_of(task: Task, instruction: Instruction) -> Buffer:
@@ -137,7 +150,7 @@ def _buffer_of(task: Task, instruction: Instruction) -> Buffer:
     return Buffer(torch.int64, shape, dense(shape))
 
 
-def prepare(task: Task) -> Runner | None:
+def prepare(task: Task) -> Sizer | None:
     """None, if the views cut a row into too many pieces, or a result has no columns."""
     widths = [task.code.instructions[result].width for result in task.code.results]
     totals = tuple(_width(output) != width for output, width in zip(task.outputs, widths, strict=True))
@@ -152,7 +165,7 @@ def prepare(task: Task) -> Runner | None:
     return _prepare(task, pieces, summed, totals)
 
 
-def _prepare(task: Task, pieces: Pieces, summed: list[bool], totals: tuple[bool, ...]) -> Runner:
+def _prepare(task: Task, pieces: Pieces, summed: list[bool], totals: tuple[bool, ...]) -> Sizer:
     code, outputs = pieces.code, task.outputs
     sources = [each for each in pieces.reads if isinstance(each, Source)]
     inputs = list(dict.fromkeys(source.instruction for source in sources))
@@ -166,7 +179,7 @@ def _prepare(task: Task, pieces: Pieces, summed: list[bool], totals: tuple[bool,
     sums = [own for own, is_summed in zip(strides, summed, strict=False) if is_summed]
     fixed = [d for d in range(len(sizes)) if any(own[d] for own in sums)]
     visited = [d for d in range(len(sizes)) if d not in fixed]
-    operands = [
+    wholes = [
         _Operand(
             buffer,
             along[-1],
@@ -174,24 +187,36 @@ def _prepare(task: Task, pieces: Pieces, summed: list[bool], totals: tuple[bool,
         )
         for buffer, along, own in zip(buffers, full, strides, strict=True)
     ]
-    row_sizes, group_sizes = [sizes[d] for d in visited] or [1], [sizes[d] for d in fixed]
-    count, groups = math.prod(row_sizes), math.prod(group_sizes)
 
     stored = [computed_in(each.dtype) if own else each.dtype for each, own in zip(outputs, summed, strict=True)]
     footprints = [Footprint(len(source.columns), source.instruction.dtype) for source in sources]
     footprints += [Footprint(len(columns or "1"), stored[i], summed[i]) for i, columns in pieces.targets]
     carried = [each for each in pieces.reads if isinstance(each, Carried)]
     longest = max(*(each.width for each in code.instructions), *(each.length for each in footprints))
-    tiles = tiling(footprints, longest, reduces=bool(carried), transposed=any(each.is_transposed for each in operands))
-    sharing = shares(tiles, count, groups, len(sums)) if sums else -(-count // tiles.rows)
+    tiles = tiling(footprints, longest, reduces=bool(carried), transposed=any(each.is_transposed for each in wholes))
+    spread, height = tiles.chunks > 1 and not tiles.looped, math.prod(sizes)
+    row_dims, per_outermost = len(visited) or 1, height // sizes[-1]
 
-    finishers = []
-    for i in (i for i, is_summed in enumerate(summed) if is_summed):
-        own_sizes = (tiles.chunks if totals[i] else _width(outputs[i]), sharing, *group_sizes)
-        own_strides = (operands[i].step, *operands[i].strides[len(row_sizes) :])
-        operands[i], finish = _partial_sums(task, outputs[i], own_sizes, own_strides, len(row_sizes))
-        finishers.append((i, finish))
+    @lru_cache(maxsize=256)
+    def grid_of(sharing: int, group_sizes: tuple[int, ...]) -> _Grid:
+        operands, pending = [*wholes], []
+        for i in compress(range(len(outputs)), summed):
+            own_sizes = (tiles.chunks if totals[i] else _width(outputs[i]), sharing, *group_sizes)
+            own_strides = (wholes[i].step, *wholes[i].strides[row_dims:])
+            operands[i], partials = _partial_sums(task, i, own_sizes, own_strides, row_dims)
+            pending.append(partials)
+        block_sizes = (*[tiles.chunks] * spread, sharing, *group_sizes)
+        own = tuple(each.strides for each in operands)
+        return _Grid(math.prod(block_sizes), operands, own, dividers(block_sizes), sharing * tiles.rows, pending)
 
+    def walk(height: int) -> tuple[int, _Grid]:
+        """The rows that each group of blocks visits, and the blocks."""
+        group_sizes = tuple([sizes[d] if d < len(sizes) - 1 else height // per_outermost for d in fixed])
+        count = height // (groups := math.prod(group_sizes))
+        return count, grid_of(shares(tiles, count, groups, len(sums)) if sums else -(-count // tiles.rows), group_sizes)
+
+    count, grid = walk(height)
+    operands = grid.operands
     unrolled, tables = unroll(code, tuple(outputs[i].dtype for i, _ in pieces.targets)), _Tables(operands, tiles)
     reads, carries = [], {}
     for place, instruction in enumerate(unrolled.reads):
@@ -211,10 +236,8 @@ def _prepare(task: Task, pieces: Pieces, summed: list[bool], totals: tuple[bool,
         writes += tables.writes(i, results, is_summed)
 
     body = Body(tuple(TRITON_TYPES[number.dtype] for number in unrolled.numbers), unrolled.steps, unrolled.results)
-    spread = tiles.chunks > 1 and not tiles.looped
-    block_sizes = (*[tiles.chunks] * spread, sharing, *group_sizes)
-    hop = sharing * tiles.rows
-    index = index_type(max(count + hop, longest, *(reach(each.buffer.shape, each.buffer.strides) for each in operands)))
+    largest = max(count + grid.hop, longest, *(reach(each.buffer.shape, each.buffer.strides) for each in operands))
+    index, heights = index_type(largest), served_counts(height, largest)
     specialisation = Rows(
         rows=tiles.rows,
         extents=tuple(extent for extent, _ in tables.extents),
@@ -228,15 +251,9 @@ def _prepare(task: Task, pieces: Pieces, summed: list[bool], totals: tuple[bool,
         summing=bool(sums),
         index_type=TRITON_TYPES[index],
     )
-    geometry = (
-        (tuple(place for _, place in tables.pieces), tuple(length for _, length in tables.extents)),
-        tuple(each.strides for each in operands),
-        dividers(row_sizes),
-        dividers(block_sizes),
-        count,
-        hop,
-        tiles.chunks,
-    )
+    table = tuple(place for _, place in tables.pieces), tuple(length for _, length in tables.extents)
+    row_dividers = dividers([sizes[d] for d in visited])  # the outermost size has none
+    geometry = table, grid.strides, row_dividers, grid.dividers, count, grid.hop, tiles.chunks
     noise = {t for t, each in enumerate(inputs, len(outputs)) if each.op is not TENSOR}
     wide = {piece.tensor for piece in specialisation.pieces if piece.access == "wide"} - noise
     arguments = (
@@ -244,20 +261,15 @@ def _prepare(task: Task, pieces: Pieces, summed: list[bool], totals: tuple[bool,
         tuple(number.dtype for number in unrolled.numbers),
         *typed(geometry, index),
     )
-    launch, blocks = load(Kernel(rows, arguments, (specialisation,), tiles.warps), task.device), math.prod(block_sizes)
-
-    allocators = [each.buffer.allocator(task.device) for each in operands[: len(outputs)]]
+    launch = load(Kernel(rows, arguments, (specialisation,), tiles.warps), task.device)
     leaves = [each if each.op is TENSOR else task.code.instructions[each.operands[0]] for each in inputs]
-    pick_inputs = picker([each.detail for each in leaves])
-    constants, pick_numbers = unrolled.constants, unrolled.pick_numbers
+    run = launcher_of(launch, [*range(len(outputs)), *(len(outputs) + each.detail for each in leaves)], unrolled)
 
-    def run(tensors: Sequence[Any], numbers: Sequence[Any], *given: Tensor) -> list[Tensor]:
-        results = [*given]
-        for allocate in allocators[len(given) :] if given else allocators:
-            results.append(allocate())
-        launch(blocks, (*results, *pick_inputs(tensors)), pick_numbers((*constants, *numbers)), *geometry)
-        for i, finish in finishers:
-            results[i] = finish(results[i])
-        return results
+    def sizer(height: int) -> Launcher | None:
+        if height not in heights:
+            return None
+        count, grid = walk(height)
+        geometry = table, grid.strides, row_dividers, grid.dividers, count, grid.hop, tiles.chunks
+        return partial(run, grid.blocks, geometry, grid.sums)
 
-    return run
+    return sizer

@@ -5,7 +5,7 @@ That kernel follows memory in whatever order it lies. So the halves of a project
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from torch import Tensor
@@ -13,7 +13,7 @@ from torch import Tensor
 from ..._ir.graph import Code, Graph
 from ..._ir.op import TENSOR
 from ..._ir.shapes import expanded, memory_order
-from ..task import Buffer, Runner, Task
+from ..task import Buffer, Launcher, Sizer, Task
 from . import pointwise
 from .pieces import Pieces, Source
 
@@ -37,7 +37,7 @@ def _view(buffer: Buffer, columns: range) -> tuple[Buffer, Callable[[Tensor], Te
     piece = Buffer(buffer.dtype, shape, strides, buffer.aligned and offset * buffer.dtype.itemsize % 16 == 0)
     if not offset:  # a kernel gets only the address
         return piece, lambda tensor: tensor
-    return piece, lambda tensor: tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
+    return piece, lambda tensor: tensor.narrow(-1, columns.start, buffer.shape[-1] - columns.start)
 
 
 @lru_cache(maxsize=1024)
@@ -46,13 +46,13 @@ def _elementwise(code: Code) -> Code:
     return graph.extract(code.results, is_exact=code.is_exact)
 
 
-def prepare(task: Task, pieces: Pieces) -> Runner:
+def prepare(task: Task, pieces: Pieces) -> Sizer:
     sources = [(each.instruction.detail, each.columns) for each in pieces.reads if isinstance(each, Source)]
     inputs = [(slot, *_view(task.inputs[slot], columns)) for slot, columns in sources]
     outputs = [(i, *_view(task.outputs[i], columns or range(0))) for i, columns in pieces.targets]
     first = outputs[0][1]
     shape = (*task.shape[:-1], first.shape[-1])
-    run_pieces = pointwise.prepare(
+    size_pieces = pointwise.prepare(
         replace(
             task,
             code=_elementwise(pieces.code),
@@ -62,13 +62,17 @@ def prepare(task: Task, pieces: Pieces) -> Runner:
             outputs=[buffer for _, buffer, _ in outputs],
         )
     )
-    allocators = [output.allocator(task.device) for output in task.outputs]
 
-    def run(tensors: Sequence[Any], numbers: Sequence[Any], *given: Tensor) -> list[Tensor]:
+    def run(
+        launcher: Launcher,
+        allocators: Sequence[Callable[[], Tensor]],
+        tensors: Sequence[Any],
+        numbers: Any,
+        *given: Tensor,
+    ) -> list[Tensor]:
         results = [*given, *[allocate() for allocate in allocators[len(given) :]]]
-        run_pieces(
-            [view(tensors[slot]) for slot, _, view in inputs], numbers, *[view(results[i]) for i, _, view in outputs]
-        )
+        views = [view(results[i]) for i, _, view in outputs]
+        launcher((), [view(tensors[slot]) for slot, _, view in inputs], numbers, *views)
         return results
 
-    return run
+    return lambda height: (launcher := size_pieces(height * shape[-1])) and partial(run, launcher)

@@ -25,6 +25,7 @@ class Tuning:
 
 
 TUNING = Tuning()
+Finish = Callable[[Tensor, Tensor], None]  # takes the partial sums and the result
 _SUMS_PER_BLOCK = (256, 16, 4, 1)  # few choices, since each is a kernel to compile
 _SHARES = 512  # the blocks that share a sum which is too long for one
 
@@ -45,51 +46,46 @@ def _dimensions(partials: Buffer, marks: Sequence[bool]) -> _Dimensions:
     return _Dimensions(math.prod(sizes), dividers(sizes), tuple(strides))
 
 
-def finisher(
-    partials: Buffer, summed: Sequence[bool], result: Buffer, device: torch.device
-) -> Callable[[Tensor], Tensor]:
-    """Sums `partials` over the marked dimensions, into a new tensor.
+def finisher(partials: Buffer, summed: Sequence[bool], dtype: torch.dtype, device: torch.device) -> Finish:
+    """Sums `partials` over the marked dimensions, into a result of this type.
 
-    The other dimensions are listed from the innermost of `result`, which has no gaps. It takes one launch, or two for
-    a few sums of more than `most_terms`.
+    The other dimensions are listed from the innermost of the result, which has no gaps. It takes one launch, or two
+    for a few sums of more than `most_terms`.
     """
     kept, terms = _dimensions(partials, [not mark for mark in summed]), _dimensions(partials, summed)
-    small = SMALL_BLOCK // (terms.size * partials.dtype.itemsize + result.dtype.itemsize)
+    small = SMALL_BLOCK // (terms.size * partials.dtype.itemsize + dtype.itemsize)
     if small or kept.size >= ENOUGH_BLOCKS:
         most = max(small, min(kept.size // ENOUGH_BLOCKS, 16))
-        return _stage(partials, kept, terms, result, next(n for n in _SUMS_PER_BLOCK if n <= most), 1, device)
+        return _stage(partials, kept, terms, dtype, next(n for n in _SUMS_PER_BLOCK if n <= most), 1, device)
     shares = Buffer(computed_in(partials.dtype), (kept.size, _SHARES), (_SHARES, 1))
-    first, second = (
-        _stage(partials, kept, terms, shares, 1, _SHARES, device),
-        finisher(shares, (False, True), result, device),
-    )
-    return lambda source: second(first(source))
+    first = _stage(partials, kept, terms, shares.dtype, 1, _SHARES, device)
+    second, allocate = finisher(shares, (False, True), dtype, device), shares.allocator(device)
+
+    def finish(source: Tensor, result: Tensor) -> None:
+        first(source, between := allocate())
+        second(between, result)
+
+    return finish
 
 
 def _stage(
     partials: Buffer,
     kept: _Dimensions,
     terms: _Dimensions,
-    result: Buffer,
+    dtype: torch.dtype,
     per_block: int,
     shares: int,
     device: torch.device,
-) -> Callable[[Tensor], Tensor]:
+) -> Finish:
     at_once = max(32 * TUNING.warps * TUNING.terms_per_thread // per_block, 1)
     along_memory = per_block == 1 or (terms.size > 1 and terms.strides[0] == 1)
     index = index_type(max(reach(partials.shape, partials.strides), terms.size + shares * at_once, kept.size))
     geometry = tuple(kept), tuple(terms)
     kernel = Kernel(
         finish_sum,
-        (Pointer(partials.dtype, aligned=False), Pointer(result.dtype), *typed(geometry, index)),
+        (Pointer(partials.dtype, aligned=False), Pointer(dtype, aligned=False), *typed(geometry, index)),
         (shares, per_block, at_once, int(along_memory), TRITON_TYPES[index]),
         TUNING.warps,
     )
-    launch, blocks, allocate = load(kernel, device), ceil_div(kept.size, per_block) * shares, result.allocator(device)
-
-    def finish(source: Tensor) -> Tensor:
-        total = allocate()
-        launch(blocks, source, total, *geometry)
-        return total
-
-    return finish
+    launch, blocks = load(kernel, device), ceil_div(kept.size, per_block) * shares
+    return lambda source, result: launch(blocks, source, result, *geometry)

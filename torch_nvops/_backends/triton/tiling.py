@@ -1,8 +1,8 @@
 """Chooses a walk, by weighing a few tilings' narrow accesses, idle lanes and partial sums against each other."""
 
 import math
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import torch
@@ -37,18 +37,49 @@ class Goals(NamedTuple):
     blocks: int  # repeats are given up to have this many
 
 
-def choose(sizes: Sequence[int], uses: tuple[Use, ...], goals: Goals) -> Walk:
-    plain = Walk(sizes, Tiling(len(sizes), (), goals.groups))
-    if not any(use.is_sum or _is_narrow_broadcast(plain, use) for use in uses):
-        return plain
-    outermost = _rounded_up(max(sizes[-1], _SMALL // math.prod(sizes[:-1])))
-    return _walk(sizes, _best((*sizes[:-1], outermost), uses, goals), uses, goals)
+def is_plain(sizes: Sequence[int], uses: Sequence[Use]) -> bool:
+    """Whether one tile for each block is best, whatever the outermost size."""
+    plain = Walk(sizes, Tiling(len(sizes), (), 1))
+    return not any(use.is_sum or _is_narrow_broadcast(plain, use) for use in uses)
+
+
+def walks(sizes: Sequence[int], uses: tuple[Use, ...], goals: Goals) -> Callable[[int], Walk]:
+    """The walk for each number of elements that another outermost size gives. Near sizes share one, a little larger."""
+    inner, per_outermost = tuple(sizes[:-1]), math.prod(sizes[:-1])
+    plain = Tiling(len(sizes), (), goals.groups) if is_plain(sizes, uses) else None
+    keeps_outermost = any(use.is_sum and use.strides[-1] for use in uses)
+
+    @cache
+    def choice(outermost: int) -> tuple[Tiling, int, int]:
+        """The tiling, its blocks, and the outermost sizes that have the same tiles."""
+        tiling = plain or _best((*inner, max(outermost, _rounded_up(_SMALL // per_outermost))), uses, goals)
+        walk = _walk((*inner, outermost), tiling, uses, goals)
+        if tiling.loops_along < 0:
+            alike = outermost
+        elif tiling.rows == (len(walk.sizes) - 1,) and not keeps_outermost:
+            alike = tiling.height * tiling.band
+        else:
+            alike = 1 if inner else tiling.width * LANES
+        return tiling, math.prod(walk.blocks), alike
+
+    @lru_cache(maxsize=256)
+    def walk_of(outermost: int, tiling: Tiling, blocks: int) -> Walk:
+        walk = Walk((*inner, outermost), tiling)
+        if tiling.loops_along >= 0:
+            walk.limit_blocks(blocks)
+        return walk
+
+    def walk_for(count: int) -> Walk:
+        outermost = count // per_outermost
+        tiling, blocks, alike = choice(_rounded_up(outermost))
+        return walk_of(outermost + -outermost % alike, tiling, blocks)
+
+    return walk_for
 
 
 def _rounded_up(size: int) -> int:
     """By less than a quarter, so that near sizes share one choice."""
-    step = power_below(size // 4)
-    return ceil_div(size, step) * step
+    return size + -size % power_below(size // 4)
 
 
 def _is_narrow_broadcast(walk: Walk, use: Use) -> bool:
@@ -110,7 +141,7 @@ def _tilings(sizes: Shape, uses: Sequence[Use], goals: Goals) -> Iterator[Tiling
 
 def _cost(walk: Walk, uses: Sequence[Use], goals: Goals) -> tuple[bool, float, float]:
     """Whether a sum needs a third launch; how far partial sums pass their limit; and bytes, or their like in time."""
-    tiling, elements = walk.tiling, walk.count * walk.lengths[-1]
+    tiling, elements = walk.tiling, walk.elements
     work, moved, too_long = float(_traffic(uses)), 0.0, False
     for use in uses:
         once = 1 / walk.repeats if walk.is_broadcast(use.strides, tiling.loops_along) else 1

@@ -38,7 +38,7 @@ class Partials(NamedTuple):
     sizes: Shape
     strides: Strides
     summed: tuple[bool, ...]
-    access: Access
+    outer_strides: Strides  # the kernel's: from row to row, and along the batch
 
     @property
     def terms(self) -> int:
@@ -54,16 +54,15 @@ class Walk:
         batch = tuple(d for d in range(columns, len(self.sizes)) if d not in tiling.rows)
         self.axes = tuple(range(columns)), tiling.rows, batch
         self.lengths = [math.prod(self.sizes[d] for d in axis) for axis in self.axes]
-        self.count = math.prod(sizes) // self.lengths[BATCH]
+        self.elements = math.prod(sizes)
         self.tiles = *map(ceil_div, self.lengths, (tiling.width * LANES, tiling.height)), self.lengths[BATCH]
         self.blocks = list(self.tiles)
         self.grouped = columns == 1 or sizes[0] % LANES == 0
 
-    @property
-    def ragged(self) -> str:
+    def ragged(self, elements: int) -> str:
         if self.tiling.rows and self.lengths[COLUMNS] % LANES:
             return "every_row"
-        return "end" if self.count % LANES else "nowhere"
+        return "end" if elements // self.lengths[BATCH] % LANES else "nowhere"
 
     @property
     def padded(self) -> int:
@@ -109,8 +108,8 @@ class Walk:
                 for i, d in enumerate(self.axes[axis]):
                     sizes[d] = 1 if i else self.blocks[axis]
         own = dense(tuple(sizes), [d for axis in self.axes for d in axis])
-        access = Access("dense", tuple(own[axis[0]] for axis in self.axes[ROWS:] if axis))
-        return Partials(tuple(sizes), own, tuple(stride == 0 for stride in self._banded(strides)), access)
+        outer = tuple(own[axis[0]] for axis in self.axes[ROWS:] if axis)
+        return Partials(tuple(sizes), own, tuple(stride == 0 for stride in self._banded(strides)), outer)
 
     def column_dividers(self) -> tuple[Any, ...]:
         sizes = self.sizes[: self.tiling.columns]
