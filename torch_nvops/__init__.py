@@ -59,6 +59,7 @@ from ._api.unary import (
 from ._backends import backend
 from ._fuse.fuse import fuse
 from ._patch import PatchReport, patch, unpatch
+from ._runtime.recompute import recompute
 from ._runtime.sharding import on_dtensors as _on_dtensors
 
 __all__ = [
@@ -109,6 +110,7 @@ __all__ = [
     "onnx",
     "patch",
     "recip",
+    "recompute",
     "reglu",
     "relu",
     "round",

@@ -144,6 +144,39 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+# Autograd nodes that return their inputs: those of a module's backward hooks, and of FSDP2.
+_IDENTITIES = ("BackwardHookFunctionBackward", "RegisterPostBackwardFunctionBackward")
+_RESHAPES = ("ViewBackward0", "ReshapeAliasBackward0", *_IDENTITIES)
+
+
+def is_torchs_view(tensor: Tensor, base: Tensor) -> bool:
+    """Whether only torch's own views lie between. Another library's Function may write without bumping the version."""
+    node: Any
+    node, index = tensor.grad_fn, tensor.output_nr
+    while node is not base.grad_fn:
+        is_identity = type(node).__name__ in _IDENTITIES
+        if node is None or (isinstance(node, torch.autograd.function.FunctionCtx) and not is_identity):
+            return False
+        node, index = node.next_functions[index if is_identity else 0]
+    return tensor.dtype == base.dtype and are_plain((tensor,))
+
+
+def cast_source(tensor: Tensor) -> tuple[Any, int] | None:
+    """If this is an unchanged `x.to(...)` or `x.view(shape).to(...)`: the node that made x, and which output x is."""
+    node: Any = tensor.grad_fn
+    if type(node).__name__ != "ToCopyBackward0" or tensor._version:
+        return None
+    node, index = node.next_functions[0]
+    while type(node).__name__ in _RESHAPES:
+        node, index = node.next_functions[index]
+    return node, index
+
+
+def is_making_a_graph() -> bool:
+    """Whether `make_fx` is recording. It would not see a kernel that is launched directly."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether calling the module does more than call its `forward`: it has hooks, or has been compiled."""
     everywhere = torch.nn.modules.module
@@ -202,6 +235,8 @@ def skipped_by_dynamo(function: Callable[..., Any]) -> Any:
 
 dynamo_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback  # None outside a compiled function
 backward_pass_id = torch._C._current_graph_task_id  # -1 outside backward
+after_backward = torch.autograd.Variable._execution_engine.queue_callback
+are_hooks_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled  # not under torch.func.grad
 _innermost_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 
@@ -257,6 +292,11 @@ def enclosing_checkpoints() -> list[tuple[Any, str]]:
             if is_candidate and hasattr(ctx := frame.f_locals.get("ctx"), "run_function"):
                 found.append((ctx, "run_function"))
     return found
+
+
+def is_under_checkpoint_hooks() -> bool:
+    """Whether a checkpoint that is not reentrant is running its function, for the first time or again."""
+    return bool(_innermost_hooks(True) and (_hooks_of("_checkpoint_hook") or _hooks_of("_recomputation_hook")))
 
 
 def is_recomputing() -> bool:

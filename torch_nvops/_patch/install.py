@@ -3,6 +3,7 @@
 import copyreg
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.compiler import is_compiling
 
 from .._backends import backend_for, forced_backend
 from .._compat import REPLICATE, dynamo_callback, is_redefining, skipped_by_dynamo
+from .._runtime.recompute import recompute
 from . import calls
 from .pending import flush, real, thread
 from .report import STATE, Notes, notes_of
@@ -68,7 +70,8 @@ class _Forward(_Method, calls.Entry):
                 notes.leave("a single position on the eager back end: decoding is quicker as it is")
                 thread.is_idle = True
                 return self.__wrapped__(*args, **kwargs)
-            result = real(calls.forward_of(module, notes, self.inner)(*args, **kwargs))
+            with recompute() if notes.recompute and torch.is_grad_enabled() else nullcontext():
+                result = real(calls.forward_of(module, notes, self.inner)(*args, **kwargs))
             if outer[1] is None:
                 thread.watch.rescue(result, is_result=True)
             return result

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from .._compat import PLAIN_TYPES, base_of, current_saved_tensor_hooks, version_of
+from .._compat import PLAIN_TYPES, base_of, version_of
+from .._runtime.recompute import hooks_on_kept, outer_hooks
 
 
 class _Saved:
@@ -57,7 +58,7 @@ class Watch:
         """The hooks for one run. `safe` are the inputs that torch keeps too."""
         if self._foreign is None:
             self._foreign = {each.untyped_storage() for each in _tensors_in(self._arguments)}
-        outer, kept_anyway = current_saved_tensor_hooks(), {id(base_of(each)) for each in safe}
+        outer, kept_anyway = outer_hooks(), {id(base_of(each)) for each in safe}
         foreign, watched = self._foreign, self.watched
 
         def pack(tensor: Tensor) -> _Saved:
@@ -71,7 +72,7 @@ class Watch:
             watched.setdefault(storage, []).append(weakref.ref(saved))
             return saved
 
-        return saved_tensors_hooks(pack, _Saved.unpack)
+        return hooks_on_kept(pack, _Saved.unpack)
 
     def rescue(self, value: Any, is_result: bool = False) -> None:
         """The tensors in `value` are about to be written, or to reach code that might write them."""

@@ -18,6 +18,7 @@ from .._compat import (
     dispatched_applier,
     hidden_from_dynamo,
     is_direct,
+    is_making_a_graph,
     is_transforming,
     primal,
     version_of,
@@ -31,6 +32,7 @@ from .._ir.shapes import Shape
 from .derived import dispatch_code
 from .plan import Plan, direct_plan, needs_of, plan_for
 from .planning import geometry
+from .recompute import SCOPES, note
 from .sharding import load_sharding_rules, on_dtensors
 
 
@@ -241,14 +243,20 @@ def run_directly(plan: Plan, tensors: Sequence[Any], numbers: Sequence[Any]) -> 
     if plan.gradient is None:
         return plan.forward(tensors, numbers)
     results = _apply_direct((plan, numbers, None), *tensors)
-    return results if type(results) is tuple else (results,)
+    results = results if type(results) is tuple else (results,)
+    if SCOPES:
+        note(plan, tensors, numbers, results)
+    return results
 
 
 def run_into(program: Program, tensors: Sequence[Tensor], numbers: Sequence[Any], out: Tensor) -> None:
     """Write a program's one result into `out`. Where a gradient is needed, `out` is the first input."""
     plan = plan_for(program, tensors, needs_of(tensors), out)
     if plan.gradient:
-        _apply_direct((plan, numbers, [out.clone(), *tensors[1:]] if 0 in plan.gradient.saved else tensors), *tensors)
+        originals = [out.clone(), *tensors[1:]] if 0 in plan.gradient.saved else tensors
+        _apply_direct((plan, numbers, originals), *tensors)
+        if SCOPES:
+            note(plan, originals, numbers, [out], in_place=True)
     else:
         plan.forward(tensors, numbers, out)
         torch.autograd.graph.increment_version(out)
@@ -263,4 +271,7 @@ def run_dispatched(
     if load_sharding_rules(tensors):
         return on_dtensors.run(program, tensors, numbers)
     needs = needs_of(tensors) or (False,) * len(tensors)
-    return _apply_dispatched((program, numbers, needs, below_autograd(op, *args)), *tensors)
+    results = _apply_dispatched((program, numbers, needs, below_autograd(op, *args)), *tensors)
+    if SCOPES and are_plain(tensors) and not is_making_a_graph():  # so that a memory tracker's mode sees the saving
+        note(plan_for(program, tensors), tensors, numbers, results)
+    return results
