@@ -1,6 +1,7 @@
 """Reports each kernel's instructions, registers, spills and access widths. It needs Triton, but no GPU."""
 
 import argparse
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,11 +10,11 @@ import triton
 
 from .harness.settings import CPU, MIB, name_of
 from .kernels.assembly import TARGETS, compile_for, disassemble, resources
-from .kernels.launches import launches_of
+from .kernels.launches import Launch, launches_of
 from .reporting.tables import shown, table
 from .workloads import EVERY_CASE
-from .workloads.cases import Case
-from .workloads.contenders import phases
+from .workloads.cases import Case, Data
+from .workloads.contenders import train
 
 _SIZE = 256 * MIB  # never written, so it takes no memory
 _DTYPES = {name_of(dtype): dtype for dtype in (torch.bfloat16, torch.float16, torch.float32, torch.float64)}
@@ -41,20 +42,24 @@ Nothing here ran on a GPU.
   of their bytes in the widest kind. It counts the narrow code for a tensor's last elements as if every block ran it."""
 
 
+def launches_by_way(case: Case, data: Data) -> dict[str, list[Launch]]:
+    forward = launches_of(lambda: case.ours(*data.inputs))
+    both = launches_of(lambda: train(case.ours, data))
+    return dict(zip(case.ways, (forward, both[len(forward) :]), strict=False))
+
+
 def _lines(case: Case, dtype: torch.dtype, target: str) -> Iterator[list[str]]:
     data = case.data(_SIZE, dtype, CPU, blank=True)
-    calls, earlier = list(phases(case.ours, [data]).values()), 0
-    for count, way in enumerate(case.ways, 1):
-        launches = launches_of(lambda count=count: [call() for call in calls[:count]])[earlier:]
-        earlier = len(launches)
-        for kernel, blocks, _ in launches:
+    for way, launches in launches_by_way(case, data).items():
+        repeats = Counter((kernel, blocks) for kernel, blocks, _ in launches)  # RoPE turns two tensors alike
+        for (kernel, blocks), count in repeats.items():
             forms = compile_for(kernel, target)
             code = disassemble(forms)
-            threads = blocks * kernel.warps * TARGETS[target].warp_size
+            threads = count * blocks * kernel.warps * TARGETS[target].warp_size
             per_byte = code.instructions * threads / (case.bytes_per_element(way, dtype) * data.elements)
             yield [
-                *(case.name, way, kernel.function.__name__),
-                *(str(blocks), str(code.instructions), shown(None if code.loops else per_byte, ".1f")),
+                *(case.name, way, f"{count} × " * (count > 1) + kernel.function.__name__, str(blocks)),
+                *(str(code.instructions), shown(None if code.loops else per_byte, ".1f")),
                 *map(str, resources(forms)),
                 ", ".join(f"{count} × {width}" for width, count in sorted(code.widths.items(), reverse=True)),
                 f"{code.wide_share:.0%}",

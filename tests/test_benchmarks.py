@@ -18,6 +18,7 @@ from benchmarks.kernels.launches import launches_of
 from benchmarks.parts import sizes, sweep
 from benchmarks.reporting.estimates import median
 from benchmarks.run import run
+from benchmarks.static import launches_by_way
 from benchmarks.workloads import EVERY_CASE
 from benchmarks.workloads.cases import CASES, OPERATORS, Data
 from benchmarks.workloads.contenders import WrongResult, check, compiled, phases, train
@@ -35,10 +36,10 @@ def test_every_operator_is_measured():
     assert {case.name for case in OPERATORS} == set(BY_NAME)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", EVERY_CASE)
 def test_both_spellings_of_a_case_agree(name):
     for dtype in (torch.bfloat16, torch.float32):
-        check(CASES[name], CASES[name].ours, data(CASES[name], dtype))
+        check(EVERY_CASE[name], EVERY_CASE[name].ours, data(EVERY_CASE[name], dtype))
 
 
 @pytest.mark.parametrize(
@@ -56,15 +57,14 @@ def test_a_wrong_result_is_caught(name, wrong, complaint):
         check(CASES[name], wrong, data(CASES[name]))
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", EVERY_CASE)
 def test_no_more_bytes_are_counted_than_our_kernels_are_given(name):
     """Or the share of the bandwidth would flatter us."""
-    case = CASES[name]
+    case = EVERY_CASE[name]
     blank = case.data(MIB, torch.bfloat16, CPU, blank=True)
-    launches = launches_of(partial(train, case.ours, blank))
-    for way, launch in zip(case.ways, launches[: len(case.ways)], strict=True):
-        given = sum(each.nbytes for each in tree_leaves(launch.arguments) if torch.is_tensor(each))
-        assert given >= case.bytes_per_element(way, torch.bfloat16) * blank.elements
+    for way, launches in launches_by_way(case, blank).items():
+        given = {each.data_ptr(): each.nbytes for each in tree_leaves(launches) if torch.is_tensor(each)}
+        assert sum(given.values()) >= case.bytes_per_element(way, torch.bfloat16) * blank.elements
 
 
 def test_a_contender_that_overwrites_its_inputs_gets_them_afresh():
@@ -130,6 +130,12 @@ def test_the_sweep_changes_the_kernel_and_puts_the_tuning_back():
     with sweep.tuned(sweep.Knob("pointwise", "warps", before), 16):
         assert warps() == 16
     assert warps() == before
+
+
+def test_every_tuning_constant_changes_what_some_probe_launches():
+    turned = {knob for name in sweep.PROBES for mib in (16, 256) for knob in sweep.turned_by(name, mib * MIB)}
+    assert turned == set(sweep.knobs())
+    assert {knob.module for knob in turned} >= {"pointwise", "sums", "row_tiling", "maxout", "fill"}
 
 
 def test_the_sweep_times_each_value_of_a_knob(triton_device, launches):

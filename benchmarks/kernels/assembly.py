@@ -65,7 +65,7 @@ def _cuobjdump(option: str, forms: Forms) -> str:
         file.write(forms["cubin"])
         file.flush()
         environment = os.environ | {"NVDISASM_PATH": str(tool.parent)}
-        return subprocess.check_output([tool, option, file.name], text=True, env=environment)
+        return subprocess.check_output([tool, option, file.name], text=True, env=environment, stderr=subprocess.PIPE)
 
 
 def _number_after(label: str, text: str) -> int:

@@ -29,9 +29,10 @@ _NAMES = ("relu", "gelu_erf", "swiglu", "bias_gelu", "bias_gelu_4194304x8", "cha
 _NAMES += ("maxout", "fill_uniform", "fill_normal", "rms_norm", "modulated_layer_norm", "capped_softmax", "rope")
 _PROBES = (  # between them, they meet every constant
     *(EVERY_CASE[name] for name in _NAMES),
-    dataclasses.replace(EVERY_CASE["maxout"], name="maxout_odd", columns=1001),
+    dataclasses.replace(EVERY_CASE["maxout_strided"], name="maxout_odd", columns=1001),
     dataclasses.replace(EVERY_CASE["rms_norm"], name="rms_norm_128", columns=128),
     fused("softmax_16384", lambda x: F.softmax(x, -1), (2, 3), columns=16384),
+    fused("uneven_cat", lambda x: torch.cat((x[:, 2048:], x[:, :2048].sin()), -1), (2, 3)),
 )
 PROBES = {case.name: case for case in _PROBES}
 
