@@ -17,7 +17,7 @@ from benchmarks.kernels.launches import launches_of
 from benchmarks.workloads.cases import CASES, OPERATORS
 from torch_nvops._backends.triton.pointwise import TUNING
 from torch_nvops.triton_kernels import activations, arithmetic, short, unary
-from torch_nvops.triton_kernels.steps import Step
+from torch_nvops.triton_kernels.steps import Statement
 
 from .subjects import ACTIVATIONS, long_program
 
@@ -106,7 +106,7 @@ def compiled_chain(formulas, dtype):
     kernel = kernels_of("gelu_erf", dtype)[0]
     (program,) = kernel.constants
     (step,) = program.steps
-    steps = tuple(Step(f, (i, 0, 0)[: len(f.arg_names)], step.dtype) for i, f in enumerate(formulas))
+    steps = tuple(Statement(f, (i, 0, 0)[: len(f.arg_names)], step.dtype) for i, f in enumerate(formulas))
     program = dataclasses.replace(program, steps=steps, results=(len(steps),))
     return compile_for(dataclasses.replace(kernel, constants=(program,)), "sm_90")
 

@@ -12,7 +12,7 @@ import torch_nvops as nv
 from torch_nvops._backends.triton.launch import TRITON_TYPES, Kernel, Pointer, load
 from torch_nvops.triton_kernels import activations, arithmetic, elementary, unary
 from torch_nvops.triton_kernels.draws import noise
-from torch_nvops.triton_kernels.steps import Body, Step, evaluate
+from torch_nvops.triton_kernels.steps import Body, Statement, evaluate
 
 SIZE = 32
 
@@ -38,7 +38,7 @@ def launch(function, tensors, *constants):
 
 
 def apply(formula, a, b, c, device):
-    step = Step(formula, tuple(range(len(formula.arg_names))), TRITON_TYPES[a.dtype])
+    step = Statement(formula, tuple(range(len(formula.arg_names))), TRITON_TYPES[a.dtype])
     return launch(outer, [each.to(device) for each in (a, b, c, torch.empty_like(c))], Body((), (step,), (3,)))
 
 
@@ -100,7 +100,7 @@ def test_fast_instructions_are_approximate_and_flush_subnormals(triton_device, f
     x[0, 0] = -130 if reference is torch.exp2 else 2.0**127
     tensors = [each.to(triton_device) for each in (x, x, x, torch.empty_like(x))]
     result, exact = (
-        launch(outer, tensors, Body((), (Step(formula, (2,), tl.float32),), (3,))).flatten(),
+        launch(outer, tensors, Body((), (Statement(formula, (2,), tl.float32),), (3,))).flatten(),
         reference(x.double()).flatten(),
     )
     assert result[0] == 0 < exact[0].float()

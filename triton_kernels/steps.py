@@ -8,7 +8,9 @@ import triton.language as tl
 
 
 @dataclass(frozen=True)
-class Step:
+class Statement:
+    """A step of a program, as one line of a kernel."""
+
     formula: Callable[..., tl.tensor]
     operands: tuple[int, ...]  # indices into [*values, *earlier steps]
     dtype: tl.dtype
@@ -19,7 +21,7 @@ class Body:
     """What a kernel computes. Triton cannot pass a plain tuple between functions, but it can pass this."""
 
     number_types: tuple[tl.dtype, ...]
-    steps: tuple[Step, ...]
+    steps: tuple[Statement, ...]
     results: tuple[int, ...]
 
 

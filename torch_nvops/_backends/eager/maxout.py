@@ -10,7 +10,7 @@ from ..task import Buffer
 
 UNROLLED = 8  # up to this many pieces are compared one by one, which is faster than a reduction over so few
 
-Runner = Callable[[Sequence[Tensor]], None]
+MaxoutRunner = Callable[[Sequence[Tensor]], None]
 
 
 class Groups(NamedTuple):
@@ -77,7 +77,7 @@ def picked(groups: Groups, tangent: Tensor, winners: Tensor) -> Tensor:
     return groups.split(tangent).gather(groups.axis, winners.long().unsqueeze(groups.axis)).squeeze(groups.axis)
 
 
-def prepare(groups: Groups, operands: Sequence[Buffer], device: torch.device, backward: bool) -> Runner:
+def prepare(groups: Groups, operands: Sequence[Buffer], device: torch.device, backward: bool) -> MaxoutRunner:
     """The operands: the input, the result and perhaps the winners; backward, the gradients of the first two."""
 
     def run_forward(tensors: Sequence[Tensor]) -> None:

@@ -8,7 +8,7 @@ import torch
 
 from ..._ir.shapes import coalesce, memory_order, reach
 from ...triton_kernels.maxout import Maxout, maxout
-from ..eager.maxout import UNROLLED, Groups, Runner
+from ..eager.maxout import UNROLLED, Groups, MaxoutRunner
 from ..task import Buffer
 from .blocks import ENOUGH_BLOCKS, SMALL_BLOCK, ceil_div, power_below
 from .launch import TRITON_TYPES, Kernel, Pointer, dividers, index_type, load, typed
@@ -30,7 +30,7 @@ def _starts_aligned(buffer: Buffer, strides: Sequence[int], lanes: int) -> bool:
     return buffer.aligned and not any(stride % lanes for stride in strides[1:])
 
 
-def prepare(groups: Groups, operands: Sequence[Buffer], device: torch.device, backward: bool) -> Runner:
+def prepare(groups: Groups, operands: Sequence[Buffer], device: torch.device, backward: bool) -> MaxoutRunner:
     """The operands: the input, the result and perhaps the winners; backward, the gradients of the first two."""
     pieces, dim, adjacent = groups
     whole, shape = operands[0], operands[1].shape

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ...triton_kernels.elementary import pinned
-from ...triton_kernels.steps import Body, Step
+from ...triton_kernels.steps import Body, Statement
 from .blocks import power_below
 
 _REGISTERS = 128  # of a thread's 255. The rest are for addresses, and for the values inside a formula.
@@ -35,16 +35,16 @@ def fit(body: Body, reads: int) -> Fitted:
 
     first = len(sizes) - len(steps)
     places = dict(enumerate(range(first)))
-    ordered: list[Step] = []
+    ordered: list[Statement] = []
     for value, is_early in order.items():
         ordered.append(replace(steps[value], operands=tuple(places[each] for each in steps[value].operands)))
         if is_early or sizes[value] == 2:  # float64 leaves the compiler no room to spare
-            ordered.append(Step(pinned, (first + len(ordered) - 1,), steps[value].dtype))
+            ordered.append(Statement(pinned, (first + len(ordered) - 1,), steps[value].dtype))
         places[value] = first + len(ordered) - 1
     return Fitted(Body(body.number_types, tuple(ordered), tuple(places[each] for each in body.results)), elements, True)
 
 
-def _schedule(steps: dict[int, Step], sizes: list[int], results: tuple[int, ...]) -> tuple[dict[int, bool], int]:
+def _schedule(steps: dict[int, Statement], sizes: list[int], results: tuple[int, ...]) -> tuple[dict[int, bool], int]:
     """The steps in a new order, each with whether it has moved up; and the most registers then held for an element.
 
     A step moves up as soon as it frees as many registers as it takes. So an activation's slope follows its value at

@@ -15,7 +15,7 @@ from ..._ir.op import TENSOR
 from ..._ir.shapes import coalesce, dense, expanded, reach
 from ...triton_kernels.arithmetic import convert
 from ...triton_kernels.rows import Carry, Extent, Piece, Read, Rows, Write, rows
-from ...triton_kernels.steps import Body, Step
+from ...triton_kernels.steps import Body, Statement
 from ..task import Buffer, Launcher, Sizer, Task
 from . import side_by_side
 from .launch import TRITON_TYPES, Kernel, Pointer, dividers, index_type, load, served_counts, typed
@@ -118,7 +118,7 @@ def _passes(body: Body, leaves: int, carries: list[int]) -> tuple[Body, ...]:
     def pass_after(done: int) -> Body:
         finished = {place for place in closers.values() if rounds[place] <= done}
         steps = tuple(
-            Step(convert, step.operands[-1:], step.dtype) if place in finished else step
+            Statement(convert, step.operands[-1:], step.dtype) if place in finished else step
             for place, step in enumerate(body.steps, leaves)
         )
         updated = tuple(closers[carry] if rounds[closers[carry]] == done + 1 else carry for carry in carries)

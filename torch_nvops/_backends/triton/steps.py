@@ -12,7 +12,7 @@ from ..._ir.graph import Code, Instruction, picker
 from ..._ir.op import BITS, CONSTANT, NUMBER, OPS, TENSOR, Kind
 from ..._ops.rows import row_sum
 from ...triton_kernels.row_reductions import odd_row_sum
-from ...triton_kernels.steps import Step
+from ...triton_kernels.steps import Statement
 from .launch import TRITON_TYPES
 from .precision import shortened
 
@@ -29,7 +29,7 @@ _PYTHON_TYPES = {torch.bool: int, torch.int64: int}
 class Unrolled(NamedTuple):
     reads: list[Instruction]  # tensors, bit masks and random draws
     numbers: list[Instruction]  # constants too: as arguments they cost nothing, and need no case of their own
-    steps: tuple[Step, ...]
+    steps: tuple[Statement, ...]
     results: tuple[int, ...]
     constants: list[Any]
     pick_numbers: Callable[[Sequence[Any]], Sequence[Any]]  # the kernel's, from `[*constants, *the call's numbers]`
@@ -55,13 +55,13 @@ def unroll(code: Code, dtypes: tuple[torch.dtype, ...]) -> Unrolled:
     reads = [p for p, each in enumerate(instructions) if (each.op in (TENSOR, BITS) and p not in seeds) or p in draws]
     numbers = [p for p, each in enumerate(instructions) if each.op in (NUMBER, CONSTANT)]
     place = {position: i for i, position in enumerate(reads + numbers)}
-    steps: list[Step] = []
+    steps: list[Statement] = []
     for position, kernel in kernels.items():
         op, operands, dtype, *_ = instructions[position]
         assert op.kind is not Kind.VIEW
         if position in draws:
             operands = (position, *operands[1:])  # the kernel reads its random bits as if they were a tensor
-        steps.append(Step(kernel, tuple(place[operand] for operand in operands), TRITON_TYPES[dtype]))
+        steps.append(Statement(kernel, tuple(place[operand] for operand in operands), TRITON_TYPES[dtype]))
         place[position] = len(reads) + len(numbers) + len(steps) - 1
     given = [instructions[p] for p in numbers]
     return Unrolled(
