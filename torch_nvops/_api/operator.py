@@ -189,9 +189,13 @@ class Operator:
 
 def _public_function(operator: Operator, by_name_only: bool) -> Callable[..., Tensor]:
     complete = -1 if by_name_only else len(operator.defaults)  # so many positional parameters need no binding
+    defaults = tuple(operator.defaults.values())
+    has_defaults = None not in defaults
 
     def function(x: Tensor, *parameters: Any, inplace: bool = False, out: Tensor | None = None, **named: Any) -> Tensor:
-        if named or len(parameters) != complete:
+        if has_defaults and not parameters and not named:
+            parameters = defaults
+        elif named or len(parameters) != complete:
             parameters = operator.bound(parameters, named, by_name_only)
         return operator.call(x, parameters, inplace, out)
 

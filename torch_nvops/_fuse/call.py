@@ -7,13 +7,14 @@ import inspect
 import threading
 import types
 from collections.abc import Callable
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from .._compat import is_jit_tracing
+from .._compat import PLAIN_TYPES, is_jit_tracing
 from .._ir.program import Rounding, program_of
 from .._ir.value import Refusal, Value, leaf, refuse
 from .._ops.reshaping import PENDING, view_in
@@ -79,34 +80,46 @@ def _in_results(function: Callable[[Tensor], Any], returned: Any) -> Any:
     return _mapped(visit, returned, object)
 
 
+def _refuse_other_call() -> NoReturn:
+    refuse("a value from another call of a fused function", "return it from that call")
+
+
+def _argument(trace: Trace, known: dict[int, Proxy], tensor: Tensor) -> Proxy:
+    if (proxy := known.get(id(tensor))) is None:
+        if type(tensor) is Proxy:
+            _refuse_other_call()
+        proxy = known[id(tensor)] = proxy_of(leaf(tensor), trace)
+        trace.add_argument(tensor)
+    return proxy
+
+
+def _collect(trace: Trace, values: list[Value], tensor: Tensor) -> Tensor:
+    if type(tensor) is Proxy:
+        values.append(tensor.value if tensor.owner is trace else _refuse_other_call())
+    return tensor
+
+
 def _traced(
     function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], rounding: Rounding
 ) -> tuple[Any, list[Value], Rounding]:
     """What the body returns, the values in that, and how to round them."""
     trace, before, _thread.rounding = Trace(), _thread.rounding, rounding
-    arguments: dict[int, Proxy] = {}
-
-    def argument(tensor: Tensor) -> Proxy:
-        if (proxy := arguments.get(id(tensor))) is None:
-            if type(tensor) is Proxy:
-                refuse("a value from another call of a fused function", "return it from that call")
-            proxy = arguments[id(tensor)] = proxy_of(leaf(tensor), trace)
-            trace.add_argument(tensor)
-        return proxy
-
-    def collect(tensor: Tensor) -> Tensor:
-        if type(tensor) is Proxy:
-            if tensor.owner is not trace:
-                refuse("a value from another call of a fused function", "return it from that call")
-            values.append(tensor.value)
-        return tensor
-
+    known: dict[int, Proxy] = {}
     values: list[Value] = []
     try:
-        proxies = [argument(arg) if type(arg) is Tensor else _mapped(argument, arg) for arg in args]
-        returned = function(*proxies, **_mapped(argument, kwargs)) if kwargs else function(*proxies)
+        proxies = []
+        for arg in args:
+            is_plain = type(arg) in PLAIN_TYPES
+            proxies.append(_argument(trace, known, arg) if is_plain else _mapped(partial(_argument, trace, known), arg))
+        if kwargs:
+            returned = function(*proxies, **_mapped(partial(_argument, trace, known), kwargs))
+        else:
+            returned = function(*proxies)
         trace.check_versions()
-        collect(returned) if type(returned) is Proxy else _in_results(collect, returned)
+        if type(returned) is Proxy:
+            _collect(trace, values, returned)
+        else:
+            _in_results(partial(_collect, trace, values), returned)
         return returned, values, _thread.rounding
     except Refusal as refusal:
         raise TypeError(*refusal.args).with_traceback(refusal.__traceback__) from None

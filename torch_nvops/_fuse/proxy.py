@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from .advice import refuse_function
 from .trace import Trace
 
 _NOTHING = torch.empty(0, device="meta")
+_SCALARS = frozenset((bool, int, float, str))
 
 
 class Proxy(Tensor):
@@ -64,23 +65,29 @@ def proxy_of(value: Value, trace: Trace, is_aliased: bool = False) -> Proxy:
     return proxy
 
 
-def _unwrapped(argument: Any, proxies: list[Proxy], outside: list[Tensor]) -> Any:
-    if type(argument) is Proxy:
-        proxies.append(argument)
-        return argument.value
-    if isinstance(argument, Tensor):
-        outside.append(argument)
-        return leaf(argument)
-    if type(argument) in (tuple, list):
-        return type(argument)([_unwrapped(each, proxies, outside) for each in argument])
-    return argument
+def _unwrapped(arguments: Iterable[Any], proxies: list[Proxy], outside: list[Tensor]) -> list[Any]:
+    values: list[Any] = []
+    for each in arguments:
+        if type(each) is Proxy:
+            proxies.append(each)
+            values.append(each.value)
+        elif type(each) in _SCALARS:
+            values.append(each)
+        elif isinstance(each, Tensor):
+            outside.append(each)
+            values.append(leaf(each))
+        else:
+            values.append(type(each)(_unwrapped(each, proxies, outside)) if type(each) in (tuple, list) else each)
+    return values
 
 
 def spell(spelling: Spelling, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Records a call that has a proxy among its arguments."""
-    proxies, outside = list[Proxy](), list[Tensor]()
-    values = [_unwrapped(each, proxies, outside) for each in args]
-    named = {name: _unwrapped(each, proxies, outside) for name, each in kwargs.items()} if kwargs else kwargs
+    proxies: list[Proxy] = []
+    outside: list[Tensor] = []
+    values, named = _unwrapped(args, proxies, outside), kwargs
+    if kwargs and not _SCALARS.issuperset(map(type, kwargs.values())):
+        named = dict(zip(kwargs, _unwrapped(kwargs.values(), proxies, outside), strict=True))
     trace = proxies[0].owner
     for proxy in proxies:
         if proxy.owner is not trace:
@@ -99,7 +106,8 @@ def spell(spelling: Spelling, args: Sequence[Any], kwargs: dict[str, Any]) -> An
     trace.check_grad_mode(spelling.name)
     if spelling.overwrites(args, kwargs):
         return _overwritten(first, result, spelling.name)
-    proxies[0].is_aliased |= spelling.aliases
+    if spelling.aliases:
+        proxies[0].is_aliased = True
     return proxy_of(result, trace, spelling.aliases)
 
 

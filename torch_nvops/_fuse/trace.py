@@ -51,7 +51,7 @@ class Trace:
         if not self.is_open:
             refuse("an intermediate that was kept after its fused function returned", "return it instead")
         if not (self.is_watching or outside):
-            return spelling(*args, **kwargs)
+            return spelling(*args, **kwargs) if kwargs else spelling.record(*args)
         self.read += outside
         if self.is_watching:
             pop_dispatch_mode(None)  # a spelling writes nothing, and is faster unwatched

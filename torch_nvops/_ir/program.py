@@ -115,30 +115,33 @@ def _of_steps(rounding: DeviceRounding, results: tuple[int, ...], *steps: Any) -
     return _interned(full, results, rounding, by_rows)
 
 
-def _list(values: Sequence[Any], places: dict[Any, int], steps: list[Any], call: tuple[list, list]) -> tuple[int, ...]:
-    positions = []
+def _list(values: Sequence[Any], places: dict[Any, int], steps: list, tensors: list, numbers: list) -> tuple[int, ...]:
+    positions: tuple[int, ...] = ()
     for value in values:
         if type(value) is not Value:
-            position = len(steps)
+            positions += (len(steps),)
             steps.append(NUMBER_TYPES[type(value)])
-            call[1].append(value)
-        elif (tensor := value.tensor) is not None:
-            position = places.setdefault(id(tensor), len(steps))
-            if position == len(steps):
-                steps.append(value.type)
-                call[0].append(tensor)
-        elif (position := places.get(value, -1)) < 0:
-            steps.append((value.op, _list(value.operands, places, steps, call), value.type, value.detail))
-            position = places[value] = len(steps) - 1
-        positions.append(position)
-    return tuple(positions)
+            numbers.append(value)
+            continue
+        key = value if (tensor := value.tensor) is None else id(tensor)
+        if key not in places:
+            if tensor is None:
+                step: Any = value.op, _list(value.operands, places, steps, tensors, numbers), value.type, value.detail
+            else:
+                step = value.type
+                tensors.append(tensor)
+            places[key] = len(steps)
+            steps.append(step)
+        positions += (places[key],)
+    return positions
 
 
 def program_of(values: Sequence[Value], rounding: Rounding = "once") -> tuple[Program, list[Tensor], list[Any]]:
     """The program that computes the values, and the tensors and numbers to call it with."""
     steps: list[Any] = []
-    tensors, numbers = call = list[Tensor](), list[Any]()
-    results = _list(values, {}, steps, call)
+    tensors: list[Tensor] = []
+    numbers: list[Any] = []
+    results = _list(values, {}, steps, tensors, numbers)
     is_on_cpu = rounding == "torch" and all(map(_is_cpu, tensors))
     return _of_steps("torch on the CPU" if is_on_cpu else rounding, results, *steps), tensors, numbers
 

@@ -15,6 +15,7 @@ from .op import OPS, TENSOR, Op
 from .shapes import broadcast
 
 MAX_STEPS = 256
+_STRIDED = torch.strided
 
 
 class Refusal(RuntimeError):
@@ -36,14 +37,8 @@ class Value:
     __slots__ = ("__weakref__", "depth", "detail", "op", "operands", "shape", "tensor", "type", "views")
 
     def __init__(self, op: Op, operands: Sequence[Any], type: Type, shape: Any, detail: Any, depth: int) -> None:
-        self.op, self.operands, self.type, self.shape, self.detail, self.depth = (
-            op,
-            operands,
-            type,
-            shape,
-            detail,
-            depth,
-        )
+        self.op, self.operands, self.type = op, operands, type
+        self.shape, self.detail, self.depth = shape, detail, depth
         self.tensor: Tensor | None = None
         self.views: dict[Any, Value] | None = None  # so that equal views of it are one value
 
@@ -91,10 +86,10 @@ def upstream(values: Iterable[Value], *, by_gradients: bool = False) -> list[Val
 
 
 def leaf(tensor: Tensor | Value, operation: str = "fuse") -> Value:
-    if isinstance(tensor, Value):
+    if type(tensor) is Value:
         return tensor
     types = TENSOR_TYPES.get(tensor.dtype)
-    if types is None or tensor.layout is not torch.strided or tensor.is_nested:
+    if types is None or tensor.layout is not _STRIDED or tensor.is_nested:
         check_tensor(operation, "an operand", tensor)
     shape = tensor.shape
     value = Value(TENSOR, (), types[len(shape) > 0], shape, None, 0)  # type: ignore[index]
@@ -142,8 +137,8 @@ def record(op: Op, *operands: Any, detail: Any = None) -> Value:
                 depth = each.depth
             if not shape:
                 shape = each.shape
-            elif each.shape != shape and op.shape is None:
-                shape = torch.Size(broadcast((shape, each.shape)))
+            elif each.shape != shape and op.shape is None and each.shape != shape[-len(each.shape) :]:  # as a bias is
+                shape = torch.Size(broadcast((shape, each.shape))) if each.shape else shape
         elif type(each) is float:
             types.append(_FLOAT)
         elif type(each) in NUMBER_TYPES and -(2**63) <= each < 2**63:

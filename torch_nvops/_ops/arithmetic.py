@@ -240,10 +240,6 @@ def bitwise_not(x: Node) -> Node:
     return x ^ True
 
 
-def _operator(op: Op) -> Callable[..., Value]:
-    return lambda input, other: record(op, input, other)
-
-
 def _logical(op: Op) -> Callable[..., Value]:
     def truth(value: Value) -> Value:
         return value if value.dtype == torch.bool else record(ne, value, 0)
@@ -253,10 +249,10 @@ def _logical(op: Op) -> Callable[..., Value]:
 
 for _name, _op in (("and", bitwise_and), ("or", bitwise_or), ("xor", bitwise_xor)):
     spelled(f"logical_{_name}")(_logical(_op))
-    operator(_name, _operator(_op))
+    operator(_name, partial(record, _op))
 for _op in (add, sub, mul, lt, le, gt, ge, eq, ne):
-    operator(_op.name, _operator(_op))
-operator("truediv", _operator(div))
+    operator(_op.name, partial(record, _op))
+operator("truediv", partial(record, div))
 operator("neg", plainly(neg))
 operator("invert", plainly(bitwise_not))
 spelled("positive Tensor.__pos__", "numbers")(lambda input: input)

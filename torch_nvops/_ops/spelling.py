@@ -37,8 +37,10 @@ class Spelling:
             return self.record(*args)
         if kwargs.pop("out", None) is not None:
             refuse(f"{self.name} with out=", "return the result")
+        if "axis" in kwargs or "keepdims" in kwargs:
+            kwargs = {_NUMPY_NAMES.get(name, name): each for name, each in kwargs.items()}
         try:
-            return self.record(*args, **{_NUMPY_NAMES.get(name, name): each for name, each in kwargs.items()})
+            return self.record(*args, **kwargs)
         except TypeError as error:
             if keyword := str(error).partition("unexpected keyword argument ")[2]:
                 refuse(f"{self.name} with the argument {keyword}", "leave it out, or make the call outside")

@@ -354,7 +354,8 @@ def direct_plan(program: Program, tensors: Sequence[Tensor]) -> Plan | None:
                 plans.popitem(last=False)
             plan = plans[shape] = Plan(family, sizes)
         for slot, place in unchecked:
-            if (tensors[slot].shape, tensors[slot].stride()) != plan.layouts[place]:
+            shape, strides = plan.layouts[place]
+            if tensors[slot].stride() != strides or tensors[slot].shape != shape:
                 break
         else:
             for tensor in tensors:
