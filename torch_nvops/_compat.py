@@ -62,8 +62,8 @@ def matcher(tensors: Sequence[Tensor], leading: Mapping[int, int]) -> Callable[.
     def but_first(count: int, values: Sequence[int]) -> list[int | None]:
         return [None if d < count else value for d, value in enumerate(values)]
 
-    sizes = [but_first(leading.get(i, 0), each.shape) for i, each in enumerate(tensors)]
-    strides = [but_first(leading.get(i, 0) - 1, each.stride()) for i, each in enumerate(tensors)]
+    sizes: Any = [but_first(leading.get(i, 0), each.shape) for i, each in enumerate(tensors)]
+    strides: Any = [but_first(leading.get(i, 0) - 1, each.stride()) for i, each in enumerate(tensors)]
     return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 

@@ -19,7 +19,7 @@ from .._ir.value import leaf, record
 from .._ops import SPELLINGS, Spelling
 from .._ops.random import drops, keep, record_dropout
 from .._runtime.library import LIBRARY, define, define_composite
-from .._runtime.plan import plan_for
+from .._runtime.lookup import plan_for
 from .._runtime.sharding import load_sharding_rules
 from .operator import spell_operator
 

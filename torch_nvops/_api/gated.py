@@ -15,7 +15,7 @@ from .._ir.value import leaf, record
 from .._ops.arithmetic import mul
 from .._ops.views import take
 from .._runtime.autograd import run_directly
-from .._runtime.plan import direct_plan
+from .._runtime.lookup import direct_plan
 from .activations import resolve
 from .enums import ActivationType
 from .integers import checked_integer

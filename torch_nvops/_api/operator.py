@@ -22,8 +22,8 @@ from .._runtime.autograd import run_directly, run_into
 from .._runtime.derived import PUBLIC
 from .._runtime.destination import check_in_place, check_out, is_writable
 from .._runtime.library import LIBRARY, define_composite
+from .._runtime.lookup import direct_plan, needs_of, plan_for
 from .._runtime.operators import Call, define_program
-from .._runtime.plan import direct_plan, needs_of, plan_for
 from .parameters import SYMBOLIC, check_joins, checked_number, dispatch, tensors_among
 from .parameters import Parameter as Parameter
 

@@ -86,7 +86,7 @@ def upstream(values: Iterable[Value], *, by_gradients: bool = False) -> list[Val
 
 
 def leaf(tensor: Tensor | Value, operation: str = "fuse") -> Value:
-    if type(tensor) is Value:
+    if isinstance(tensor, Value):
         return tensor
     types = TENSOR_TYPES.get(tensor.dtype)
     if types is None or tensor.layout is not _STRIDED or tensor.is_nested:

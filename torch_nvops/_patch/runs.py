@@ -12,7 +12,7 @@ from .._fuse.printing import describe
 from .._ir.program import program_of
 from .._ir.value import Refusal, Value, leaf
 from .._ops.reshaping import PENDING, View
-from .._runtime.plan import plan_for
+from .._runtime.lookup import plan_for
 from .gain import Line, Unfused, is_exact, main_op
 from .liveness import Use
 

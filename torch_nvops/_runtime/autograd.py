@@ -30,7 +30,8 @@ from .._ir.lowering import domain_of, lower, shape_in
 from .._ir.program import Program
 from .._ir.shapes import Shape
 from .derived import dispatch_code
-from .plan import Plan, direct_plan, needs_of, plan_for
+from .lookup import direct_plan, needs_of, plan_for
+from .plan import Plan
 from .planning import geometry
 from .recompute import SCOPES, note
 from .sharding import load_sharding_rules, on_dtensors

@@ -14,7 +14,7 @@ from .._ir.lowering import domain_of, lower, shape_in
 from .._ir.program import Program, parse
 from .autograd import run_dispatched
 from .library import define
-from .plan import plan_for
+from .lookup import plan_for
 
 Call = tuple[Program, Sequence[Tensor], Sequence[Any]]
 

@@ -2,36 +2,29 @@
 
 import math
 from bisect import bisect_left
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property, partial
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from .._backends import backend_for, forced_backend
 from .._backends.eager import pointwise as eager
 from .._backends.task import Buffer, Runner, Sizer, Task
-from .._compat import escapes_matcher, is_direct, matcher
 from .._ir.derivatives import Gradient, gradient_of
 from .._ir.graph import Code, Graph
-from .._ir.lowering import lower
 from .._ir.op import TENSOR
-from .._ir.program import Program
 from .._ir.shapes import Shape, dense
 from .._ops.casts import convert
-from .layouts import Domain, results_of
+from .layouts import Domain
 from .leading import Leading
-from .planning import Geometry, buffer_of, geometry, plan_cache, saved_buffer
+from .planning import Geometry, saved_buffer
 
 Needs = tuple[bool, ...] | None  # marks the inputs that want a gradient
 Places = list[int | None]
 ANCHOR = Buffer(torch.float32, (0,), (1,))  # see `autograd._anchor`
 _RESULT_GAINS = 0.75  # a saved result must not be overwritten, so it has to keep clearly less than the inputs
 _LONGEST = 2**48
-_RECENT, _SHAPES = 16, 64  # how many families a program remembers, and how many shapes each of them
+_RECENT = 16
 
 
 class Site(NamedTuple):
@@ -45,7 +38,8 @@ class Site(NamedTuple):
 class Family:
     """The calls that differ only in their leading sizes. They share all but a few numbers, so a new size is cheap.
 
-    It is made from one of them, whose tensors are `given`. `inputs` are by slot, and may be followed by `out`.
+    It is made from one of them, whose tensors are `given`: the inputs by slot, then perhaps `out`. `ranks` are the
+    numbers of leading dimensions to try.
     """
 
     def __init__(
@@ -68,6 +62,7 @@ class Family:
         if needs:
             self._choose_gradient(needs, may_save_results)
         extras = Plan(self, leading.sizes).extras(self.gradient) if self.gradient else ()
+        # Each result and each given tensor has a place among a plan's `layouts`.
         self.results = [(leading.place(each), each.stored.dtype) for each in (*outputs, *extras)]
         buffers = list(zip(given, (*inputs, *outputs), strict=False))
         self.given = [at and (leading.place(buffer), at) for at, buffer in buffers]
@@ -85,9 +80,8 @@ class Family:
             return
 
         def agrees(length: int) -> bool:
-            return (
-                Plan(self, (*[1] * len(sizes[1:]), length)).smallest_gradient(needs, may_save_results) is self.gradient
-            )
+            plan = Plan(self, (*[1] * len(sizes[1:]), length))
+            return plan.smallest_gradient(needs, may_save_results) is self.gradient
 
         own, every = math.prod(sizes), range(_LONGEST)
         first = 2 if agrees(2) else bisect_left(every, True, 2, own, key=agrees)
@@ -150,7 +144,7 @@ class Plan:
                 ]
             if not (found := _on_triton(task) if family.site.backend == "triton" else None):
                 return eager.prepare(task)
-            _remember(family.sizers, found)
+            remember(family.sizers, found)
             launcher = found(count)
             assert launcher
         allocators = []
@@ -252,7 +246,7 @@ class Plan:
             is_derived=True,
         )
         if family.leading.sizes == self.sizes:
-            _remember(self.family.backward_families, (needs, family, places))
+            remember(self.family.backward_families, (needs, family, places))
         return Plan(family, family.leading.sizes), places
 
 
@@ -267,7 +261,8 @@ def _on_triton(task: Task) -> Sizer | None:
     return rows.prepare(task) if task.code.by_rows else pointwise.prepare(task)
 
 
-def _remember(recent: list[Any], latest: Any) -> None:
+def remember(recent: list[Any], latest: Any) -> None:
+    """Puts it first, and forgets the oldest."""
     recent[:] = latest, *recent[: _RECENT - 1]
 
 
@@ -277,97 +272,3 @@ def _passed_through(code: Code, position: int) -> int | None:
     if each.op is convert:
         each = code.instructions[each.operands[0]]
     return each.detail if each.op is TENSOR else None
-
-
-@plan_cache
-def _recent_families(program: Program, forced: str, needs: Needs) -> list[Family]:
-    return []
-
-
-@plan_cache
-def _cached_plan(program: Program, forced: str, needs: Needs, out: Geometry | None, *tensors: Geometry) -> Plan:
-    recent, given = _recent_families(program, forced, needs), (*tensors, out) if out else tensors
-    for family in recent:
-        slot = family.varying[0][0]
-        if slot < len(given) and (plan := family.plan_for(tuple(given[slot][1])[: family.leading.rank], given)):
-            return plan
-    device, inputs = tensors[0][-1], [*map(buffer_of, tensors)]
-    code = lower(program, [each.shape for each in inputs])
-    domain, outputs = results_of(program, inputs, code.widths)
-    family = Family(
-        code,
-        Site(device, backend_for(device, forced), domain),
-        given,
-        inputs,
-        [buffer_of(out)] if out else outputs,
-        needs,
-        ranks=range(len(domain.shape), 0, -1),
-        may_save_results=not out,
-        is_derived=program.is_derived,
-    )
-    if family.varying:
-        _remember(recent, family)
-    return Plan(family, family.leading.sizes)
-
-
-def plan_for(program: Program, tensors: Sequence[Any], needs: Needs = None, out: Tensor | None = None) -> Plan:
-    return _cached_plan(
-        program, forced_backend(), needs, out if out is None else geometry(out), *map(geometry, tensors)
-    )
-
-
-_requires_grad = attrgetter("requires_grad")
-
-
-def needs_of(tensors: Sequence[Tensor]) -> Needs:
-    needs = tuple(map(_requires_grad, tensors))
-    return needs if True in needs and torch.is_grad_enabled() and not torch.is_inference_mode_enabled() else None
-
-
-class _Call(NamedTuple):
-    """Recognises the direct calls of one family."""
-
-    matches: Callable[..., bool]  # all but the leading sizes and their strides
-    slot: int  # of the tensor whose shape keys `plans`
-    plans: OrderedDict[Shape, Plan]
-    unchecked: list[tuple[int, int]]  # the slots whose layouts neither of those settles, and their places in a plan's
-    family: Family
-
-
-@plan_cache
-def _recent_calls(program: Program, forced: str, grad_mode: bool) -> list[_Call]:
-    return []
-
-
-def direct_plan(program: Program, tensors: Sequence[Tensor]) -> Plan | None:
-    """The call's plan, if it may take the direct route. A model repeats its calls, so recent ones are tried first."""
-    recent = _recent_calls(program, forced_backend(), torch.is_grad_enabled())
-    for matches, slot, plans, unchecked, family in recent:
-        if not matches(*tensors) or escapes_matcher():
-            continue
-        plan = plans.get(shape := tensors[slot].shape)
-        if plan is None:
-            sizes = tuple(shape)[: family.leading.rank]
-            if math.prod(sizes) not in family.lengths:
-                continue
-            if len(plans) >= _SHAPES:
-                plans.popitem(last=False)
-            plan = plans[shape] = Plan(family, sizes)
-        for slot, place in unchecked:
-            shape, strides = plan.layouts[place]
-            if tensors[slot].stride() != strides or tensors[slot].shape != shape:
-                break
-        else:
-            for tensor in tensors:
-                if tensor.data_ptr() & 15:
-                    return plan_for(program, tensors, needs_of(tensors))
-            return plan
-    if not is_direct(tensors) or len({tensor.device for tensor in tensors}) > 1:
-        return None
-    plan = plan_for(program, tensors, needs_of(tensors))
-    if not any(tensor.data_ptr() & 15 for tensor in tensors):
-        varying, rank = plan.family.varying, len(plan.sizes)
-        matches = matcher(tensors, {slot: rank for slot, _ in varying})
-        slot, unchecked = varying[0][0] if varying else 0, varying[1:] if rank == 1 else varying
-        _remember(recent, _Call(matches, slot, OrderedDict({tensors[slot].shape: plan}), unchecked, plan.family))
-    return plan

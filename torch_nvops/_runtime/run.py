@@ -8,8 +8,8 @@ from torch import Tensor
 from .._compat import is_watched
 from .._ir.program import Program
 from .autograd import run_directly
+from .lookup import direct_plan
 from .operators import FUSED, on_one_device
-from .plan import direct_plan
 from .sharding import load_sharding_rules, on_dtensors
 
 

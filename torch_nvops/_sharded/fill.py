@@ -10,7 +10,7 @@ from .._api.fill.operators import lowered
 from .._api.fill.plan import write_random
 from .._ops.random import draw_seed
 from .._runtime.destination import is_writable
-from .._runtime.plan import needs_of
+from .._runtime.lookup import needs_of
 from .boxes import boxes
 from .internals import awaited
 from .seeds import seed_of_shard

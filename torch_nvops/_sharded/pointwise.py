@@ -10,7 +10,7 @@ from .._compat import are_plain
 from .._ir.lowering import domain_of, lower, shape_in
 from .._ir.op import TENSOR, Kind
 from .._ir.program import Program, part_of, with_tensor_at
-from .._runtime.plan import needs_of, plan_for
+from .._runtime.lookup import needs_of, plan_for
 from .._runtime.run import run
 from .placing import Placed, result_of
 from .seeds import seed_of_shard

@@ -17,7 +17,7 @@ from ..._ir.dtypes import FLOATS, check_tensor
 from ..._ops.random import draw_seed
 from ..._runtime.destination import check_target, is_writable
 from ..._runtime.library import LIBRARY, define, define_composite
-from ..._runtime.plan import needs_of
+from ..._runtime.lookup import needs_of
 from ..._runtime.sharding import load_sharding_rules, on_dtensors
 from ..enums import FillOperation, operator_name
 from .arguments import LINSPACE, NORMAL, UNIFORM, FillCall, check_unfused, checked
