@@ -110,7 +110,8 @@ def locate(base: tl.tensor, tile: tl.tuple, geometry: tl.tuple, K: tl.constexpr,
 
 
 @triton.jit
-def read(pointers: tl.tuple, tile: tl.tuple, geometry: tl.tuple, K: tl.constexpr, READ: tl.constexpr) -> tl.tensor:
+def read(pointers: tl.tuple, tile: tl.tuple, geometry: tl.tuple, K: tl.constexpr, i: tl.constexpr) -> tl.tensor:
+    READ: tl.constexpr = K.reads[i]
     PIECE: tl.constexpr = K.pieces[READ.source]
     if READ.content == "keep" or READ.content == "uniform" or READ.content == "normal":
         seed, index = tl.load(pointers[PIECE.tensor]), locate(0, tile, geometry, K, READ.source)[0]
@@ -139,9 +140,10 @@ def compute(
     tile: tl.tuple,
     geometry: tl.tuple,
     K: tl.constexpr,
-    PASS: tl.constexpr,
+    n: tl.constexpr,
 ) -> tl.tuple:
-    """The results of a pass. The compiler drops the reads and the steps that they do not need."""
+    """The results of pass n. The compiler drops the reads and the steps that they do not need."""
+    PASS: tl.constexpr = K.passes[n]
     values = ()
     for i in tl.static_range(len(K.reads)):
         if K.reads[i].content == "carried":
@@ -149,7 +151,7 @@ def compute(
         elif K.reads[i].content == "inside":
             value = columns_in(tile[2], geometry[1], K, K.reads[i].source)[1]
         else:
-            value = read(pointers, tile, geometry, K, K.reads[i])
+            value = read(pointers, tile, geometry, K, i)
         values = values + (value,)
     return evaluate(values + tiles_of(numbers, PASS, 1, 1), PASS)
 
@@ -163,9 +165,10 @@ def write(
     tile: tl.tuple,
     geometry: tl.tuple,
     K: tl.constexpr,
-    WRITE: tl.constexpr,
+    i: tl.constexpr,
 ) -> tl.tensor:
     """Stores a piece, or adds it to its `running` sum, which is returned."""
+    WRITE: tl.constexpr = K.writes[i]
     PIECE: tl.constexpr = K.pieces[WRITE.piece]
     COLUMNS: tl.constexpr = K.extents[PIECE.extent].columns
     target, mask = locate(pointers[PIECE.tensor], tile, geometry, K, WRITE.piece)
@@ -187,7 +190,8 @@ def write(
 
 
 @triton.jit
-def zeros_for(pointers: tl.tuple, K: tl.constexpr, PIECE: tl.constexpr) -> tl.tensor:
+def zeros_for(pointers: tl.tuple, K: tl.constexpr, p: tl.constexpr) -> tl.tensor:
+    PIECE: tl.constexpr = K.pieces[p]
     return tl.full((K.rows, K.extents[PIECE.extent].columns), 0, pointers[PIECE.tensor].dtype.element_ty)
 
 
@@ -226,7 +230,7 @@ def rows(
 
     sums = ()
     for i in tl.static_range(len(K.writes)):
-        sums = sums + (zeros_for(pointers, K, K.pieces[K.writes[i].piece]) if K.writes[i].summed else first,)
+        sums = sums + (zeros_for(pointers, K, K.writes[i].piece) if K.writes[i].summed else first,)
 
     for skipped in range(0, count - first if K.summing else 1, hop if K.summing else 1):
         row = first + skipped + tl.arange(0, K.rows)[:, None]
@@ -238,16 +242,16 @@ def rows(
             carries = carries + (tl.full((K.rows, 1), K.carries[i].start, K.carries[i].dtype),)
         for n in tl.static_range(len(K.passes) - 1):
             for chunk in range(chunks):
-                carries = compute(pointers, numbers, carries, (starts, exists, chunk), geometry, K, K.passes[n])
+                carries = compute(pointers, numbers, carries, (starts, exists, chunk), geometry, K, n)
 
         if K.looped and K.summing:
             tl.debug_barrier()  # another thread may have written the partial sums that this one reads
         for later in range(chunks if K.looped else 1):
             tile = starts, exists, own_chunk + later
-            results = compute(pointers, numbers, carries, tile, geometry, K, K.passes[len(K.passes) - 1])
+            results = compute(pointers, numbers, carries, tile, geometry, K, len(K.passes) - 1)
             updated = ()
             for i in tl.static_range(len(K.writes)):
-                updated = updated + (write(pointers, results, sums[i], skipped > 0, tile, geometry, K, K.writes[i]),)
+                updated = updated + (write(pointers, results, sums[i], skipped > 0, tile, geometry, K, i),)
             sums = updated
 
     if K.summing and not K.looped:
