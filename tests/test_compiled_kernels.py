@@ -19,6 +19,7 @@ from torch_nvops._backends.triton.pointwise import TUNING
 from torch_nvops.triton_kernels import activations, arithmetic, short, unary
 from torch_nvops.triton_kernels.steps import Statement
 
+from . import recipes
 from .subjects import ACTIVATIONS, long_program
 
 BF16, FP32, FP64 = torch.bfloat16, torch.float32, torch.float64
@@ -62,6 +63,28 @@ LONG_PROGRAMS = {
 CALLS |= LONG_PROGRAMS
 
 
+def of_recipe(recipe, width, rounding="once"):
+    return nv.fuse(recipe, rounding=rounding), recipes.RECIPES[recipe](4, 64, width)
+
+
+def noisy_softmax(x):
+    return nv.dropout(torch.softmax(x + torch.randn_like(x), -1), 0.1)
+
+
+ROW_PROGRAMS = {
+    "rows: widest": of_recipe(recipes.residual_norm, 8192),
+    "rows: odd": of_recipe(recipes.llama_norm, 1001),
+    "rows: looped": of_recipe(recipes.soft_cross_entropy, 262144),
+    "rows: modulated": of_recipe(recipes.ada_layer_norm, 1024, "torch"),
+    "rows: softmax": of_recipe(recipes.capped_softmax, 1024),
+    "rows: halves": of_recipe(recipes.norm_and_rope, 128, "torch"),
+    "rows: pairs": of_recipe(recipes.paired_gate, 512),
+    "rows: noise": (nv.fuse(noisy_softmax), [ROWS]),
+    "rows: transposed": (nv.fuse(lambda x: x.T.softmax(-1)), [(96, 512)]),
+}
+CALLS |= ROW_PROGRAMS
+
+
 def kernels_of(name, dtype):
     """Forward, then backward."""
     function, shapes = CALLS[name]
@@ -81,6 +104,14 @@ def spills_of(name, dtype, target="sm_90"):
 def widths_of(name, dtype, target="sm_90"):
     """For forward and backward, without the small launch that finishes a sum."""
     return [disassemble(compile_for(kernel, target)).widths for kernel in kernels_of(name, dtype)[:2]]
+
+
+def instructions_an_element(name):
+    """For forward and backward. Whole rows have no loop, and so each instruction runs once."""
+    return [
+        disassemble(compile_for(kernel, "sm_90")).instructions * 32 * kernel.warps / (kernel.constants[0].rows * 1024)
+        for kernel in kernels_of(name, BF16)
+    ]
 
 
 def narrow(widths):
@@ -197,6 +228,26 @@ def test_an_odd_length_keeps_wide_accesses_in_full_blocks(compiler):
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])
 def test_narrow_accesses_are_seen(compiler, target):
     assert all(narrow(widths) >= 8 for widths in compiler(widths_of, "transposed", BF16, target))
+
+
+@pytest.mark.parametrize("name", ROW_PROGRAMS)
+def test_row_kernels_compile_without_spills(compiler, name):
+    assert set(compiler(spills_of, name, BF16)) == {0}
+
+
+@pytest.mark.parametrize(("dtype", "target"), [(FP64, "sm_90"), (BF16, "sm_80"), (BF16, "sm_100"), (BF16, "gfx942")])
+def test_the_row_kernel_compiles_for_other_types_and_gpus(compiler, dtype, target):
+    assert set(compiler(spills_of, "rows: modulated", dtype, target)) == {0}
+
+
+def test_a_capped_softmax_takes_at_most_7_instructions_a_byte(compiler):
+    forward, backward = compiler(instructions_an_element, "rows: softmax")
+    assert forward <= 7 * 4
+    assert backward <= 7 * 6
+
+
+def test_neighbouring_pairs_keep_wide_accesses(compiler):
+    assert [narrow(widths) for widths in compiler(widths_of, "rows: pairs", BF16)] == [0, 0]
 
 
 FORMULA_FILE = """

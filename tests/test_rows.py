@@ -16,6 +16,7 @@ from . import recipes
 from .layouts import LAYOUTS, contiguous
 from .memory import bytes_kept
 from .recipes import RECIPES
+from .test_blocks import assert_fills_a_gpu, bytes_of
 
 BF16, FP32, FP64 = torch.bfloat16, torch.float32, torch.float64
 INF, NAN = math.inf, math.nan
@@ -135,6 +136,7 @@ def test_each_operand_is_summed_over_its_own_dimensions(device):
 
 def test_a_block_sums_many_tiles(small_chunks, monkeypatch):
     monkeypatch.setattr(row_tiling, "ENOUGH_BLOCKS", 2)
+    monkeypatch.setattr(row_tiling, "SMALL_BLOCK", 0)
     row_tiling.TUNING.summing_threads, row_tiling.TUNING.bytes_per_thread = 1, 8
     for width in (16, 24):
         check(recipes.llama_norm, leaves([(11, width), (width,)], small_chunks))
@@ -287,6 +289,28 @@ def test_one_launch_each_way_and_one_for_each_sum(recipe):
     launches = step_of(recipe, 4, 1024, 1024)
     assert len(launches) == 2 + sums
     assert all(each.blocks >= 264 for each in launches if each.kernel.function.__name__ == "rows")
+
+
+@pytest.mark.parametrize("shape", [(2, 256, 512), (1, 300, 1024), (4, 700, 128), (64, 1024, 1024), (3, 99, 2048)], ids=str)
+@pytest.mark.parametrize("recipe", [recipes.residual_norm, recipes.ada_layer_norm, recipes.norm_and_rope])
+def test_every_launch_fills_a_gpu_or_is_small(recipe, shape):
+    assert_fills_a_gpu(step_of(recipe, *shape))
+
+
+def test_partial_sums_stay_small():
+    _, backward, *sums = step_of(recipes.ada_layer_norm, 64, 1024, 1024)
+    partials = sum(map(bytes_of, sums))  # written once and read once
+    assert 2 * partials <= 0.04 * (bytes_of(backward) - partials)
+
+
+def test_a_sum_has_the_same_bits_whole_and_in_chunks(triton_device, monkeypatch):
+    """How many tensors a program has decides which it gets, and `nv.recompute` runs a part of a program."""
+    total, rows = nv.fuse(lambda x: x.sum(-1)), [torch.randn(4, width, device=triton_device) for width in (8192, 5001)]
+    whole = list(map(total, rows))
+    monkeypatch.setattr(row_tiling, "_REGISTER_FILE", 0)
+    forget_plans()
+    assert_close(list(map(total, rows)), whole, rtol=0, atol=0)
+    forget_plans()
 
 
 def test_row_counts_cause_no_compiles_and_widths_few():

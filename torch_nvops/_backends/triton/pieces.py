@@ -49,6 +49,15 @@ class Pieces(NamedTuple):
     reads: list[Source | Inside | Carried]  # by slot
     targets: list[Target]  # by result
 
+    @property
+    def sources(self) -> list[Source]:
+        return [each for each in self.reads if isinstance(each, Source)]
+
+    @property
+    def longest(self) -> int:
+        written = [len(columns) for _, columns in self.targets if columns]
+        return max(*written, *(each.width for each in self.code.instructions), 1)
+
 
 def _partition(instruction: Instruction, operands: Sequence[list[range]]) -> list[range]:
     """The pieces of a value, from those of its operands."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import NamedTuple
 
 import torch
@@ -34,6 +35,7 @@ class Footprint(NamedTuple):
     length: int
     dtype: torch.dtype
     summed: bool = False
+    fixed: bool = False  # it is the same in all of a block's rows
 
     @property
     def held(self) -> int:
@@ -47,13 +49,19 @@ class Tiling(NamedTuple):
     looped: bool
     rows: int
     warps: int
+    small_rows: int  # the most in a block that moves no more than SMALL_BLOCK
+    is_heavy: bool  # the assembler would rather spill a little than use all registers
+
+    @property
+    def spread(self) -> bool:
+        return self.chunks > 1 and not self.looped
 
     def columns(self, length: int) -> int:
         return min(power_above(length), self.chunk)
 
 
 def tiling(pieces: Sequence[Footprint], longest: int, *, reduces: bool, transposed: bool) -> Tiling:
-    """It does not depend on the number of rows, so that causes no compiles."""
+    """The kernel that it asks for does not depend on the number of rows, so that causes no compiles."""
 
     def held(chunk: int) -> int:
         """The bytes of registers that a row takes. A saved statistic does not count, since it must change no bits."""
@@ -69,10 +77,22 @@ def tiling(pieces: Sequence[Footprint], longest: int, *, reduces: bool, transpos
     warps = max(warps, TUNING.summing_warps if any(each.summed for each in pieces) else 1)
     warps = _MAX_WARPS if looped else min(warps, _MAX_WARPS)
 
-    moved = [(min(each.length, chunk) * each.dtype.itemsize, each.summed) for each in pieces]
-    per_block, per_row = (sum(size for size, summed in moved if summed == wanted) for wanted in (True, False))
-    rows = min(warps * per_warp // held(chunk), (SMALL_BLOCK - per_block) // max(per_row, 1))
-    return Tiling(chunk, ceil_div(longest, chunk), looped, 1 if looped else power_below(rows), warps)
+    def small_rows(once: list[bool]) -> int:
+        """`once` marks the pieces that a block moves only once."""
+        moved = [min(each.length, chunk) * each.dtype.itemsize for each in pieces]
+        per_block = sum(compress(moved, once))
+        return (SMALL_BLOCK - per_block) // max(sum(moved) - per_block, 1)
+
+    rows = min(warps * per_warp // held(chunk), small_rows([each.summed for each in pieces]))
+    return Tiling(
+        chunk,
+        ceil_div(longest, chunk),
+        looped,
+        1 if looped else power_below(rows),
+        warps,
+        0 if looped else small_rows([each.summed or each.fixed for each in pieces]),
+        any(each.held > 4 for each in pieces if each.length > 1),
+    )
 
 
 def shares(tiling: Tiling, rows: int, groups: int, sums: int) -> int:
@@ -81,4 +101,5 @@ def shares(tiling: Tiling, rows: int, groups: int, sums: int) -> int:
         TUNING.summing_threads // (_WARP * tiling.warps),
         min(rows * groups // (_ROWS_PER_SUM * sums), _MAX_SUMMING_BLOCKS),
     )
-    return min(ceil_div(rows, tiling.rows), max(blocks // groups, ceil_div(ENOUGH_BLOCKS, groups)))
+    in_small_block = max(tiling.small_rows // tiling.rows, 1) * tiling.rows
+    return min(ceil_div(rows, in_small_block), max(blocks // groups, ceil_div(ENOUGH_BLOCKS, groups)))

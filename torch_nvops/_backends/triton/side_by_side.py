@@ -15,12 +15,12 @@ from ..._ir.op import TENSOR
 from ..._ir.shapes import expanded, memory_order
 from ..task import Buffer, Launcher, Sizer, Task
 from . import pointwise
-from .pieces import Pieces, Source
+from .pieces import Pieces
 
 
 def suits(pieces: Pieces) -> bool:
     """Noise is indexed by its place in the whole row, and only the row kernel reads neighbouring pairs together."""
-    sources = [each for each in pieces.reads if isinstance(each, Source) and each.instruction.op is TENSOR]
+    sources = [each for each in pieces.sources if each.instruction.op is TENSOR]
     targets = [target.columns or range(0) for target in pieces.targets]
     return (
         len(sources) == len(pieces.reads)
@@ -47,7 +47,7 @@ def _elementwise(code: Code) -> Code:
 
 
 def prepare(task: Task, pieces: Pieces) -> Sizer:
-    sources = [(each.instruction.detail, each.columns) for each in pieces.reads if isinstance(each, Source)]
+    sources = [(each.instruction.detail, each.columns) for each in pieces.sources]
     inputs = [(slot, *_view(task.inputs[slot], columns)) for slot, columns in sources]
     outputs = [(i, *_view(task.outputs[i], columns or range(0))) for i, columns in pieces.targets]
     first = outputs[0][1]
