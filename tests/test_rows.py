@@ -291,7 +291,9 @@ def test_one_launch_each_way_and_one_for_each_sum(recipe):
     assert all(each.blocks >= 264 for each in launches if each.kernel.function.__name__ == "rows")
 
 
-@pytest.mark.parametrize("shape", [(2, 256, 512), (1, 300, 1024), (4, 700, 128), (64, 1024, 1024), (3, 99, 2048)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(2, 256, 512), (1, 300, 1024), (4, 700, 128), (64, 1024, 1024), (3, 99, 2048)], ids=str
+)
 @pytest.mark.parametrize("recipe", [recipes.residual_norm, recipes.ada_layer_norm, recipes.norm_and_rope])
 def test_every_launch_fills_a_gpu_or_is_small(recipe, shape):
     assert_fills_a_gpu(step_of(recipe, *shape))
