@@ -188,8 +188,32 @@ def test_what_torch_lets_a_program_overwrite_may_be_overwritten(name, inplace):
 
     x = torch.randn(1000, requires_grad=True)
     assert_equal(*(grad(network(x, layers).sum(), x) for layers in (nv.nn, torch.nn)))
-    bits = 125 * (inplace and name != "ReLU")
-    assert bytes_kept(network, x, nv.nn) <= bytes_kept(network, x, torch.nn) + bits
+    assert bytes_kept(network, x, nv.nn) <= bytes_kept(network, x, torch.nn)
+
+
+def test_a_lone_activation_keeps_what_torchs_does_but_bits_in_place():
+    x = torch.randn(1000, requires_grad=True)
+    assert bytes_kept(lambda x: nv.relu(x * 2).square(), x) == x.nbytes
+    assert bytes_kept(lambda x: nv.relu(x * 2, inplace=True).square(), x) == x.nbytes
+    assert bytes_kept(lambda x: nv.clip(x * 2, 0, 1), x) == x.nbytes
+    assert bytes_kept(lambda x: nv.clip(x * 2, 0, 1, inplace=True), x) == 125
+    assert_equal(grad(nv.relu(x * 2, inplace=True).sum(), x)[0], 2.0 * (x > 0))
+
+
+def test_drop_ins_keep_our_rules_where_torchs_kernels_would_not():
+    x = torch.tensor([-INF, -1, 1], dtype=torch.float16, requires_grad=True)
+    assert nv.nn.LeakyReLU(0.0)(x).tolist() == [0, 0, 1]
+    assert nv.nn.Hardtanh(-1e6, 0.5)(x).tolist() == [-INF, -1, 0.5]
+    assert grad(nv.nn.LeakyReLU(-2.0, inplace=True)(x * 1).sum(), x)[0].tolist() == [-2, -2, 1]
+
+
+def test_a_table_does_not_divide_by_a_zero_that_the_data_lacks():
+    def function(x):
+        return 100 % x.exp().sqrt().long()
+
+    x = torch.tensor([1.0, 2, 5], dtype=torch.bfloat16)
+    with tuned(TABLES_FROM=0):
+        assert_equal(nv.fuse(function)(x), function(x))
 
 
 def test_bits_are_kept_where_they_replace_several_tensors():

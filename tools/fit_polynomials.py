@@ -1,4 +1,4 @@
-"""Derive the polynomials and the split constants of the Triton formulas: `python tools/fit_polynomials.py`."""
+"""Derive the polynomials and the split constants of our formulas: `python tools/fit_polynomials.py`."""
 
 from collections.abc import Callable
 
@@ -33,6 +33,29 @@ def fit(name: str, f: Function, end: float, degree: int, unit: Function, *, pinn
     coefficients = np.array([*fixed, *solution / float(end) ** powers], dtype=np.float32)
     error = np.abs(np.polynomial.polynomial.polyval(nodes, coefficients.astype(float)) - target) / units
     show(name, [str(c) for c in coefficients], f"{error.max():.3f} ulp")
+
+
+def fit_fraction(name: str, f: Function, end: float, levels: int, unit: Function) -> None:
+    """The same for f ≈ (a + c₀ + b₁ / (a + c₁ + ...)) / scale. The quotient is linearised around the last solution."""
+    nodes = end * np.sin(np.linspace(0, np.pi / 2, 2000)) ** 2
+    target, units = (np.array([float(g(mp.mpf(x))) for x in nodes]) for g in (f, unit))
+    basis = np.hstack([np.vander(nodes, levels + 2), -target[:, None] * np.vander(nodes, levels)])
+    weights, divisor = np.ones_like(nodes), np.ones_like(nodes)
+    for turn in range(300):
+        root = np.sqrt(weights) / (units * divisor)
+        solution = np.linalg.lstsq(basis * root[:, None], target * nodes**levels * root, rcond=None)[0]
+        above, below = solution[: levels + 2], np.array([1, *solution[levels + 2 :]])
+        divisor = np.polyval(below, nodes)
+        error = np.abs(np.polyval(above, nodes) / divisor - target) / units
+        if turn > 5:  # by now the divisor has settled
+            weights *= error / (weights @ error)
+    scale, terms, above = 1 / above[0], [], above / above[0]
+    while len(below) > 1:
+        quotient, rest = np.polydiv(above, below)
+        terms += [quotient[1], rest[0]]
+        above, below = below, rest / rest[0]
+    values = ", ".join(str(np.float32(each)) for each in (*terms, above[1]))
+    print(f"{name} = {np.float32(scale)!s}, ({values})  # {error.max():.3f} ulp")
 
 
 def split(name: str, value: mp.mpf, widths: list[int]) -> None:
@@ -88,6 +111,12 @@ def main() -> None:
 
     def relative(f: Function, bits: int) -> Function:
         return lambda x: f(x) * 2**-bits
+
+    def hazard(a: mp.mpf) -> mp.mpf:
+        return mp.npdf(a) / mp.ncdf(-a)
+
+    print("# The CPU's shortcuts.py")
+    fit_fraction("_SCALE, _FRACTION", hazard, 13, 3, lambda a: 2**-24 * hazard(a) * max(1, a) ** 2)
 
     print("# activations.py")
     fit("LOG1P", log1p_ratio, 1, 8, relative(log1p_ratio, 24), pinned=True)

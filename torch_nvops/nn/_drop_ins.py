@@ -1,21 +1,39 @@
 """Subclasses of torch's activation modules, with the same constructors, meaning and `state_dict`."""
 
 import math
+import operator
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._api import activations as nv
 from .._api.gated import gate_halves, gelu_form
 from .._api.parameters import checked_number
+from .._backends import backend_for, forced_backend
+from .._compat import PLAIN_TYPES, is_direct, is_watched
 from .._fuse.fuse import fuse
+from .._ir.dtypes import FLOATS
 
 _prelu, _softplus, _hardsigmoid = fuse(F.prelu), fuse(F.softplus), fuse(F.hardsigmoid)
+_HALF_END = torch.finfo(torch.float16).max
 
 
 def _is_nested(input: Tensor) -> bool:
     """Our operators refuse nested tensors, but a TransformerEncoder makes them unasked. They get torch's forward."""
     return isinstance(input, Tensor) and input.is_nested
+
+
+def _is_torchs_job(input: Tensor, *ascending: float) -> bool:
+    """For the piecewise-linear layers. On the CPU we would call the same kernels, but from Python in backward too.
+
+    Torch keeps our rules only if the given numbers ascend: a slope above 0, and bounds in order that fit the type.
+    """
+    if torch.compiler.is_compiling() or type(input) not in PLAIN_TYPES or not input.is_cpu:
+        return _is_nested(input)
+    is_plain = input.dtype in FLOATS and is_direct((input,)) and not is_watched()
+    are_sound = {*map(type, ascending)} <= {int, float} and all(map(operator.lt, ascending, ascending[1:]))
+    return input.is_nested or (is_plain and are_sound and backend_for(input.device, forced_backend()) == "eager")
 
 
 def _bound(module: nn.Hardtanh, argument: str, input: Tensor) -> float:
@@ -29,27 +47,29 @@ def _bound(module: nn.Hardtanh, argument: str, input: Tensor) -> float:
 
 
 def _hardtanh(module: nn.Hardtanh, input: Tensor) -> Tensor:
+    if _is_torchs_job(input, -_HALF_END, module.min_val, module.max_val, _HALF_END):
+        return nn.Hardtanh.forward(module, input)
     return nv.clip(input, _bound(module, "min_val", input), _bound(module, "max_val", input), inplace=module.inplace)
 
 
 class ReLU(nn.ReLU):
     def forward(self, input: Tensor) -> Tensor:
-        return super().forward(input) if _is_nested(input) else nv.relu(input, inplace=self.inplace)
+        return super().forward(input) if _is_torchs_job(input) else nv.relu(input, inplace=self.inplace)
 
 
 class ReLU6(nn.ReLU6):
     def forward(self, input: Tensor) -> Tensor:
-        return super().forward(input) if _is_nested(input) else _hardtanh(self, input)
+        return _hardtanh(self, input)
 
 
 class Hardtanh(nn.Hardtanh):
     def forward(self, input: Tensor) -> Tensor:
-        return super().forward(input) if _is_nested(input) else _hardtanh(self, input)
+        return _hardtanh(self, input)
 
 
 class LeakyReLU(nn.LeakyReLU):
     def forward(self, input: Tensor) -> Tensor:
-        if _is_nested(input):
+        if _is_torchs_job(input, 0, self.negative_slope, _HALF_END):
             return super().forward(input)
         return nv.leaky_relu(input, self.negative_slope, inplace=self.inplace)
 

@@ -13,7 +13,7 @@ from ..._ir.op import Kind
 from ..._ir.shapes import Shape, broadcast
 from .evaluation import Evaluation
 from .kernels import Kernel, every_value
-from .passes import constants_of, is_input
+from .rewriting import is_constant, is_input, nodes_of
 
 _CPU = torch.device("cpu")
 
@@ -51,9 +51,9 @@ class _Parts(NamedTuple):
 
 @lru_cache(maxsize=2048)
 def parts_of(code: Code) -> _Parts:
-    constant = constants_of(code)
+    constant = {node.position for node in nodes_of(code) if is_constant(node)}
     inputs = [position for position, each in enumerate(code.instructions) if is_input(each)]
-    steps = [position for position in range(len(code.instructions)) if position not in (*constant, *inputs)]
+    steps = sorted({*range(len(code.instructions))}.difference(constant, inputs))
     last = {operand: position for position in steps for operand in code.instructions[position].operands}
     constants = sorted(constant & {*last, *code.results})
     return _Parts(inputs, constants, steps, last, Graph(code.instructions).extract(constants))
@@ -101,7 +101,8 @@ class Calls:
             assert isinstance(op, Kernel) and op.formula
             own = [shape[operand] for operand in operands]
             shape[position] = tuple(op.shape([each or (1,) for each in own], detail)) if op.shape else broadcast(own)
-            if op.kind is Kind.VIEW:  # it shares their memory
+            is_view = op.kind is Kind.VIEW and not op.fills_out
+            if is_view:  # it shares their memory
                 reusable.difference_update(operands)
             for operand in reversed(operands):
                 if operand in reusable and last_reader[operand] == position:
@@ -109,7 +110,7 @@ class Calls:
                     free[shape[operand], code.instructions[operand].dtype].append(register[operand])
             if op.fills_out and position in direct and shape[position] == targets[direct[position]]:
                 register[position] = len(inputs) + direct[position]
-            elif op.kind is Kind.VIEW:
+            elif is_view:
                 register[position] = new_register()
             else:
                 spare = free[shape[position], dtype]

@@ -50,6 +50,12 @@ def _merged(task: Task, buffers: Sequence[Buffer]) -> tuple[list[int], list[tupl
     return sizes[::-1], layouts
 
 
+def _are_usual(task: Task, inputs: Sequence[Buffer], targets: Sequence[Buffer]) -> bool:
+    """Whether the calls can take the tensors as they are, with no views."""
+    is_row_major = all(each.shape and each.strides == dense(each.shape) for each in (*inputs, *targets))
+    return is_row_major and all(len(each.shape) == len(task.shape) or task.is_summed(each) for each in targets)
+
+
 def _run_blocks(calls: Calls, views: list[Tensor], rest: list[Any], sizes: Sequence[int], block: int) -> None:
     """Blocks of one shape share their temporaries."""
     by_length: dict[int, list[Any]] = {}
@@ -99,16 +105,8 @@ def prepare(task: Task) -> Runner:
     steps = [code.instructions[position].op for position in parts_of(code).steps]
     is_lone = len(steps) == 1 and getattr(steps[0], "fills_out", False) and not domain
     is_whole = count <= BLOCK or (is_lone and not count % 2**12)
-    is_row_major = all(each.shape and each.strides == dense(each.shape) for each in (*inputs, *targets))
-    if (
-        is_whole
-        and is_row_major
-        and all(len(t.shape) == len(task.shape) or s for t, s in zip(targets, summed, strict=True))
-    ):
-        sizes, layouts, shapes = [], [], [each.shape for each in buffers]
-    else:
-        sizes, layouts = _merged(task, buffers)
-        shapes = [shape for shape, _ in layouts]
+    sizes, layouts = ([], []) if is_whole and _are_usual(task, inputs, targets) else _merged(task, buffers)
+    shapes = [shape for shape, _ in layouts] or [each.shape for each in buffers]
     calls_for = cache(partial(Calls, code, shapes[: len(inputs)], shapes[len(inputs) :][: len(targets)], summed))
 
     def run(tensors: Sequence[Any], numbers: Sequence[Any], *given: Tensor) -> list[Tensor]:

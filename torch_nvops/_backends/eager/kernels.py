@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -134,11 +135,12 @@ def _look_up(table: Tensor, index: Tensor, out: Tensor | None = None) -> Tensor:
     return found if out is None else out.copy_(found)
 
 
-as_number = Kernel("as_number", formula=Tensor.item)  # of a constant, for a kernel that takes a Python number
+as_number = Kernel("as_number", formula=methodcaller("item"))  # of a constant, for a kernel that takes a Python number
 convert, merge, index = exact(_convert), exact(_merge), exact(_index)
-place = exact(_place, shape=lambda shapes, detail: views.place.shape(shapes, detail))  # type: ignore[misc]
+to_bool = exact(_convert)  # from floats that are 1 or 0
+place = exact(_place, kind=Kind.VIEW, shape=views.place.shape)
 every_value = Kernel("every_value", formula=_every_value)
-look_up = exact(_look_up, cost=5, shape=lambda shapes, _: shapes[1])
+look_up = exact(_look_up, shape=lambda shapes, _: shapes[1])
 COMPARISONS = {
     arithmetic.lt: _as_float(torch.lt),
     arithmetic.le: _as_float(torch.le),

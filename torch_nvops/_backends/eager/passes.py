@@ -1,218 +1,173 @@
-"""Rewrites code in the CPU's kernels. Each pass knows only the code, so a new shape repeats none of them."""
+"""From code to the CPU's kernels. Each pass knows only the code, so a new shape repeats none of them."""
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
+from typing import NamedTuple
 
 import torch
 
 from ..._ir.dtypes import HALVES
-from ..._ir.graph import Code, Graph, Instruction, Node, reachable
-from ..._ir.op import BITS, NUMBER, TENSOR, Kind
+from ..._ir.graph import Code, Node
+from ..._ir.op import Kind
 from ..._ops import arithmetic, views
 from ..._ops.casts import convert
 from ..._ops.selection import maximum, where
 from . import kernels
 from .kernels import COMPARISONS, Kernel, kernel_of
-from .shortcuts import SHORTCUTS, above
+from .rewriting import Rule, code_of, is_constant, is_number, like, match, nodes_of, operands_of, rewritten
+from .shortcuts import SHORTCUTS, Shortcut, above
+
+_LOOK_UP_COST = 7  # in passes as fast as a product's
+_JOINS = {
+    arithmetic.bitwise_and: arithmetic.mul,
+    arithmetic.bitwise_or: maximum,
+    arithmetic.bitwise_xor: COMPARISONS[arithmetic.ne],
+}
 
 
-class _Graph(Graph):
-    """Knows which of its values are constant: made from numbers alone."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._constants: list[bool] = []
-
-    def is_constant(self, node: Node) -> bool:
-        for each in self.instructions[len(self._constants) :]:
-            self._constants.append(not is_input(each) and all(self._constants[o] for o in each.operands))
-        return self._constants[node.position]
-
-
-def is_input(instruction: Instruction) -> bool:
-    return instruction.op in (TENSOR, BITS) or instruction.op.kind is Kind.RANDOM
-
-
-def _is_constant(node: Node) -> bool:
-    assert isinstance(node.graph, _Graph)
-    return node.graph.is_constant(node)
-
-
-def _is_number(node: Node) -> bool:
-    return _is_constant(node) and node.width == 1
-
-
-def _operands(node: Node) -> list[Node]:
-    return [Node(node.graph, position) for position in node.instruction.operands]
-
-
-def _like(node: Node, operands: list[Node], **changes: object) -> Node:
-    op, _, *rest = node.instruction._replace(**changes)  # type: ignore[arg-type]
-    return node.graph.add(op, operands, *rest)
-
-
-def _copied(code: Code, rule: Callable[[Node], Node] = lambda node: node) -> list[Node]:
-    """The code's values in a new graph, where the rule has seen each one that is computed from a tensor."""
-    graph, nodes = _Graph(), list[Node]()
-    for op, operands, *rest in code.instructions:
-        node = graph.add(op, [nodes[operand] for operand in operands], *rest)
-        nodes.append(node if is_input(node.instruction) or _is_constant(node) else rule(node))
-    return nodes
-
-
-def _code_of(results: list[Node]) -> Code:
-    return results[0].graph.extract([each.position for each in results])
-
-
-def _rewritten(code: Code, rule: Callable[[Node], Node]) -> Code:
-    nodes = _copied(code, rule)
-    return _code_of([nodes[result] for result in code.results])
-
-
-def _match(pattern: Code, position: int, node: Node, bound: dict[int, Node]) -> bool:
-    op, operands, _, detail, _ = pattern.instructions[position]
-    if op in (TENSOR, NUMBER):
-        return bound.setdefault(detail, node).position == node.position and (op is TENSOR or _is_number(node))
-    pairs = zip(operands, _operands(node), strict=True)
-    is_same = op is node.instruction.op and detail == node.instruction.detail
-    return is_same and all(_match(pattern, operand, own, bound) for operand, own in pairs)
+def _shortcut(node: Node, *, is_wanted: Callable[[Shortcut], bool]) -> Node:
+    for shortcut in filter(is_wanted, SHORTCUTS.get(node.instruction.op, ())):
+        found = match(shortcut.pattern, node) if node.dtype in shortcut.dtypes else None
+        if found and all(each.dtype == node.dtype for each in found):
+            return shortcut.replacement(*found)
+    return node
 
 
 def _with_shortcuts(code: Code) -> Code:
-    """Patterns are sought in the code as it was, so the largest wins. A replacement may hold further patterns."""
-    old, new = iter(_copied(code)), dict[int, Node]()
-
-    def replaced(node: Node, model: Node) -> Node:
-        for pattern, replacement, dtypes in SHORTCUTS.get(model.instruction.op, ()):
-            bound: dict[int, Node] = {}
-            is_found = node.dtype in dtypes and _match(pattern, pattern.results[0], model, bound)
-            if is_found and all(each.dtype == node.dtype for each in bound.values()):
-                return replacement(*[new[bound[slot].position] for slot in sorted(bound)])
-        return node
-
-    graph = _Graph()
-    for model in old:
-        op, operands, *rest = model.instruction
-        node = graph.add(op, [new[operand] for operand in operands], *rest)
-        new[model.position] = node if _is_constant(node) else replaced(node, model)
-    result = _code_of([new[position] for position in code.results]).unmarked
-    return result if result.instructions == code.instructions else _with_shortcuts(result)
+    """Patterns of several steps go first, before any of those is replaced. Their replacements are searched in turn."""
+    before = None
+    while before != code.instructions:
+        before = code.instructions
+        code = rewritten(code, partial(_shortcut, is_wanted=lambda each: not each.is_one_step)).unmarked
+        if before == code.instructions:
+            code = rewritten(code, partial(_shortcut, is_wanted=lambda each: each.is_one_step)).unmarked
+    return code
 
 
-def _as_float(condition: Node, dtype: torch.dtype) -> Node:
-    """1 where it holds, and 0 elsewhere."""
-    op, operands = condition.instruction.op, _operands(condition)
-    if op in COMPARISONS and operands[0].dtype == dtype:
-        return COMPARISONS[op](*operands)
-    joins = {arithmetic.bitwise_and: arithmetic.mul, arithmetic.bitwise_or: maximum}
-    if join := (joins | {arithmetic.bitwise_xor: COMPARISONS[arithmetic.ne]}).get(op):
-        return join(*[_as_float(each, dtype) for each in operands])
-    return condition.graph.add(kernels.convert, [condition], dtype, dtype)
+def _converted(node: Node, dtype: torch.dtype, by: Kernel = kernels.convert) -> Node:
+    return node if node.dtype == dtype else node.graph.add(by, [node], dtype, dtype)
+
+
+def _mask_of(condition: Node) -> Node | None:
+    """The floats, each 1 or 0, that it was made from."""
+    return operands_of(condition)[0] if condition.instruction.op is kernels.to_bool else None
 
 
 def _without_bool(node: Node) -> Node:
-    """Torch compares into bool and selects by it element by element, which costs as much as 25 products."""
-    op, operands = node.instruction.op, _operands(node)
-    if op is convert and operands[0].dtype == torch.bool and node.dtype.is_floating_point:
-        return _as_float(operands[0], node.dtype)
-    if op is not where or not node.dtype.is_floating_point:
-        return node
-    mask, (_, a, b) = _as_float(operands[0], node.dtype), operands
-    parts = [above(value, own, 0) for value, own in ((a, mask), (b, 1 - mask)) if value.known != 0]
-    return kernels.merge(*parts) if len(parts) == 2 else parts[0] if parts else node
+    """Conditions become floats. Torch compares into bool and selects by it one by one, at the cost of 25 products."""
+    op, operands = node.instruction.op, operands_of(node)
+
+    def as_float(condition: Node, dtype: torch.dtype) -> Node:
+        return _converted(_mask_of(condition) or condition, dtype)
+
+    if op in COMPARISONS and operands[0].dtype.is_floating_point:
+        return _converted(COMPARISONS[op](*operands), torch.bool, kernels.to_bool)
+    if op in _JOINS and (mask := _mask_of(operands[0]) or _mask_of(operands[1])):
+        return _converted(_JOINS[op](*[as_float(each, mask.dtype) for each in operands]), torch.bool, kernels.to_bool)
+    if op is convert and operands[0].dtype == torch.bool:
+        return as_float(operands[0], node.dtype)
+    if op is where and node.dtype.is_floating_point:
+        mask, (_, a, b) = as_float(operands[0], node.dtype), operands
+        parts = [above(value, own, 0) for value, own in ((a, mask), (b, 1 - mask)) if value.known != 0]
+        return kernels.merge(*parts) if len(parts) == 2 else parts[0] if parts else node
+    return node
 
 
 def _in_kernels(node: Node) -> Node:
     op, _, dtype, detail, _ = node.instruction
-    first, *others = _operands(node)
+    first, *others = operands_of(node)
     if op is views.place and [len(columns) for columns in detail[0]] != [detail[1]]:  # the other kind only expands
-        return _like(node, [first, *others], op=kernels.place, detail=(*detail, dtype))
+        return like(node, [first, *others], op=kernels.place, detail=(*detail, dtype))
     if op.takes_floats:
-        others = [kernels.as_number(each) if _is_number(each) else each for each in others]
-    if op is arithmetic.mul and _is_constant(first):  # only as the second does it keep its precision beside 16 bits
+        others = [kernels.as_number(each) if is_number(each) else each for each in others]
+    if op is arithmetic.mul and is_constant(first):  # see `_on_halves`
         first, others = others[0], [first]
-    return _like(node, [first, *others], op=kernels.convert if op is convert else kernel_of(op, dtype))
+    return like(node, [first, *others], op=kernels.convert if op is convert else kernel_of(op, dtype))
+
+
+def _half_of(node: Node, dtype: torch.dtype) -> Node | None:
+    """The value of this type that it was widened from."""
+    is_widened = node.instruction.op is kernels.convert and operands_of(node)[0].dtype == dtype
+    return operands_of(node)[0] if is_widened else None
 
 
 def _on_halves(node: Node, dtype: torch.dtype, *, may_round: bool) -> Node | None:
-    """This float32 value as computed straight from 16-bit operands, if it can be."""
-    op, operands = node.instruction.op, _operands(node)
-    if op is kernels.convert:
-        return operands[0] if operands[0].dtype == dtype else None
-    if op is kernels.place:
-        parts = [_on_halves(each, dtype, may_round=may_round) or (each if may_round else None) for each in operands]
-        detail = (*node.instruction.detail[:2], dtype)
-        return _like(node, [each for each in parts if each], dtype=dtype, detail=detail) if all(parts) else None
-    if not isinstance(op, Kernel) or not op.takes_halves or not (may_round or op.only_copies):
+    """This float32 value in 16 bits, if its kernel can give that with no conversions around it."""
+    op, operands = node.instruction.op, operands_of(node)
+    if node.dtype != torch.float32 or not isinstance(op, Kernel):
         return None
+    if op is kernels.place and may_round:  # it converts as it copies
+        parts = [_half_of(each, dtype) or each for each in operands]
+        return like(node, parts, dtype=dtype, detail=(*node.instruction.detail[:2], dtype))
+    if not op.takes_halves or not (may_round or op.only_copies):
+        return None
+    # Beside 16 bits, torch keeps the precision of a factor or a divisor that comes second, but not of a term.
     scales = op in (kernel_of(arithmetic.mul, dtype), kernel_of(arithmetic.div, dtype))
-    halves = []
-    for i, each in enumerate(operands):
-        stays = each.instruction.op is kernels.as_number or (scales and i == 1 and _is_number(each))
-        if not (half := each if stays else _on_halves(each, dtype, may_round=False)):
-            return None
-        halves.append(half)
-    return _like(node, halves, dtype=dtype)
+    halves = [
+        each
+        if each.instruction.op is kernels.as_number or (scales and i and is_number(each))
+        else _half_of(each, dtype)
+        for i, each in enumerate(operands)
+    ]
+    return like(node, [each for each in halves if each], dtype=dtype) if all(halves) else None
 
 
 def _without_conversions(node: Node) -> Node:
     if node.instruction.op is kernels.convert and node.dtype in HALVES:
-        (wide,) = _operands(node)
-        return (wide.dtype == torch.float32 and _on_halves(wide, node.dtype, may_round=True)) or node
-    return node
+        (wide,) = operands_of(node)
+        return _half_of(wide, node.dtype) or _on_halves(wide, node.dtype, may_round=True) or node
+    half = next(filter(None, (_on_halves(node, dtype, may_round=False) for dtype in HALVES)), None)
+    return _converted(half, torch.float32) if half else node
 
 
-def _with_tables(code: Code) -> Code:
-    """A costly function of one 16-bit value is computed for all 65,536, as a constant, and then looked up."""
-    nodes = _copied(code)
-    sources: dict[int, int] = {}  # for each value, the 16-bit one that alone decides it
-    for position, (op, operands, dtype, *_) in enumerate(code.instructions):
-        found = {sources.get(operand) for operand in operands if not _is_constant(nodes[operand])}
-        is_uniform = all(operand in sources or _is_number(nodes[operand]) for operand in operands)
-        if op.kind is Kind.ELEMENTWISE and op is not kernels.place and is_uniform and len(found) == 1:
-            sources[position] = found.pop()  # type: ignore[assignment]
-        elif dtype in HALVES and not _is_constant(nodes[position]):
-            sources[position] = position
-    read = [
-        each.operands for position, each in enumerate(code.instructions) if sources.get(position) in (None, position)
-    ]
-    within = [() if sources.get(p, p) == p else each.operands for p, each in enumerate(code.instructions)]
-    replaced: dict[int, Node] = {}
-    for position in sorted(sources.keys() & {*code.results}.union(*read)):
-        source = sources[position]
-        steps = [nodes[p] for p in reachable(within, [position]) if sources.get(p, p) != p]
-        if sum(getattr(step.instruction.op, "cost", 0) for step in steps) > kernels.look_up.cost + 2:
-            half = nodes[source]
-            table = {source: half.graph.add(kernels.every_value, (), half.dtype, half.dtype)}
-            for step in steps:
-                operands = [table.get(each.position, each) for each in _operands(step)]
-                table[step.position] = _like(step, operands, width=1)
-            replaced[position] = table[position]
+class _Function(NamedTuple):
+    """A value that one 16-bit value alone decides."""
 
-    def looked_up(position: int, new: list[Node]) -> Node:
-        graph = nodes[0].graph
-        index = graph.add(kernels.index, [new[sources[position]]], torch.int64)
-        return graph.add(kernels.look_up, [replaced[position], index], nodes[position].dtype)
+    source: int
+    table: Node  # a constant: its value for each of the 65,536
+    steps: frozenset[tuple[int, float]]  # those that lead to it, each with its cost
 
-    new: list[Node] = []
-    for position, node in enumerate(nodes):
-        operands = [new[operand] for operand in node.instruction.operands]
-        new.append(looked_up(position, new) if position in replaced else _like(node, operands))
-    return _code_of([new[result] for result in code.results])
+
+def _with_tables() -> Rule:
+    functions: dict[int, _Function] = {}
+
+    def function_of(node: Node) -> _Function | None:
+        if node.position not in functions and node.dtype in HALVES:
+            return _Function(
+                node.position, node.graph.add(kernels.every_value, (), node.dtype, node.dtype), frozenset()
+            )
+        return functions.get(node.position)
+
+    def rule(node: Node) -> Node:
+        op, operands = node.instruction.op, operands_of(node)
+        assert isinstance(op, Kernel)
+        found = {each.position: function_of(each) for each in operands if not is_number(each)}
+        known = {position: each for position, each in found.items() if each}
+        sources = {each.source for each in known.values()}
+        # On integers, some value in the table could divide by zero.
+        if op.kind is not Kind.ELEMENTWISE or node.dtype == torch.int64 or known != found or len(sources) != 1:
+            return node
+        table = like(
+            node, [known[each.position].table if each.position in known else each for each in operands], width=1
+        )
+        steps = frozenset([(node.position, op.cost)]).union(*(each.steps for each in known.values()))
+        (source,) = sources
+        if sum(cost for _, cost in steps) > _LOOK_UP_COST:
+            index = node.graph.add(kernels.index, [Node(node.graph, source)], torch.int64)
+            node = node.graph.add(kernels.look_up, [table, index], node.dtype)
+        functions[node.position] = _Function(source, table, steps)
+        return node
+
+    return rule
 
 
 @lru_cache(maxsize=2048)
 def for_the_cpu(code: Code, dtypes: tuple[torch.dtype, ...], *, with_tables: bool) -> Code:
     """With results of these types. Every instruction is then a constant, an input or a `Kernel`."""
     if with_tables:
-        return _with_tables(for_the_cpu(code, dtypes, with_tables=False))
-    nodes = _copied(code)
-    code = _code_of([nodes[result].to(dtype) for result, dtype in zip(code.results, dtypes, strict=True)])
-    code = _with_shortcuts(code)
+        return rewritten(for_the_cpu(code, dtypes, with_tables=False), _with_tables())
+    nodes = nodes_of(code)
+    code = _with_shortcuts(code_of([nodes[r].to(dtype) for r, dtype in zip(code.results, dtypes, strict=True)]))
     for rule in (_without_bool, _in_kernels, _without_conversions):
-        code = _rewritten(code, rule)
+        code = rewritten(code, rule)
     return code
-
-
-def constants_of(code: Code) -> set[int]:
-    return {position for position, node in enumerate(_copied(code)) if _is_constant(node)}

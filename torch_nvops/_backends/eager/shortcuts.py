@@ -20,11 +20,11 @@ from ..._ir.graph import Code, Graph, Node
 from ..._ir.op import NUMBER, TENSOR, Op
 from ..._ops import activations as nv
 from ..._ops import functional
-from ..._ops.arithmetic import eq, lt
+from ..._ops.arithmetic import eq
 from ..._ops.selection import maximum, where
 from ..._ops.unary import FAR, exp2
 from .evaluation import Evaluation
-from .kernels import COMPARISONS, Kernel, as_number, exact, kernel
+from .kernels import Kernel, as_number, exact, kernel
 
 aten = torch.ops.aten
 Expression = Callable[..., Node]
@@ -35,6 +35,10 @@ class Shortcut(NamedTuple):
     pattern: Code
     replacement: Expression
     dtypes: tuple[torch.dtype, ...]
+
+    @property
+    def is_one_step(self) -> bool:
+        return sum(bool(each.operands) for each in self.pattern.instructions) == 1
 
 
 SHORTCUTS: dict[Op, list[Shortcut]] = defaultdict(list)  # by the pattern's last operation
@@ -55,9 +59,9 @@ def _with_numbers(own: Kernel, count: int) -> Expression:
     """A call whose last operands are passed as Python numbers."""
 
     def call(*operands: Any) -> Node:
-        tensors, numbers = operands[: len(operands) - count], operands[len(operands) - count :]
-        nodes = [each if isinstance(each, Node) else tensors[0].constant(each) for each in numbers]
-        return own(*tensors, *map(as_number, nodes))
+        model = next(each for each in operands if isinstance(each, Node))
+        nodes = [each if isinstance(each, Node) else model.constant(each) for each in operands]
+        return own(*nodes[: len(nodes) - count], *map(as_number, nodes[len(nodes) - count :]))
 
     return call
 
@@ -116,7 +120,7 @@ def _leaky_relu(x: Tensor, alpha: float, out: Tensor | None = None) -> Tensor:
 
 
 def _clip(x: Tensor, alpha: float, beta: float, out: Tensor | None = None) -> Tensor:
-    bounds = alpha, max(alpha, beta) if beta == beta else beta
+    bounds = [alpha, alpha if alpha > beta else beta]
     if x.dtype.itemsize == 2 and max(abs(alpha), abs(beta)) > torch.finfo(x.dtype).max:  # torch would refuse them
         bounds = torch.tensor(bounds, dtype=torch.float32, device="cpu").to(x.dtype).tolist()
     return torch.clamp(x, *bounds, out=out)
@@ -164,7 +168,8 @@ def _selu(x: Tensor, alpha: float, beta: float = 1.0, out: Tensor | None = None)
 
 
 def _softplus(x: Tensor, _: float, beta: float, threshold: float, out: Tensor | None = None) -> Tensor:
-    return F.softplus(x, beta, min(threshold, nv.STRAIGHT), out=out)
+    operands = x, beta, min(threshold, nv.STRAIGHT)
+    return F.softplus(*operands) if out is None else aten.softplus.out(*operands, out=out)
 
 
 def _is_torchs_softplus(inverse: float, beta: float, _: float) -> bool:
@@ -216,9 +221,9 @@ shortcut(lambda x: nv.tanh(x), exact(_tanh, fills_out=False, cost=6))
 
 # GELU. Torch's own cancels in the lower tail, and `erfc` costs as much as 17 products.
 
-# Φ(−a) = SCALE · e^(−a²/2) / F, where F = a + c₀ + b₁ / (a + c₁ + b₂ / ...). From tools/fit_polynomials.py.
-_SCALE, _FRACTION = 0.3987786, (-0.016084406, 1.283957, 2.4126115, -11.084198, 3.495855, 16.828032, 1.719706)
-_GELU_END = 15.0  # e^(−a²/2) is 0 from here on
+# Φ(−a) = SCALE · φ(a) / F, where F = a + c₀ + b₁ / (a + c₁ + b₂ / ...). From tools/fit_polynomials.py.
+_SCALE, _FRACTION = 0.99958974, (-0.01608417, 1.2839519, 2.4125736, -11.084066, 3.4959173, 16.82801, 1.7196535)
+_GELU_END = 15.0  # φ is 0 from here on
 
 
 def _add_product(a: Tensor, b: Tensor, c: Tensor, factor: float, out: Tensor | None = None) -> Tensor:
@@ -229,29 +234,33 @@ def _add_quotient(a: Tensor, b: Tensor, c: Tensor, factor: float, out: Tensor | 
     return torch.addcdiv(a, b, c, value=factor, out=out)
 
 
+def _add_multiple(a: Tensor, b: Tensor, factor: float, out: Tensor | None = None) -> Tensor:
+    return torch.add(a, b, alpha=factor, out=out)
+
+
+add_multiple = _with_numbers(kernel(_add_multiple), 1)
 add_product, add_quotient = _with_numbers(kernel(_add_product), 1), _with_numbers(exact(_add_quotient), 1)
 
 
 def _normal_tail(x: Node) -> tuple[Node, Node, Node]:
-    """a, e^(−a²/2) and F."""
+    """a, φ(a) and F."""
     a = nv.clip(abs(x), 0, _GELU_END)
     fraction = a + _FRACTION[-1]
     for c, b in reversed([*zip(_FRACTION[::2], _FRACTION[1::2], strict=False)]):
         fraction = add_quotient(a, b, fraction, 1) + c
-    return a, exp2(a * (a * (-nv.LOG2_E / 2))), fraction
+    return a, exp2(add_product(-math.log2(math.tau) / 2, a, a, -nv.LOG2_E / 2)), fraction
 
 
 def _gelu_erf(x: Node) -> Node:
-    a, bell, fraction = _normal_tail(x)
-    return add_quotient(nv.relu(x), a * bell, fraction, -_SCALE)
+    a, density, fraction = _normal_tail(x)
+    return add_quotient(nv.relu(x), a * density, fraction, -_SCALE)
 
 
 def _gelu_erf_slope(x: Node) -> Node:
-    """The slopes at a and −a add up to 1."""
-    a, bell, fraction = _normal_tail(x)
-    is_upper = COMPARISONS[lt](0, x)
-    lower = add_quotient(a * (1 / math.sqrt(math.tau) / _SCALE), 1, fraction, -1) * bell
-    return add_product(is_upper, is_upper - 0.5, lower, 2 * _SCALE)
+    """It is −excess at −a, and 1 + excess at a."""
+    a, density, fraction = _normal_tail(x)
+    excess = add_quotient(a, _SCALE, fraction, -1) * density
+    return above(add_multiple(1, excess, 2), x, 0) - excess
 
 
 shortcut(lambda x: nv.gelu_erf(x), _gelu_erf)
@@ -259,7 +268,7 @@ shortcut(lambda x: nv.gelu_erf_slope(x), _gelu_erf_slope)
 
 
 def _odd_cubic(x: Node, cubic: float) -> Node:
-    return add_product(x.constant(nv.GELU_LINEAR), x, x, cubic) * x
+    return add_product(nv.GELU_LINEAR, x, x, cubic) * x
 
 
 def _gelu_tanh_gate(x: Node) -> tuple[Node, Node]:
