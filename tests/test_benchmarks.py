@@ -159,6 +159,11 @@ def test_a_step_is_counted(contender, moved, launches, kept, peak):
     assert counts == (moved * MIB, launches, kept * MIB, peak * MIB)
 
 
+def test_a_tensor_that_a_kernel_reads_in_halves_counts_once():
+    halves, x = nv.fuse(lambda x: x[:, :32] * x[:, 32:]), torch.ones(4, 64)
+    assert count(partial(halves, x), partial(halves, x))[:2] == (1.5 * x.nbytes, 1)
+
+
 def test_products_views_and_expanded_tensors_move_nothing():
     def step():
         return torch.cat([F.linear(x, x).T, x[:1].expand(8, 8)]).reshape(-1).zero_()
@@ -249,6 +254,16 @@ def test_a_run_writes_its_files(tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == names
     kept = {row["contender"]: row["kept"] for row in report.load(tmp_path)["parts"]["fused"]}
     assert kept == {"ours": 4, "eager": 8}  # the input; against the input of silu and the result of tanh
+
+
+def test_the_parts_with_models_run(tmp_path):
+    pytest.importorskip("transformers")
+    results = run(dataclasses.replace(TINY, rounds=1, cases=("chain",)), ["models", "counts", "cpu"], tmp_path)
+    assert results["failures"] == []
+    llama = {row["contender"]: row for row in results["parts"]["counts"] if row["name"] == "Llama"}
+    assert llama["recompute"]["kept"] < llama["ours"]["kept"] < llama["eager"]["kept"]
+    assert [row["contender"] for row in results["parts"]["models"]] == ["eager", "ours", "recompute"]
+    assert {row["kind"] for row in results["parts"]["cpu"]} == {"drop-in", "fused", "model", "forward"}
 
 
 def test_a_wrong_contender_is_reported_and_not_timed(tmp_path, monkeypatch):

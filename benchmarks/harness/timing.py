@@ -93,12 +93,14 @@ def phase_times(
 
 
 def time_of_each(call: Call, count: int, device: torch.device) -> float:
+    """Work on one thread of the CPU is timed by the process's own clock, which a busy machine disturbs far less."""
+    clock = time.process_time if device.type == "cpu" and torch.get_num_threads() == 1 else time.perf_counter
     synchronize(device)
-    start = time.perf_counter()
+    start = clock()
     for _ in range(count):
         call()
     synchronize(device)
-    return 1e6 * (time.perf_counter() - start) / count
+    return 1e6 * (clock() - start) / count
 
 
 def wall_times(
@@ -107,7 +109,7 @@ def wall_times(
     """The time of one call among others like it, in batches of about `batch` µs."""
     for call in calls.values():
         call()
-    counts = {key: max(1, round(batch / time_of_each(call, 1, device))) for key, call in calls.items()}
+    counts = {key: max(1, round(batch / max(time_of_each(call, 1, device), 1))) for key, call in calls.items()}
     samples = {key: [] for key in calls}
     for turn in range(rounds):
         for key in _rotated(calls, turn):

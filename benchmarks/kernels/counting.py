@@ -18,7 +18,9 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
 
+import numpy as np
 import torch
+from numpy.lib.stride_tricks import as_strided
 from torch.profiler import ExecutionTraceObserver, ProfilerActivity, profile
 from torch.utils._pytree import tree_leaves
 
@@ -44,6 +46,17 @@ def _nbytes(shape: Iterable[int], strides: Iterable[int], itemsize: int) -> int:
 
 def _size_of(tensor: torch.Tensor) -> int:
     return _nbytes(tensor.shape, tensor.stride(), tensor.itemsize)
+
+
+def _distinct_bytes(tensors: Iterable[torch.Tensor]) -> int:
+    """Our kernels may be given both a tensor and a slice of it. NumPy marks the bytes, since it leaves no trace."""
+    marks = {}
+    for tensor in tensors:
+        storage, size = tensor.untyped_storage(), tensor.itemsize
+        own = marks.setdefault(storage.data_ptr(), np.zeros(storage.nbytes(), bool))
+        strides = [*(size * stride for stride in tensor.stride()), 1]
+        as_strided(own[size * tensor.storage_offset() :], (*tensor.shape, size), strides)[...] = True
+    return sum(int(np.count_nonzero(own)) for own in marks.values())
 
 
 def _traced_sizes(side: dict[str, list]) -> list[int]:
@@ -98,7 +111,6 @@ def _moved_by_torch(call: Call) -> Iterator[int]:
 
 def _bytes_held(call: Call) -> list[int]:
     """After each allocation and each release, up to the end of the call."""
-    gc.collect()
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         result = call()
     del result
@@ -123,8 +135,7 @@ def _kernels_skipped() -> Iterator[None]:
     from .assembly import as_if_on
 
     def ours(blocks: int, *arguments: object) -> None:
-        tensors = {id(each): each for each in tree_leaves(arguments) if torch.is_tensor(each)}
-        _launches.append(sum(map(_size_of, tensors.values())))
+        _launches.append(_distinct_bytes(filter(torch.is_tensor, tree_leaves(arguments))))
 
     def peer(source: str) -> Callable[..., None]:
         return lambda *arguments, **options: _launches.append(_moved_by_peer(source, arguments))
@@ -152,6 +163,7 @@ def count(forward: Call, step: Call) -> Counts:
     """`step` is `forward` and then backward, and leaves nothing behind."""
     with _kernels_skipped():
         step()
+        gc.collect()
         kept, peak = _bytes_held(forward)[-1], max(_bytes_held(step))
         _launches.clear()
         moved = list(_moved_by_torch(step)) + _launches

@@ -39,7 +39,8 @@ These are counts, not timings. A step is forward and then backward, on CPU tenso
 - **Kept** is what forward allocates and still holds at its end. The **peak** includes the parameters' gradients.
 - Torch's operators are counted as the CPU runs them. torch.compile's are the Triton kernels that Inductor writes for
   these tensors, layer by layer; on a GPU it may fuse some more.
-- Liger's partial sums are counted for one multiprocessor, and ours for 132."""
+- Partial sums count in full for us, as launched to fill an H100. Liger's and Inductor's are those for one processor,
+  which favours them on models this small."""
 _KINDS = {
     "model": f"Models in bfloat16, of {SMALL['Llama']}, with no head, loss or dropout, in MB.",
     "penalty": f"Losses that hold derivatives, in float32, on {DEPTH} layers of {WIDTH} and {_POINTS:,} points.",

@@ -95,6 +95,7 @@ def _ratios(row: Row) -> list[float]:
 
 def _section(rows: list[Row]) -> Iterator[str]:
     yield "Our time over PyTorch's, and in brackets PyTorch's in ms. Below 1, we are faster."
+    yield "The two take turns. On one thread the clock is the process's CPU time, and on several it is wall time."
     for (kind,), own in grouped(rows, "kind").items():
         dtypes, lines = [dtype for (dtype,) in grouped(own, "dtype")], []
         for (name,), both in grouped(own, "case").items():

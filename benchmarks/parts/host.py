@@ -40,11 +40,11 @@ _TARGETS = (
     ("Llama, patched", "Llama", 1.25, 1.15),
 )
 _METHOD = f"""\
-Wall time in µs, among many calls in a row. A call is forward only, on {_ELEMENTS} float32 elements. A new shape has a
+Time in µs, among many calls in a row. A call is forward only, on {_ELEMENTS} float32 elements. A new shape has a
 number of rows of {_WIDTH} that no call had before. The Llama has {TINY}, and with grad it runs backward too."""
 _MOCKED = """\
 With no GPU, Triton's launcher calls a mock of the driver, so the driver's own time is left out. Torch's operators
-compute on the CPU, on one thread."""
+compute on the CPU, on one thread, and the clock is the process's CPU time."""
 
 
 def _four_steps(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:

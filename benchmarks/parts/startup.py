@@ -21,7 +21,7 @@ from ..reporting.targets import Target
 from ..workloads.cases import CASES
 
 _IN_ORDER = ("bias_gelu_dropout", "chain")  # the second finds the compiler loaded
-_IMPORT = "import time, torch; t = time.perf_counter(); import torch_nvops; print(time.perf_counter() - t)"
+_IMPORT = "import time, torch; t = time.thread_time(); import torch_nvops; print(time.thread_time() - t)"
 
 
 def in_fresh_process(code: str) -> object:
@@ -100,7 +100,7 @@ def _import_jobs(settings: Settings) -> list[Job]:
 
 
 def _import_section(rows: list[Row]) -> Iterator[str]:
-    yield f"`import torch_nvops` adds {median(rows[0]['seconds']):.2f} s to `import torch`."
+    yield f"`import torch_nvops` adds {median(rows[0]['seconds']):.2f} s of CPU time to `import torch`."
 
 
 def _import_targets(rows: list[Row]) -> Iterator[Target]:

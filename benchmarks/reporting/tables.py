@@ -7,7 +7,7 @@ from typing import Any
 Row = dict[str, Any]  # a time is the list of its samples in µs, one for each round
 NAMES = {
     "ours": "nvops",
-    "recompute": "nvops, recomputing",
+    "recompute": "nvops with recompute",
     "eager": "eager",
     "compiled": "torch.compile",
     "liger": "Liger",
