@@ -219,3 +219,21 @@ def test_a_table_does_not_divide_by_a_zero_that_the_data_lacks():
 def test_bits_are_kept_where_they_replace_several_tensors():
     x, w = (BY_NAME["relu"].sample(1003, seed=seed).requires_grad_() for seed in (0, 1))
     assert bytes_kept(nv.fuse(lambda x, w: 2 * F.relu(x + w)), x, w) == 126
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(nv.relu, nv.leaky_relu, nv.thresholded_relu, nv.elu, nv.selu, lambda x: nv.clip(x, 0, 6)),
+        *(nv.nn.Hardsigmoid(), nv.nn.Softplus()),
+    ],
+)
+def test_torchs_own_kernels_are_found(function, dtype, monkeypatch):
+    """A pullback that is written another way would still be right, but would miss its shortcut."""
+    counts, run = [], cpu.Calls.run
+    monkeypatch.setattr(
+        cpu.Calls, "run", lambda self, registers: (counts.append(len(self.calls)), run(self, registers))
+    )
+    both_ways(function, torch.randn(64).to(dtype))
+    assert counts == [1, 1]

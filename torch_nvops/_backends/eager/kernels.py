@@ -148,8 +148,14 @@ COMPARISONS = {
     arithmetic.ne: _as_float(torch.ne),
 }
 
-_on_halves, _costly = partial(exact, takes_halves=True), partial(kernel, cost=_FORMULA_COST)
+# Their formula is torch's function of the same name, which can also write its result in place.
+_NAMESAKES = (
+    *(unary.exp, unary.expm1, unary.log, unary.log1p, unary.log2, unary.log10, unary.sqrt, unary.erf, unary.erfc),
+    *(unary.sin, unary.cos, unary.tan, unary.asin, unary.acos, unary.atan, unary.asinh, unary.acosh, unary.atanh),
+)
+_on_halves = partial(exact, takes_halves=True)
 _KERNELS = {
+    **{op: kernel(getattr(torch, op.name), cost=_FORMULA_COST) for op in _NAMESAKES},
     arithmetic.add: _on_halves(torch.add),
     arithmetic.sub: _on_halves(torch.sub),
     arithmetic.mul: _on_halves(torch.mul),
@@ -162,12 +168,6 @@ _KERNELS = {
     unary.floor: exact(torch.floor),
     unary.round: exact(torch.round),
     unary.exp2: kernel(torch.exp2, cost=3),
-    unary.exp: _costly(torch.exp),
-    unary.log: _costly(torch.log),
-    unary.sqrt: _costly(torch.sqrt),
-    unary.sin: _costly(torch.sin),
-    unary.cos: _costly(torch.cos),
-    unary.erf: _costly(torch.erf),
     selection.maximum: exact(torch.maximum),
     selection.minimum: exact(torch.minimum),
     activations.sigmoid: kernel(torch.sigmoid, cost=4, takes_halves=True),

@@ -143,6 +143,7 @@ shortcut(  # alpha is a tensor. Where it is 0, the bound keeps 0 · -inf out.
 _exactly(lambda x, alpha, beta: nv.clip(x, alpha, beta), _clip, 2)
 _exactly(lambda x: functional.hardsigmoid(x), _hardsigmoid)
 above = _exactly(lambda g, x, at: where(x <= at, 0, g), _backward(aten.threshold_backward), 1, only_copies=True)
+shortcut(lambda x, alpha: nv.thresholded_relu(x, alpha), lambda x, alpha: above(x, x, alpha), 1, _BOTH)
 _exactly(
     lambda g, x, alpha: where(x > 0, g, g * alpha), _backward(aten.leaky_relu_backward, lambda *own: (*own, False)), 1
 )
