@@ -20,7 +20,7 @@ import torch_nvops as nv
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")
-WARM_UP = 2  # steps that are not timed: they trace, compile and allocate
+WARM_UP = 2  # steps that are not timed: they rewrite, compile and allocate
 
 
 class Result(NamedTuple):

@@ -1,5 +1,6 @@
 """DTensors, DDP, FSDP2 and tensor parallelism, on two processes. Expected values come from whole tensors."""
 
+import copy
 import functools
 import itertools
 from unittest import mock
@@ -21,7 +22,7 @@ from torch.utils.checkpoint import checkpoint
 import torch_nvops as nv
 from torch_nvops._backends.eager import fill as eager_fill
 
-from . import conftest
+from . import architectures, conftest
 from .operators import OPERATORS
 from .ranks import SIZE, on_ranks, ranks  # noqa: F401
 from .test_seeded import INITIALISERS, normal_draw
@@ -484,6 +485,21 @@ def test_seeded_refuses_a_factory_that_draws_plain_shards():
         nv.seeded(4),
     ):
         torch.distributed.tensor.randn(4, device_mesh=mesh(), placements=[Shard(0)])
+
+
+@pytest.mark.parametrize("patched_first", [False, True])
+@on_ranks
+def test_a_patched_model_under_fsdp_has_the_gradients_of_one_process(patched_first):
+    whole = architectures.build("gemma3_text")[0]  # its norms read their weights, and torch keeps none of them
+    sharded, ids = copy.deepcopy(whole), torch.randint(3, 90, (SIZE, 12))
+    report = nv.patch(sharded) if patched_first else None
+    for module in (*sharded.layers, sharded):
+        fully_shard(module, mesh=mesh())
+    report = report or nv.patch(sharded)
+    whole(ids)[0].sin().mean().backward()
+    sharded(ids[dist.get_rank()][None])[0].sin().mean().backward()
+    assert_close([p.grad.full_tensor() for p in sharded.parameters()], [p.grad for p in whole.parameters()])
+    assert {"layers.0", "layers.0.mlp", "layers.0.self_attn"} < report.fused.keys()
 
 
 @on_ranks

@@ -83,7 +83,7 @@ def test_methods_functions_and_partials_are_followed(x):
         def forward(self, x):
             return self.product(*halves(x))
 
-    assert Twins(Model()).check(x).fused == ["gelu_tanh(x) * y"]
+    assert Twins(Model()).check(x).fused == ["gelu_tanh(x[..., 0:4]) * x[..., 4:8]"]
 
 
 class Norm(nn.Module):
@@ -111,6 +111,17 @@ class Block(nn.Module):
 def test_a_residual_and_a_norm_are_one_run_with_two_results(device, x):
     (fused,) = Twins(Block().to(device)).check(x.to(device)).fused
     assert fused == "t0 = y + z; t0, x * (t0 * rsqrt(mean(t0 ** 2) + 1e-06))"
+
+
+def test_a_run_passes_through_a_decorator(x):
+    def forward(self, x, **options):
+        return self.inner(x + x.flip(0), **options)
+
+    inner = module_of(torch.enable_grad()(QuickGELU.forward))
+    wrapper = module_of(lambda *args, **kwargs: Norm.forward(*args, **kwargs), weight=torch.ones(8))
+    (fused,) = Twins(module_of(forward, inner=wrapper)).check(x).all_fused
+    assert fused.startswith("t0 = y + z; ")
+    assert Twins(inner).check(x).fused == ["x * sigmoid(1.702 * x)"]
 
 
 def test_a_run_passes_through_a_transpose(device):
@@ -389,6 +400,61 @@ def test_what_a_hook_changes_in_the_middle_of_a_call_is_seen(x):
     assert twins.check(x).check(x).fused
 
 
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        x.detach().numpy()[...] *= 2
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 2
+
+
+class Quantised(nn.Linear):
+    def forward(self, x):
+        with torch.no_grad():
+            weight = (self.weight * 16).round() / 16
+        return Doubled.apply(F.linear(x, weight, self.bias))
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("kind", ["hooked", "quantised"])
+def test_a_run_waits_for_a_layer_that_cannot_reach_its_inputs(mode, kind):
+    model, x = Gated(), torch.randn(2, 3, 8)
+    if kind == "hooked":
+        for layer in (model.gate, model.up):
+            layer.register_forward_hook(lambda *_: None)
+    else:
+        model.gate, model.up = Quantised(8, 16), Quantised(8, 16)
+    twins = Twins(model)
+    with mode():
+        assert_close(twins.patched(x), twins.plain(x))
+    assert twins.fused == ["silu(x) * y"]
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("alias", [lambda t: t, Tensor.detach, Tensor.numpy, Tensor.flatten, lambda t: t.data])
+def test_a_run_does_not_wait_for_a_layer_that_can(mode, alias):
+    twins, x, seen = Twins(Gated()), torch.randn(2, 3, 8), []
+    for model in twins:
+        model.gate.register_forward_hook(lambda _, inputs, output: seen.append(alias(output)))
+        model.up.register_forward_hook(lambda *_: operator.setitem(seen[-1], ..., 0))
+    with mode():
+        assert_close(twins.patched(x), twins.plain(x))
+
+
+def test_a_run_does_not_wait_for_a_layer_that_is_given_a_part_of_it(x):
+    def forward(self, x):
+        hidden = self.first(x) * 2
+        return (hidden + 1) * 3 + self.writer(hidden.view(-1)).view(4, 8)
+
+    twins = Twins(module_of(forward, first=nn.Linear(8, 8), writer=module_of(lambda self, x: Doubled.apply(x))))
+    with torch.no_grad():
+        assert_close(twins.patched(x), twins.plain(x))
+
+
 def test_a_forward_set_on_an_instance_is_respected(x):
     twins = Twins(Gated()).check(x)
     for model in twins:
@@ -482,18 +548,6 @@ def test_the_caller_may_change_what_torch_would_not_have_kept(x, hooks):
         gradients.append(torch.autograd.grad(hidden.square().sum(), x))
     assert_close(*gradients)
     assert twins.fused
-
-
-class Doubled(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.mark_dirty(x)
-        x.detach().numpy()[...] *= 2
-        return x
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad * 2
 
 
 WRITES = [
@@ -617,6 +671,7 @@ STEPS = {
     "loop": "for _ in range(2): c = c * a.sigmoid()",
     "branch": "c = a * 2 if b.sum() > 0 else c",
     "no_grad": "with torch.no_grad(): c = a * b + 1",
+    "spread": "c = (lambda *rest, **named: rest[1].mul_(rest[0]))(*(a, b * 2), **{})",
     "stored": "self.seen.append(a)",
 }
 variables = st.sampled_from("wxyz")
@@ -731,7 +786,7 @@ def test_a_sum_in_a_loop_holds_few_of_its_terms(x):
         return x
 
     fused = Twins(module_of(forward)).check(x).fused
-    assert 3 <= max(each.count("* 2") for each in fused) <= 4
+    assert 3 <= max(each.count("* 2") for each in fused) <= 5
     assert Twins(module_of(chained)).check(x).fused
 
 

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import torch_nvops as nv
 
+from . import architectures
 from .conftest import TRITON_DEVICE
 from .memory import bytes_kept
 
@@ -196,6 +197,44 @@ def test_generation_with_a_cache():
     report = nv.patch(model)
     assert_close(model.generate(prompt, **options).logits, expected)
     assert sum(name.endswith("mlp.act") for name in report.fused) == 4
+
+
+@pytest.mark.parametrize("name", architectures.SAMPLE)
+def test_an_architecture_matches_in_output_and_gradients(name):
+    architectures.check(name)
+
+
+def tiny_llama():
+    return hf.LlamaForCausalLM(architectures.config_of("llama"))
+
+
+def test_the_trainer_with_lora_and_checkpoints_learns_the_same(tmp_path):
+    pytest.importorskip("accelerate")
+    plain = peft.get_peft_model(tiny_llama(), peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
+    report = nv.patch(patched := copy.deepcopy(plain))
+    data = [{"input_ids": ids, "labels": ids, "unused": 0} for ids in torch.randint(3, 90, (4, 12))]
+    options = {"optim": "sgd", "learning_rate": 0.5, "per_device_train_batch_size": 2, "num_train_epochs": 1}
+    for model in (plain, patched):
+        arguments = hf.TrainingArguments(tmp_path, gradient_checkpointing=True, use_cpu=True, report_to=[], **options)
+        hf.Trainer(model, arguments, train_dataset=data).train()
+    assert_close(patched.state_dict(), plain.state_dict())
+    assert any("silu" in run.expression for run in report.runs)
+
+
+@pytest.mark.parametrize("patched_first", [False, True])
+def test_offloading_leaves_the_runs_as_they_are(patched_first):
+    accelerate, model = pytest.importorskip("accelerate"), tiny_llama().eval()
+    ids, usual = torch.randint(3, 90, (2, 12)), copy.deepcopy(model)
+    expected, usual_report = model(ids).logits, nv.patch(usual)
+    report = nv.patch(model) if patched_first else None
+    accelerate.cpu_offload(model, torch.device("cpu"))
+    report = report or nv.patch(model)
+    with torch.no_grad():
+        usual(ids)
+        assert_close(model(ids).logits, expected)
+    for name in ("model.layers.0.mlp", "model.layers.0.self_attn", "model.layers.0.input_layernorm"):
+        assert report.fused[name] == usual_report.fused[name]
+    assert model.lm_head.weight.is_meta
 
 
 def checkpointed(model):

@@ -1,6 +1,7 @@
 """Every private name of torch that the package uses."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
@@ -177,6 +178,20 @@ def is_making_a_graph() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
 
 
+def _other_owners(tensor: Tensor) -> tuple[int, int]:
+    users = torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+    return users, 0 if tensor._base is None else sys.getrefcount(tensor._base)
+
+
+_NO_OTHER_OWNERS = {_other_owners(torch.empty(2, device="cpu")), _other_owners(torch.empty(2, device="cpu")[1:])}
+
+
+def are_private(tensors: list[Tensor], references: list[int]) -> bool:
+    """Whether nothing can reach their memory but this list, and so many other references to each."""
+    is_counted = [*map(sys.getrefcount, tensors)] == [count + 2 for count in references]
+    return is_counted and all(_other_owners(each) in _NO_OTHER_OWNERS for each in tensors)
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether calling the module does more than call its `forward`: it has hooks, or has been compiled."""
     everywhere = torch.nn.modules.module
@@ -193,13 +208,14 @@ def has_hooks(module: torch.nn.Module) -> bool:
     )
 
 
+REGISTRIES = "_parameters", "_buffers", "_modules"  # where a module looks for its parts, in order
 REPLICATE = "_replicate_for_data_parallel"  # the method that copies a module for nn.DataParallel
 
 
 def native_functions() -> list[Any]:
     """The C++ functions behind `torch`, `F`, `torch.linalg`, `torch.special` and Tensor's methods."""
     places = torch._C._VariableFunctions, torch._C._nn, torch._C._linalg, torch._C._special, torch._C.TensorBase
-    return [each for place in places for name in dir(place) if inspect.isroutine(each := getattr(place, name, None))]
+    return [getattr(place, name, None) for place in places for name in dir(place)]
 
 
 def is_redefining() -> bool:

@@ -1,41 +1,33 @@
 """The helpers that rewritten code calls. Each defers a step, enters another function, or lets Python go on as ever.
 
-Before code that we cannot see runs, everything pending is computed. Code that is known to write nothing and to change
-no mode is *pure*: only its own arguments are.
+Before code that we cannot see runs, everything pending is computed. For pure code only its own arguments are.
 """
 
-import builtins
 import inspect
-import math
+import itertools
 import operator
-import sys
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodDescriptorType, MethodType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._compat import PLAIN_TYPES, has_hooks, is_in_backward, native_functions
+from .._compat import PLAIN_TYPES, REGISTRIES, has_hooks, is_in_backward
 from .._ops.random import draw_seed, record_dropout
-from .._ops.spelling import SPELLINGS, Spelling
-from .pending import NOT_DEFERRED, Bundle, Pending, as_operand, before_write, defer, flush, real, thread
+from .._ops.spelling import Spelling
+from .known import CONTAINERS, DEFERRABLE, INERT, ITERATING_METHODS, PURE, VIEWS, is_entered
+from .pending import NOT_DEFERRED, Pending, as_operand, bundled, defer, flush, lent, look_alike, real, taken, thread
 from .report import EXCLUDED, STATE, Notes, notes_of
 from .rewrite import METADATA, rewrite
 from .source import NotRewritable
 
-MODULE_CALL = nn.Module.__call__
-_SEQUENCES = {tuple, list, dict, OrderedDict, set, frozenset, str, range, torch.Size}
-_SEQUENCES |= {type(view) for each in ({}, OrderedDict()) for view in (each.keys(), each.values(), each.items())}
-# Operators, indexing and iteration on these run no code of the user's.
-_INERT = {*_SEQUENCES, *PLAIN_TYPES, int, float, bool, type(None), torch.dtype, torch.device}
-_INERT |= {nn.ModuleList, nn.ModuleDict, nn.Sequential, nn.ParameterList, nn.ParameterDict}
+MODULE_CALL, _MODULE_GETATTR = nn.Module.__call__, nn.Module.__getattr__
+_CALLS = itertools.count(1)
 _TENSORS = {Pending, *PLAIN_TYPES}
-_ANSWERED = METADATA | {"is_cuda", "is_cpu", "is_floating_point", "is_nested", "is_sparse", "layout", "element_size"}
 
 
 def real_items(values: tuple[Any, ...]) -> Any:
@@ -52,56 +44,31 @@ def flushed(value: Any) -> Any:
 
 
 def written(value: Any) -> Any:
-    if type(value) not in _SEQUENCES:
-        before_write(value)
+    if type(value) not in CONTAINERS:
+        flush(value)
     return value
 
 
 def _opaque(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     args, kwargs = real_items(args), real_values(kwargs)
-    before_write((args, kwargs))
-    return function(*args, **kwargs)
-
-
-def _writing(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    args, kwargs = real_items(args), real_values(kwargs)
-    before_write(kwargs.get("out", args[:1] or kwargs))
+    flush((args, kwargs, function.__self__) if type(function) is BuiltinFunctionType else (args, kwargs))
     return function(*args, **kwargs)
 
 
 def _pure(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if Pending in map(type, args):
+        args = tuple(map(real, args))
     if not kwargs:
-        return function(*map(real, args))
-    if "out" in kwargs or kwargs.get("inplace"):
-        return _writing(function, *args, **kwargs)
-    return function(*real_items(args), **real_values(kwargs))
-
-
-def _builtin(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """It is pure unless it is given a generator or a key to run."""
-    for each in args:
-        if kwargs or (type(each) not in _INERT and (type(each) is Pending or isinstance(each, Iterator))):
-            return (_pure if type(each) is Pending and not kwargs else _opaque)(function, *args, **kwargs)
-    return function(*args, **real_values(kwargs)) if kwargs else function(*args)
-
-
-def _isinstance(value: Any, classes: Any) -> bool:
-    if type(value) is Pending:
-        node = value.node
-        value = node.result if node.result is not None else node.step.form.sample if node.step else node.items
-    return isinstance(value, real(classes))
+        return function(*args)
+    is_writing = "out" in kwargs or kwargs.get("inplace")
+    return _opaque(function, *args, **kwargs) if is_writing else function(*args, **real_values(kwargs))
 
 
 def _spelled(function: Any, spelling: Spelling, /, *args: Any, **kwargs: Any) -> Any:
-    if (result := defer(function, spelling, args, kwargs)) is not NOT_DEFERRED:
+    is_wanted = function not in VIEWS or (args and type(args[0]) is Pending)
+    if is_wanted and (result := defer(function, spelling, args, kwargs)) is not NOT_DEFERRED:
         return result
-    return (_writing if spelling.overwrites(args, kwargs) else _pure)(function, *args, **kwargs)
-
-
-def _view(function: Any, spelling: Spelling, /, *args: Any, **kwargs: Any) -> Any:
-    if args and type(args[0]) is Pending and (result := defer(function, spelling, args, kwargs)) is not NOT_DEFERRED:
-        return result
-    return function(*map(real, args), **real_values(kwargs)) if kwargs else function(*map(real, args))
+    return (_opaque if spelling.overwrites(args, kwargs) else _pure)(function, *args, **kwargs)
 
 
 _SEEDED = Spelling("dropout", lambda input, seed, p, inplace: record_dropout(input, p, True, seed=seed), inplace_at=3)
@@ -109,46 +76,31 @@ _SEEDED = Spelling("dropout", lambda input, seed, p, inplace: record_dropout(inp
 
 def _dropout(input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False) -> Any:
     """The seed is drawn now, so that the draws keep their order however the run is cut."""
-    is_tensor = type(input) in _TENSORS and _isinstance(input, Tensor)
-    if is_tensor and type(p) in (int, float) and 0 <= p <= 1 and type(training) is bool:
+    if type(like := look_alike(input)) is Tensor and type(p) in (int, float) and 0 <= p <= 1 and type(training) is bool:
         if not (training and p):
             return input
-        seed = draw_seed(attribute(input, "device"))
-        if (result := defer(_dropout, _SEEDED, (input, seed, p, bool(inplace)))) is not NOT_DEFERRED:
+        if (result := defer(_dropout, _SEEDED, (input, draw_seed(like.device), p, inplace))) is not NOT_DEFERRED:
             return result
-    return (_writing if inplace else _pure)(F.dropout, input, p, training, inplace)
+    return _opaque(F.dropout, input, p, training, inplace)
 
 
-def _operator(name: str, in_place: bool = False) -> Callable[[Any, Any], Any]:
-    function = getattr(operator, f"__{'i' * in_place}{name}__")
-    spelling = SPELLINGS.get(getattr(Tensor, f"__{'i' * in_place}{name}__", None))  # type: ignore[arg-type]
+def _operator(name: str, in_place: bool = False) -> Callable[..., Any]:
+    function = getattr(operator, method := f"__{'i' * in_place}{name}__")
+    spelling = DEFERRABLE.get(getattr(Tensor, method, None))  # type: ignore[arg-type]
 
-    def helper(a: Any, b: Any) -> Any:
-        if type(a) in _TENSORS or type(b) in _TENSORS:
-            if in_place and not _isinstance(a, Tensor) and type(a) in (int, float):
-                return HELPERS[_OPERATORS[name]](a, b)
-            if spelling and (result := defer(function, spelling, (a, b))) is not NOT_DEFERRED:
+    def helper(*operands: Any) -> Any:
+        first, last = type(operands[0]), type(operands[-1])
+        if first in _TENSORS or last in _TENSORS:
+            if in_place and first in (int, float):
+                return HELPERS[_OPERATORS[name]](*operands)
+            if spelling and (result := defer(function, spelling, operands)) is not NOT_DEFERRED:
                 return result
-            a, b = real(a), real(b)
-        if type(a) not in _INERT or type(b) not in _INERT or (in_place and type(a) in _TENSORS):
-            before_write(a if in_place else None)
-        return function(a, b)
+            operands = real_items(operands)
+        if not INERT.issuperset(map(type, operands)) or (in_place and first in _TENSORS):
+            flush(operands[0] if in_place else None)
+        return function(*operands)
 
     return helper
-
-
-def _unary(name: str) -> Callable[[Any], Any]:
-    function, spelling = getattr(operator, name), SPELLINGS[getattr(Tensor, name)]
-
-    def helper(a: Any) -> Any:
-        result = defer(function, spelling, (a,)) if type(a) in _TENSORS else NOT_DEFERRED
-        return function(real(a)) if result is NOT_DEFERRED else result
-
-    return helper
-
-
-def bundled(items: Any) -> Any:
-    return Pending(Bundle(items)) if Pending in map(type, items) else items
 
 
 def _flushing(items: Any) -> Iterator[Any]:
@@ -159,16 +111,16 @@ def _flushing(items: Any) -> Iterator[Any]:
 
 def iterated(items: Any) -> Any:
     """A generator's own code runs at every turn of a loop."""
-    return items if type(items) in _INERT or not hasattr(items, "__iter__") else _flushing(flushed(items))
+    return items if type(items) in INERT or not hasattr(items, "__iter__") else _flushing(flushed(items))
 
 
 def unpacked(value: Any) -> Any:
     if type(value) is Pending and value.node.step is None and value.node.result is None:
-        return value.node.items
+        return value.node.operands
     return value if type(value) is tuple else iterated(real(value))
 
 
-_GETITEM = SPELLINGS[Tensor.__getitem__]
+_GETITEM = DEFERRABLE[Tensor.__getitem__]
 
 
 def item(owner: Any, index: Any) -> Any:
@@ -178,106 +130,81 @@ def item(owner: Any, index: Any) -> Any:
     if kind is Pending or (kind is Tensor and type(index) is tuple and index and type(index[-1]) is slice):
         result = defer(operator.getitem, _GETITEM, (owner, index))
         return real(owner)[index] if result is NOT_DEFERRED else result
-    return (owner if kind in _INERT else flushed(owner))[index]
+    return (owner if kind in INERT else flushed(owner))[index]
 
 
 @lru_cache(maxsize=1024)
-def _properties(cls: type) -> frozenset[str]:
-    return frozenset(name for base in cls.__mro__ for name, each in vars(base).items() if type(each) is property)
+def _members(cls: type) -> tuple[dict[str, bool], bool]:
+    """The class's attributes, with whether each is a property; and whether it finds any others as modules do."""
+    members = {name: type(each) is property for base in cls.__mro__[::-1] for name, each in vars(base).items()}
+    is_usual = cls.__getattribute__ is object.__getattribute__
+    return members, is_usual and getattr(cls, "__getattr__", None) is _MODULE_GETATTR
 
 
 def attribute(owner: Any, name: str) -> Any:
-    """A property is a call, and is entered like one."""
+    """A property is a call, and is entered like one. A module's parts are found sooner than Python would find them."""
+    kind = type(owner)
+    members, is_module = _members(kind)
+    if name not in members:
+        if is_module and name not in (own := owner.__dict__):
+            for registry in REGISTRIES:
+                if name in own.get(registry, ()):
+                    return own[registry][name]
+        return getattr(real(owner) if kind is Pending else owner, name)
+    if kind is Pending or not members[name] or not (getter := getattr(getattr(kind, name, None), "fget", None)):
+        return getattr(real(owner), name)
+    if kind.__getattribute__ is object.__getattribute__:
+        try:
+            return real(callee(getter)(owner))
+        except AttributeError:
+            if not hasattr(kind, "__getattr__"):
+                raise
+            return kind.__getattr__(owner, name)
+    return getattr(flushed(owner), name)
+
+
+def method(owner: Any, name: str, may_get_pending: bool) -> Any:
     kind = type(owner)
     if kind is Pending:
-        node = owner.node
-        return getattr(
-            node.step.form.sample if node.result is None and node.step and name in _ANSWERED else real(owner), name
-        )
-    if kind in _INERT or name not in _properties(kind):
-        return getattr(owner, name)
-    getter = getattr(getattr(kind, name, None), "fget", None)
-    if getter is None or kind.__getattribute__ is not object.__getattribute__:
-        return getattr(flushed(owner), name)
+        node, function = owner.node, getattr(Tensor, name, None)
+        if node.result is None and node.step and function in DEFERRABLE and name not in METADATA:
+            return MethodType(_HANDLERS[function], owner)
+        kind = type(owner := look_alike(owner) if name in METADATA else real(owner))
+    if kind in PLAIN_TYPES and type(function := getattr(Tensor, name, None)) in (MethodDescriptorType, FunctionType):
+        return MethodType(callee(function, may_get_pending or function not in PURE), owner)
+    return callee(getattr(owner, name) if kind in CONTAINERS else attribute(owner, name), may_get_pending)
+
+
+_HANDLERS: dict[Any, Any] = {  # what to call in the place of each function that we know
+    **{each: partial(_pure, each) for each in PURE},
+    **{function: partial(_spelled, function, spelling) for function, spelling in DEFERRABLE.items()},
+    F.dropout: _dropout,
+    isinstance: lambda value, classes: isinstance(look_alike(value), real(classes)),
+    torch.is_tensor: lambda obj: isinstance(look_alike(obj), Tensor),
+}
+_codes: dict[int, CodeType | str] = {}  # by the id of the original: the rewritten code, or why there is none
+
+
+def _rewritten(code: CodeType, namespace: dict[str, Any]) -> CodeType | str:
     try:
-        return real(callee(getter)(owner))
-    except AttributeError:
-        if not hasattr(kind, "__getattr__"):
-            raise
-    return kind.__getattr__(owner, name)
-
-
-def method(owner: Any, name: str) -> Any:
-    kind = type(owner)
-    if kind is Pending and owner.node.step and name in _ANSWERED:
-        return partial(_pure, attribute(owner, name))
-    is_tensor = kind is Tensor or kind is nn.Parameter or (kind is Pending and owner.node.step)
-    if is_tensor and (handler := _handlers().get(getattr(Tensor, name, None))):
-        return MethodType(handler, owner)
-    return callee(attribute(owner, name))
-
-
-@lru_cache(maxsize=1)
-def _handlers() -> dict[Any, Any]:
-    """What to call in the place of the functions that we know."""
-    pure = (
-        "abs all any bool callable dict enumerate float getattr hasattr int iter len list max min range reversed round"
-    )
-    python = [getattr(builtins, name) for name in f"{pure} set slice str tuple type zip".split()]
-    handlers: dict[Any, Any] = {
-        each: partial(_builtin, each) for each in (*python, *filter(callable, vars(math).values()))
-    }
-    hidden_writes = "batch_norm", "instance_norm", "fake_quant", "rrelu", "backward", "record_stream"
-    for each in native_functions():
-        if not each.__name__.startswith("_") and not any(word in each.__name__ for word in hidden_writes):
-            handlers[each] = partial(_writing if each.__name__.endswith("_") else _pure, each)
-    questions = torch.is_grad_enabled, torch.is_autocast_enabled, torch.finfo, torch.iinfo, torch.Size, torch.device
-    questions += torch.jit.is_tracing, torch.jit.is_scripting, torch.compiler.is_compiling, torch.einsum
-    questions += F.has_torch_function, F.has_torch_function_unary, F.has_torch_function_variadic
-    handlers |= {each: partial(_pure, each) for each in questions}
-    for function, spelling in SPELLINGS.items():
-        if spelling.name in _ANSWERED or spelling.name in _LEFT_TO_TORCH:
-            handlers[function] = partial(_pure, function)
-        else:
-            is_view = spelling.aliases and spelling.name not in ("chunk", "split")
-            handlers[function] = partial(_view if is_view else _spelled, function, spelling)
-    handlers |= {each: partial(_opaque, each) for each, spelling in SPELLINGS.items() if "dropout" in spelling.name}
-    return handlers | {
-        F.dropout: _dropout,
-        isinstance: _isinstance,
-        torch.is_tensor: lambda obj: _isinstance(obj, Tensor),
-    }
-
-
-# Noise keeps torch's own stream. What the others give depends on strides, which a pending value does not have.
-_LEFT_TO_TORCH = {"rand_like", "randn_like", "contiguous", "zeros_like", "ones_like", "full_like"}
-_NOT_ENTERED = {*sys.stdlib_module_names, "torch", "torch_nvops", "triton", "numpy"}
-_ENTERED = "torch.nn.modules.", "torch.nn.functional", "torch.utils._contextlib", "torch_nvops.nn"
-_codes: dict[int, CodeType | str | None] = {}  # by the id of the original: the rewritten code, or why there is none
-
-
-def _rewritten(function: FunctionType) -> CodeType | str | None:
-    code, place = function.__code__, str(function.__globals__.get("__name__"))
-    result: CodeType | str | None = None
-    if place.partition(".")[0] not in _NOT_ENTERED or (place.startswith(_ENTERED) and place != nn.Module.__module__):
-        try:
-            result = rewrite(code, function.__globals__, HELPERS)
-        except (NotRewritable, RecursionError, SyntaxError) as error:  # Python limits how deeply blocks may nest
-            result = f"{code.co_qualname} runs as it is: {error}"
-    _codes[id(code)] = result
+        _codes[id(code)] = rewrite(code, namespace, HELPERS) if is_entered(str(namespace.get("__name__"))) else ""
+    except (NotRewritable, RecursionError, SyntaxError, ValueError) as error:  # as for blocks nested too deeply
+        _codes[id(code)] = f"{code.co_qualname} runs as it is: {error}"
     weakref.finalize(code, _codes.pop, id(code), None)
-    return result
+    return _codes[id(code)]
 
 
 def _entered(function: FunctionType, notes: Notes | None = None) -> Any:
     """Made anew for each call, so that it follows the function's code, defaults and closure."""
-    code = _codes[key] if (key := id(function.__code__)) in _codes else _rewritten(function)
-    if type(code) is not CodeType:
+    if (code := _codes.get(id(function.__code__))) is None:
+        code = _rewritten(function.__code__, function.__globals__)
+    if type(code) is str:
         if code:
             (notes or thread.notes).leave(code)
         return partial(_opaque, function)
-    entered = FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
-    entered.__kwdefaults__ = function.__kwdefaults__
+    entered = FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)  # type: ignore[arg-type]
+    if code.co_kwonlyargcount:  # type: ignore[union-attr]
+        entered.__kwdefaults__ = function.__kwdefaults__
     return entered
 
 
@@ -290,22 +217,23 @@ def forward_of(module: nn.Module, notes: Notes | None, forward: Any) -> Any:
     return callee(module.forward if forward is None else forward)
 
 
+def _called_whole(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs, caller = real_items(args), real_values(kwargs), enter(None)
+    try:
+        return _opaque(MODULE_CALL, module, *args, **kwargs)
+    finally:
+        leave(caller)
+
+
 def _module_call(module: nn.Module) -> Any:
     """A module is entered if it is patched or has no children, and if calling it would only call its `forward`."""
-    notes = module.__dict__.get(STATE)
-    if type(notes) is not Notes and (notes is EXCLUDED or (not (notes := notes_of(module)) and [*module.children()])):
-        return partial(_opaque, MODULE_CALL, module)
-    is_hooked = has_hooks(module)
+    own, notes, is_hooked = module.__dict__, notes_of(module), has_hooks(module)
     if notes and is_hooked != notes.was_hooked:
-        if (
-            is_in_backward()
-        ):  # a checkpoint must repeat the runs of its forward, though the hooks have since been removed
-            is_hooked = True
-        else:
-            notes.was_hooked = is_hooked
-    if is_hooked:
-        return partial(_opaque, MODULE_CALL, module)
-    forward = module.__dict__.get("forward")
+        # A checkpoint must repeat the runs of its forward, even if the hooks have since been removed.
+        is_hooked = notes.was_hooked = is_hooked or is_in_backward()
+    if is_hooked or (not notes and (own.get(STATE) is EXCLUDED or own[REGISTRIES[-1]])):
+        return partial(_called_whole, module)
+    forward = own.get("forward")
     return forward_of(module, notes, forward.inner if isinstance(forward, Entry) else forward)
 
 
@@ -316,41 +244,43 @@ class Entry:
     __self__: Any
 
 
-def callee(function: Any) -> Any:
-    """What to call in its place, with arguments that may be pending."""
+def callee(function: Any, may_get_pending: bool = True) -> Any:
+    """What to call in its place. Where it can, that is the function itself, with no frame of ours between."""
     kind = type(function)
-    if kind is FunctionType:
-        return _handlers().get(function) or _entered(function)
+    if kind is FunctionType or kind is BuiltinFunctionType or kind is MethodDescriptorType or kind is type:
+        if handler := _HANDLERS.get(function):
+            return handler if may_get_pending or function not in PURE else function
+        if kind is FunctionType:
+            return _entered(function)
+        if type(getattr(function, "__self__", None)) in CONTAINERS and function.__name__ not in ITERATING_METHODS:
+            return partial(_pure, function) if may_get_pending else function
+        return partial(_opaque, function) if may_get_pending or flushed(thread.watch).watched else function
     if kind is MethodType:
-        owner = function.__self__
-        if function.__func__ is MODULE_CALL:
+        owner, function = function.__self__, function.__func__
+        if function is MODULE_CALL:
             return _module_call(owner)
         is_excluded = isinstance(owner, nn.Module) and owner.__dict__.get(STATE) is EXCLUDED
-        return partial(_opaque, function) if is_excluded else MethodType(callee(function.__func__), owner)
-    if kind is BuiltinFunctionType or kind is type or inspect.ismethoddescriptor(function):
-        if type(getattr(function, "__self__", None)) in _SEQUENCES:
-            return partial(_builtin, function)
-        return _handlers().get(function) or partial(_opaque, function)
+        return MethodType(partial(_opaque, function) if is_excluded else callee(function), owner)
+    if kind.__call__ is MODULE_CALL:
+        return _module_call(function)
     if kind is partial:
         return partial(callee(function.func), *function.args, **function.keywords)
-    if (call := kind.__call__) is MODULE_CALL:
-        return _module_call(function)
     if isinstance(function, Entry) and (notes := notes_of(function.__self__)):
         return forward_of(function.__self__, notes, function.inner)
-    if type(inspect.getattr_static(kind, "__call__", None)) is FunctionType:
+    if type(call := inspect.getattr_static(kind, "__call__", None)) is FunctionType:
         return callee(MethodType(call, function))
     return partial(_opaque, function)
 
 
-def enter(owner: Any) -> Notes:
-    caller = thread.notes
+def enter(owner: Any) -> tuple[Notes, int]:
+    caller, thread.call = (thread.notes, thread.call), next(_CALLS)
     if isinstance(owner, nn.Module) and type(notes := owner.__dict__.get(STATE)) is Notes:
         thread.notes = notes
     return caller
 
 
-def leave(caller: Notes) -> None:
-    thread.notes = caller
+def leave(caller: tuple[Notes, int]) -> None:
+    thread.notes, thread.call = caller
 
 
 # By Python's names for them, the names of their nodes in a syntax tree.
@@ -361,9 +291,9 @@ _COMPARISONS = {"lt": "Lt", "le": "LtE", "gt": "Gt", "ge": "GtE", "eq": "Eq", "n
 HELPERS: dict[str, Any] = {
     **{node: _operator(name) for name, node in (_OPERATORS | _COMPARISONS).items()},
     **{f"i{node}": _operator(name, in_place=True) for name, node in _OPERATORS.items()},
-    "USub": _unary("__neg__"),
-    "Invert": _unary("__invert__"),
-    **{each.__name__: each for each in (type, slice, NameError, Pending, real, real_items, real_values, as_operand)},
+    "USub": _operator("neg"),
+    "Invert": _operator("invert"),
+    **{each.__name__: each for each in (type, slice, NameError, Pending, real, real_values, as_operand, lent, taken)},
     **{each.__name__: each for each in (callee, method, attribute, item, bundled, unpacked, iterated)},
-    **{each.__name__: each for each in (flushed, written, enter, leave)},
+    **{each.__name__: each for each in (flushed, written, look_alike, enter, leave)},
 }

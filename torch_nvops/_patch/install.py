@@ -63,8 +63,8 @@ class _Forward(_Method, calls.Entry):
         if (notes := notes_of(module)) is None or is_redefining() or nn.Module.__call__ is not calls.MODULE_CALL:
             return self.__wrapped__(*args, **kwargs)
         flush()
-        outer = thread.notes, thread.watch
-        thread.notes, thread.watch = notes, thread.watch or Watch((args, kwargs))
+        caller, outer = calls.enter(module), thread.watch
+        thread.watch = outer or Watch((args, kwargs))
         try:
             if not module.training and _is_decoding(next(iter(args or kwargs.values()), None)):
                 notes.leave("a single position on the eager back end: decoding is quicker as it is")
@@ -72,12 +72,13 @@ class _Forward(_Method, calls.Entry):
                 return self.__wrapped__(*args, **kwargs)
             with recompute() if notes.recompute and torch.is_grad_enabled() else nullcontext():
                 result = real(calls.forward_of(module, notes, self.inner)(*args, **kwargs))
-            if outer[1] is None:
+            if outer is None:
                 thread.watch.rescue(result, is_result=True)
             return result
         finally:
-            (thread.notes, thread.watch), thread.steps, thread.is_idle = outer, None, False
-            thread.handles.clear()
+            calls.leave(caller)
+            thread.watch, thread.steps, thread.is_idle = outer, None, False
+            thread.handles = thread.handles if outer else []
 
 
 def _is_decoding(first: Any) -> bool:

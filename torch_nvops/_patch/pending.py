@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 import threading
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from sys import _getframe
 from typing import Any
 from weakref import ref
 
@@ -14,26 +15,25 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from .._backends import forced_backend
-from .._compat import is_redefining, is_view
+from .._compat import are_private, is_redefining, is_view
 from .._ops.spelling import Spelling
 from .._runtime.autograd import run_into
 from .._runtime.destination import is_writable
 from .._runtime.run import run
 from .gain import Line, is_exact
-from .liveness import Use
-from .runs import Cut, Fused, decide
-from .steps import UNCHANGED, Call, Slot, Step, form_of, step_of
+from .runs import Cut, Fusion, decide
+from .steps import READ, UNCHANGED, Call, Slot, StepKind, sample_of, step_of
 
-MAX_DEPTH = 48  # steps in a chain; longer kernels spill
-MAX_READS = 4  # full-sized inputs that a pending value holds on to, as a sum in a loop would without end
-_CACHED = 8192
-_CONSTANTS = {int, bool, str, type(None), type(...), torch.dtype, torch.device, torch.Size, torch.memory_format}
 NOT_DEFERRED = object()
+_MAX_LOAD = 6 * READ - 1  # so a sum in a loop holds at most five of its terms, and no kernel is long enough to spill
+_CACHED = 8192
+_CONSTANTS = {bool, str, type(None), type(...), torch.dtype, torch.device, torch.Size, torch.memory_format}
 
 
 class _Thread(threading.local):
     steps: dict[Any, Any] | None = None  # those met under the present modes. None after anything that may change them.
     notes: Any = None  # of the module that is running
+    call = 0  # counts up with each call of a method, and is put back when that returns
     watch: Any = None
     is_idle = False  # patched modules run as they are
 
@@ -44,66 +44,77 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
-def _nobody() -> None:
-    return None
+class Deferred:
+    """A deferred step, and later its result. With no step, it is a tuple or a list that has pending `operands`."""
 
+    __slots__ = ("__dict__", "__weakref__", "call", "handle", "load", "operands", "readers", "result", "site", "step")
+    # Handles are the forward's references to it. A variable that only takes part in arithmetic has the second kind.
+    operand_handle: Any = None
+    is_committed = is_lent = False
+    parts: Sequence[ref[Deferred]] = ()
 
-class Node:
-    """A deferred step, and later its result. It knows its handles, which are the forward's references to it."""
-
-    __slots__ = (
-        *("__weakref__", "step", "operands", "result", "depth", "reads", "readers", "parts"),
-        *("handle", "operand_handle", "is_committed", "notes", "site"),
-    )
-
-    def __init__(self, step: Any, operands: Sequence[Any], site: Any) -> None:
-        self.step, self.operands, self.site, self.notes = step, operands, site, thread.notes
+    def __init__(self, step: Any, operands: Any, site: Any = None) -> None:
+        self.step, self.operands, self.site = step, operands, site
         self.result: Any = None
-        self.handle: Callable[[], Pending | None] = _nobody
-        self.operand_handle: Callable[[], Pending | None] = _nobody
-        self.is_committed, self.readers, self.depth, self.reads = False, 0, 0, 0
+        self.handle: Any = None
+        self.readers, self.load, self.call = 0, 0, thread.call  # the latest call that could see it
 
     def settle(self, result: Any) -> None:
         self.result, self.operands = result, ()
-        for reference, item in zip(self.parts, result, strict=True) if self.step.parts else ():  # type: ignore[attr-defined]
+        for i, reference in enumerate(self.parts):
             if part := reference():
-                part.settle(item)
-
-
-class Bundle:
-    """Takes a node's place for a tuple or a list that has pending values in it."""
-
-    __slots__ = ("items", "result")
-    step = None
-
-    def __init__(self, items: Any) -> None:
-        self.items, self.result = items, None
+                part.settle(result[i])
 
 
 class Pending:
     """What a rewritten function holds in the place of a tensor. No other code ever sees one."""
 
-    __slots__ = ("__weakref__", "node")
+    __slots__ = ("__weakref__", "lender", "node")
+    node: Deferred
+    lender: Pending | None
 
-    def __init__(self, node: Any) -> None:
-        self.node = node
 
-
-def _handle(node: Node) -> Pending:
-    handle = Pending(node)
-    node.handle = reference = ref(handle)
+def _handle(node: Deferred, kind: str = "handle") -> Pending:
+    (handle := Pending()).node = node
+    setattr(node, kind, reference := ref(handle))
     thread.handles.append(reference)
     return handle
 
 
-def as_operand(value: Pending) -> Any:
-    """A handle for a variable that from now on only takes part in arithmetic."""
+def as_operand(value: Pending) -> Pending:
     node = value.node
     if node.result is not None or node.step is None:
         return value
-    if (handle := node.operand_handle()) is None:
-        node.operand_handle = ref(handle := Pending(node))
-        thread.handles.append(node.operand_handle)  # type: ignore[arg-type]
+    return (node.operand_handle and node.operand_handle()) or _handle(node, "operand_handle")
+
+
+def lent(*values: Any) -> Sequence[Any]:
+    """Python holds the arguments of `f(*args)` until `f` returns. So they are loans, which `f` empties as it starts."""
+    loans = [*values]
+    for i, value in enumerate(values):
+        if type(value) is Pending and value.node.result is None:
+            loans[i] = loan = Pending()
+            loan.node, loan.lender, value.node.is_lent = value.node, value, True
+    return loans
+
+
+def taken(value: Any) -> Any:
+    """An argument, as the function that is starting is to hold it."""
+    if type(value) is tuple:
+        return bundled(tuple(map(taken, value))) if Pending in map(type, value) else value
+    if type(value) is not Pending:
+        return value
+    node, lender, value.lender = value.node, getattr(value, "lender", None), None
+    node.call = thread.call
+    if node.step is None:
+        taken(tuple(node.operands))
+    return lender or value
+
+
+def bundled(items: Any) -> Any:
+    if Pending not in map(type, items):
+        return items
+    (handle := Pending()).node = Deferred(None, items)
     return handle
 
 
@@ -112,19 +123,39 @@ def real(value: Any) -> Any:
         return value
     node = value.node
     if node.result is None and node.step is None:
-        node.result, node.items = type(node.items)([real(each) for each in node.items]), None
+        node.settle(type(node.operands)(map(real, node.operands)))
     elif node.result is None:
-        force(node)
+        _force(node)
     return node.result
 
 
-def flush() -> None:
-    """Computes every value that is still held: what follows may write to its inputs, or change the modes."""
-    handles = thread.handles
-    while handles:
-        if (handle := handles.pop()()) and handle.node.result is None:
-            force(handle.node)
-    thread.steps = None
+def look_alike(value: Any) -> Any:
+    """Something with the value's type, shape, dtype and device."""
+    if type(value) is not Pending:
+        return value
+    node = value.node
+    return node.result if node.result is not None else node.step.sample if node.step else node.operands
+
+
+def _is_out_of_reach(node: Deferred) -> bool:
+    _list(node, {}, leaves := list[Tensor](), nodes := list[Deferred](), [])
+    references = Counter(id(operand) for each in nodes for operand in each.operands)
+    return are_private(leaves, [references[id(each)] for each in leaves])
+
+
+def flush(written: Any = None) -> None:
+    """Computes the values that are still held: what follows may write to their inputs, or change the modes.
+
+    One that only a caller holds can wait, if nothing else refers to its inputs. So `act(f(x)) * g(x)` fuses for any g.
+    """
+    held = [each for each in reversed(thread.handles) if (handle := each()) and handle.node.result is None]
+    for is_own in (True, False) if held else ():
+        for node in (handle.node for each in held if (handle := each())):
+            if node.result is None and (node.call >= thread.call if is_own else not _is_out_of_reach(node)):
+                _force(node)
+    thread.handles, thread.steps = held[::-1], None
+    if written is not None and thread.watch.watched:
+        thread.watch.rescue(written)
 
 
 @lru_cache(maxsize=64)
@@ -135,7 +166,8 @@ def _steps_under(*modes: Any) -> dict[Any, Any]:
 def _present_steps() -> dict[Any, Any] | None:
     if not is_redefining():
         autocast = [torch.is_autocast_enabled(each) and torch.get_autocast_dtype(each) for each in ("cpu", "cuda")]
-        thread.steps = _steps_under(forced_backend(), torch.get_default_dtype(), *autocast)
+        device = torch.cuda.is_initialized() and torch.cuda.current_device()  # what "cuda" means
+        thread.steps = _steps_under(forced_backend(), torch.get_default_dtype(), device, *autocast)
     return thread.steps
 
 
@@ -146,155 +178,140 @@ def _gather(values: Any, key: list[Any], operands: list[Any]) -> None:
         if kind is Pending:
             node = each.node
             if node.result is None and node.step:
-                key.append(node.step.form)
+                key.append(node.step)
                 operands.append(node)
                 continue
-            each = node.items if node.result is None else node.result
-            kind = type(each)
+            kind = type(each := look_alike(each))
         if kind is Tensor or kind is Parameter:
-            key.append((each.shape, each.dtype, each.device, each.layout))
+            key += each.shape, each.dtype, each.device, each.layout
             operands.append(each)
-        elif kind is float:
-            key += kind, each or repr(each)  # -0.0 == 0.0
-        elif kind in _CONSTANTS:
+        elif kind is int or kind in _CONSTANTS:
             key += kind, each
+        elif isinstance(each, float):
+            key += float, each or repr(each)  # -0.0 == 0.0
         elif kind is tuple or kind is list or kind is slice:
-            items = (each.start, each.stop, each.step) if kind is slice else each
-            key += kind, len(items)
-            _gather(items, key, operands)
+            key.append(kind)
+            _gather((each.start, each.stop, each.step) if kind is slice else each, key, operands)
+            key.append(None)
         else:
             raise TypeError
 
 
-def _template(value: Any, slots: list[Slot]) -> Any:
-    if type(value) is Pending and (value.node.result is not None or value.node.step is None):
-        value = value.node.items if value.node.result is None else value.node.result
-    if isinstance(value, Pending | Tensor):
-        slots.append(Slot(len(slots)))
-        return slots[-1]
-    return type(value)([_template(each, slots) for each in value]) if type(value) in (tuple, list) else value
+def _new_step(function: Any, spelling: Spelling, args: Any, kwargs: dict[str, Any], operands: Sequence[Any]) -> Any:
+    def template(value: Any) -> Any:
+        if type(value := look_alike(value)) in (tuple, list):
+            return type(value)(map(template, value))
+        return Slot(slots.pop()) if isinstance(value, Tensor) else value
 
-
-def _new_step(call: Call, spelling: Spelling, operands: Sequence[Any]) -> Any:
-    slots: list[Slot] = []
-    call = call._replace(
-        args=_template(call.args, slots), kwargs={k: _template(v, slots) for k, v in call.kwargs.items()}
-    )
-    tensors = [each.step.form.sample if type(each) is Node else each for each in operands]
-    if not slots or len(slots) != len(operands) or any(each.layout is not torch.strided for each in tensors):
+    slots = [*reversed(range(len(operands)))]
+    call = Call(function, spelling, template(args), {name: template(each) for name, each in kwargs.items()})
+    tensors = [each.step.sample if type(each) is Deferred else each for each in operands]
+    if slots or not tensors or any(each.layout is not torch.strided for each in tensors):
         return None
-    forms = [form_of(each.shape, each.dtype, each.device) for each in tensors]
-    return step_of(call, spelling, forms, [type(each) is Node for each in operands])
+    samples = [sample_of(each.shape, each.dtype, each.device) for each in tensors]
+    return step_of(call, spelling, samples, [type(each) is Deferred for each in operands])
 
 
 def defer(function: Callable[..., Any], spelling: Spelling, args: tuple[Any, ...], kwargs: Any = None) -> Any:
     """The call's pending result, or NOT_DEFERRED. The caller's caller is the forward."""
-    steps, key, operands = thread.steps, [function], list[Any]()
-    if steps is None and (steps := _present_steps()) is None:
+    key: list[Any] = [function]
+    operands: list[Any] = []
+    if (steps := thread.steps) is None and (steps := _present_steps()) is None:
         return NOT_DEFERRED
     try:
         _gather(args, key, operands)
         if kwargs:
             key += kwargs
             _gather(kwargs.values(), key, operands)
+        step = steps[signature := tuple(key)]
     except (TypeError, RuntimeError):  # a nested tensor has no shape
         return NOT_DEFERRED
-    step = steps.get(signature := tuple(key), NOT_DEFERRED)
-    if step is NOT_DEFERRED:
+    except KeyError:
         if len(steps) >= _CACHED:
             steps.clear()
-        step = steps[signature] = _new_step(Call(function, spelling, args, kwargs or {}), spelling, operands)
-    if type(step) is not Step:
+        step = steps[signature] = _new_step(function, spelling, args, kwargs or {}, operands)
+    if type(step) is not StepKind:
         return args[0] if step is UNCHANGED and args else NOT_DEFERRED
 
-    frame = sys._getframe(2)
-    node = Node(step, operands, (frame.f_code, frame.f_lasti))
-    if step.writes and (type(operands[0]) is not Node or operands[0].readers or operands[0].step.aliases):
+    frame = _getframe(2)
+    node, load = Deferred(step, operands, (thread.notes, frame.f_code, frame.f_lasti)), step.load
+    if step.writes and (type(old := operands[0]) is not Deferred or old.readers or old.is_lent or old.step.aliases):
         return _overwrite(node)
-    for i, each in enumerate(operands):
-        if type(each) is Node:
+    for each in operands:
+        if type(each) is Deferred:
             each.readers += 1
-            node.reads += each.reads
-            if each.depth >= node.depth:
-                node.depth = each.depth + 1
-        elif i in step.large_operands:
-            node.reads += 1
-    if node.reads > MAX_READS or node.depth > MAX_DEPTH:
-        _limit(node)
+            load += each.load
+    node.load = load if load <= _MAX_LOAD else _lightened(node)
     if step.writes:
         return _take_over(operands[0], node, args[0])
     if not step.parts:
         return _handle(node)
-    parts = [Node(part, [node], node.site) for part in step.parts]
-    node.parts, node.readers = [*map(ref, parts)], len(parts)  # type: ignore[attr-defined]
-    return Pending(Bundle(tuple(map(_handle, parts))))
+    parts = [Deferred(part, [node], node.site) for part in step.parts]
+    node.parts, node.readers = [*map(ref, parts)], len(parts)
+    return bundled(tuple(map(_handle, parts)))
 
 
-def _limit(node: Node) -> None:
-    """`reads` counts a tensor once for each use, so it is first counted properly."""
-    _list(node, {}, leaves := [], [], [])
-    node.reads = sum(each.numel() >= node.step.forms[0].count for each in leaves)
-    if node.reads > MAX_READS or node.depth > MAX_DEPTH:
-        node.reads, node.depth = len(node.operands), 0
-        for each in node.operands:
-            if type(each) is Node:
-                force(each)
+def _lightened(node: Deferred) -> int:
+    """The node's load, with nothing counted twice. If that is too much, its operands are computed now."""
+    _list(node, {}, leaves := list[Tensor](), nodes := list[Deferred](), [])
+    load = len(nodes) + READ * sum(each.numel() >= node.step.operands[0].numel() for each in leaves)
+    for each in node.operands if load > _MAX_LOAD else ():
+        if type(each) is Deferred:
+            _force(each)
+    return load if load <= _MAX_LOAD else READ * len(node.operands)
 
 
-def _take_over(old: Node, new: Node, handle: Pending) -> Pending:
+def _take_over(old: Deferred, new: Deferred, handle: Pending) -> Pending:
     """An in-place step on a value that nothing has read: the references to it now mean the new value."""
-    new.handle, new.operand_handle, old.handle, old.operand_handle = old.handle, old.operand_handle, _nobody, _nobody
-    for each in (new.handle(), new.operand_handle()):
-        if each:
+    new.handle, new.operand_handle, old.handle, old.operand_handle = old.handle, old.operand_handle, None, None
+    for reference in (new.handle, new.operand_handle):
+        if each := reference and reference():
             each.node = new
     return handle
 
 
-def _overwrite(node: Node) -> Any:
+def _overwrite(node: Deferred) -> Any:
     """An in-place step on a tensor cannot wait. It is ours if that keeps less, as for ReLU6."""
-    target = node.operands[0]
-    if Node in map(type, node.operands) or not node.step.may_gain_alone:
+    if Deferred in map(type, node.operands) or node.step.name not in ("clip", "dropout"):
         return NOT_DEFERRED
-    fused, leaves, _ = _decision(node)
-    if type(fused) is Cut or fused.kept.exposed:
+    target, (fused, leaves, _) = node.operands[0], _decision(node)
+    if type(fused) is Cut:
         return NOT_DEFERRED
-    before_write(target)
+    flush(target)
     if is_view(target) or target.is_leaf or not is_writable(target):  # `copy_` raises wherever torch would
         return target.copy_(run(fused.program, fused.tensors(leaves), fused.numbers)[0])
     run_into(fused.program, fused.tensors(leaves), fused.numbers, target)
     return target
 
 
-def before_write(target: Any) -> None:
-    flush()
-    thread.watch.rescue(target)
-
-
-def _list(node: Node, places: dict[Any, int], leaves: list[Tensor], nodes: list[Node], lines: list[Any]) -> int:
-    """Lists the pending steps that the node depends on, and gives its place."""
-    operands = []
+def _list(node: Deferred, places: dict[Any, int], leaves: list[Tensor], nodes: list[Deferred], lines: list[Any]) -> int:
+    """Lists the pending steps that the node depends on, as the fields of `Line`s, and gives its place."""
+    operands: tuple[int, ...] = ()
     for each in node.operands:
-        if type(each) is Node:
+        if type(each) is Deferred:
             if each.result is None:
-                operands.append(places[each] if each in places else _list(each, places, leaves, nodes, lines))
+                operands += (places[each] if each in places else _list(each, places, leaves, nodes, lines),)
                 continue
             each = each.result
         if (place := places.get(id(each))) is None:
             place = places[id(each)] = ~len(leaves)
             leaves.append(each)
-        operands.append(place)
-    holder = Use.ANY if node.handle() else Use.OPERAND if node.operand_handle() else Use.NONE
-    lines.append((node.step, tuple(operands), holder, node.readers, node.is_committed))
+        operands += (place,)
+    is_held = bool(node.handle and node.handle())
+    is_operand = bool(node.operand_handle and node.operand_handle())
+    lines.append((node.step, operands, is_held, is_operand, node.readers, node.is_committed))
     place = places[node] = len(nodes)
     nodes.append(node)
     return place
 
 
-_decisions: dict[Any, Fused | Cut] = {}
+_decisions: dict[Any, Fusion | Cut] = {}
 
 
-def _decision(node: Node) -> tuple[Any, list[Tensor], list[Node]]:
-    leaves, nodes, lines = list[Tensor](), list[Node](), list[Any]()
+def _decision(node: Deferred) -> tuple[Any, list[Tensor], list[Deferred]]:
+    leaves: list[Tensor] = []
+    nodes: list[Deferred] = []
+    lines: list[Any] = []
     _list(node, {}, leaves, nodes, lines)
     needs = [each.requires_grad for each in leaves] if torch.is_grad_enabled() else [False] * len(leaves)
     if (decision := _decisions.get(key := (*lines, *needs))) is None:
@@ -302,20 +319,20 @@ def _decision(node: Node) -> tuple[Any, list[Tensor], list[Node]]:
             _decisions.clear()
         decision = _decisions[key] = decide([*map(Line._make, lines)], leaves, needs)
     if decision.text:
-        node.notes.add(decision, nodes)
+        node.site[0].add(decision, nodes)
     return decision, leaves, nodes
 
 
-def force(node: Node) -> None:
+def _force(node: Deferred) -> None:
     while node.result is None:
         decision, leaves, nodes = _decision(node)
-        if type(decision) is Fused:
-            tensors = decision.tensors(leaves)
-            if decision.kept.exposed:
-                with thread.watch.saving([leaves[i] for i in decision.kept.by_torch]):
-                    results = run(decision.program, tensors, decision.numbers)
+        if type(decision) is Fusion:
+            call = decision.program, (tensors := decision.tensors(leaves)), decision.numbers
+            if decision.exposed is None:
+                results = run(*call)
             else:
-                results = run(decision.program, tensors, decision.numbers)
+                with thread.watch.saving([tensors[slot] for slot in decision.exposed], tensors):
+                    results = run(*call)
             for place, result in zip(decision.results, results, strict=False):
                 nodes[place].settle(result)
             for view in decision.views:
@@ -323,9 +340,11 @@ def force(node: Node) -> None:
         elif decision.first:
             for each in nodes if decision.commits else ():
                 each.is_committed = not is_exact(each.step)
-            first = [nodes[place] for place in decision.first]
-            leaves = nodes = []  # so that each input is freed after its last use
-            for each in first:
-                force(each)
+            nodes, leaves = [nodes[place] for place in decision.first], []  # so an input is freed after its last use
+            for each in nodes:
+                _force(each)
         else:
-            node.settle(node.step.replay([each.result if type(each) is Node else each for each in node.operands]))
+            operands, call = [each.result if type(each) is Deferred else each for each in node.operands], node.step.call
+            if node.step.writes:
+                thread.watch.rescue(operands[0])
+            node.settle(call.apply(call.function, operands))

@@ -25,35 +25,25 @@ class Run(NamedTuple):
     bytes_kept: int
 
 
-class _Outcome:
-    def __init__(self, modules: set["Notes"], site: tuple[CodeType, int] | None) -> None:
-        self.modules, self.site = modules, site
-        self.kept: Any = None  # unless it was fused
-
-
 class Notes:
     """What is known of one patched module. Its calls add to it."""
 
     def __init__(self, recompute: bool = False) -> None:
         self.recompute, self.was_called, self.was_hooked = recompute, False, False
-        self.outcomes: dict[str, _Outcome] = {}
+        self.outcomes: dict[str, list[Any]] = {}  # by text: the latest decision, and the site of each step
 
     def __reduce__(self) -> Any:
         return (str, ("recompute",)) if self.recompute else (bool, (True,))  # all that a copy or a pickle keeps
 
     def add(self, decision: Any, nodes: Sequence[Any]) -> None:
-        """A run that ended in this module. Its line is the last one in it that is not torch's."""
-        if (outcome := self.outcomes.get(decision.text)) is None:
-            if len(self.outcomes) >= _MAX_LINES:
-                return
-            sites = [node.site for node in reversed(nodes)]
-            site = next((each for each in sites if not each[0].co_filename.startswith(_TORCH)), sites[0])
-            outcome = self.outcomes[decision.text] = _Outcome({node.notes for node in nodes}, site)
-        outcome.kept = getattr(decision, "kept", None)
+        """A run that ended in this module."""
+        if outcome := self.outcomes.get(decision.text):
+            outcome[0] = decision
+        elif len(self.outcomes) < _MAX_LINES:
+            self.outcomes[decision.text] = [decision, [node.site for node in nodes]]
 
     def leave(self, reason: str) -> None:
-        if reason not in self.outcomes:
-            self.outcomes[reason] = _Outcome({self}, None)
+        self.outcomes[reason] = [None, [(self,)]]
 
 
 def notes_of(module: nn.Module) -> Notes | None:
@@ -64,7 +54,9 @@ def notes_of(module: nn.Module) -> Notes | None:
     return state or None
 
 
-def _place(code: CodeType, offset: int) -> tuple[str, int]:
+def _place(sites: Sequence[tuple[Notes, CodeType, int]]) -> tuple[str, int]:
+    """The file and line of the last step that is not in torch's own code."""
+    _, code, offset = next((each for each in sites[::-1] if not each[1].co_filename.startswith(_TORCH)), sites[-1])
     return code.co_filename, next(line or 0 for start, end, line in code.co_lines() if start <= offset < end)
 
 
@@ -84,15 +76,15 @@ class PatchReport:
         """Each module's name, its class's name, its notes, and whether it may have something to fuse."""
         self._modules = modules
 
-    def _outcomes(self) -> list[tuple[str, str, _Outcome]]:
-        """Each belongs to the innermost module that holds all its steps."""
-        paths = {notes: name.split(".") for name, _, notes, _ in self._modules}
-        found = {}
-        for notes in paths:
-            for text, outcome in list(notes.outcomes.items()):
-                common: Any = os.path.commonprefix([paths.get(each, []) for each in outcome.modules])  # noqa: RUF071
-                found[".".join(common), text] = outcome
-        return [(*key, outcome) for key, outcome in found.items()]
+    def _outcomes(self, is_fused: bool) -> dict[tuple[str, str], Any]:
+        """By module and text. Each belongs to the innermost module that holds all its steps."""
+        paths: dict[Notes, Any] = {notes: name.split(".") for name, _, notes, _ in self._modules}
+        return {
+            (".".join(os.path.commonprefix([paths.get(site[0], []) for site in sites])), text): (decision, sites)  # noqa: RUF071
+            for notes in paths
+            for text, (decision, sites) in list(notes.outcomes.items())
+            if hasattr(decision, "program") == is_fused
+        }
 
     def _by_module(self, lines: Sequence[tuple[str, str]]) -> dict[str, list[str]]:
         grouped: dict[str, list[str]] = {name: [] for name, *_ in self._modules}
@@ -103,8 +95,8 @@ class PatchReport:
     @property
     def runs(self) -> list[Run]:
         """The fused runs: `module`, `expression`, `file`, `line`, `bytes_moved` and `bytes_kept`."""
-        fused = [(name, text, each.site, each.kept) for name, text, each in self._outcomes() if each.kept]
-        return [Run(name, text, *_place(*site), kept.moved, kept.saves) for name, text, site, kept in fused]  # type: ignore[misc]
+        found = self._outcomes(is_fused=True).items()
+        return [Run(*key, *_place(sites), fused.bytes_moved, fused.bytes_kept) for key, (fused, sites) in found]
 
     @property
     def fused(self) -> dict[str, list[str]]:
@@ -114,7 +106,7 @@ class PatchReport:
     @property
     def left(self) -> dict[str, list[str]]:
         """Why a function, or a run in it, stays as it was."""
-        return self._by_module([(name, text) for name, text, outcome in self._outcomes() if not outcome.kept])
+        return self._by_module([*self._outcomes(is_fused=False)])
 
     @property
     def pending(self) -> dict[str, list[str]]:
@@ -122,8 +114,8 @@ class PatchReport:
         return {name: ["forward"] for name, _, notes, may_fuse in self._modules if may_fuse and not notes.was_called}
 
     def __repr__(self) -> str:
-        runs, described = self.runs, []
-        for name, expression, file, line, moved, kept in runs:
+        described = []
+        for name, expression, file, line, moved, kept in self.runs:
             saving = f"{os.path.basename(file)}:{line}: moves {_size(moved)} less, keeps {_size(kept)} less"
             described += [(name, expression), (name, f"    {saving}")]
         fused, pending = self._by_module(described), self.pending

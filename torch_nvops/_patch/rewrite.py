@@ -2,8 +2,8 @@
 
 `h = self.act(x) * 2; self.seen = h` becomes, in effect:
 
-    h = mul(method(self, "act")(x), 2)
-    stored(self).seen = real(h)
+    h = Mult(method(self, "act")(x), 2)
+    flushed(self).seen = real(h)
 
 A pending value may be in a local variable, a tuple, an argument or a result. Everywhere else it is made `real`. The
 walk goes backwards, so it knows a variable's later uses, and lets go of a pending value at the last one.
@@ -12,26 +12,30 @@ walk goes backwards, so it knows a variable's later uses, and lets go of a pendi
 import ast
 import copy
 import inspect
+import re
 from collections.abc import Callable, Sequence
+from functools import reduce
 from types import CodeType
 from typing import Any
 
-from .liveness import UNTOUCHED, Live, Use, holders, merged, names_in
-from .source import NotRewritable, Source, compile_as, source_of
+from .liveness import UNTOUCHED, Live, Need, holders, merged, names_in, parameters
+from .source import Function, NotRewritable, compile_as, source_of
 
-METADATA = frozenset(("shape", "dtype", "device", "ndim", "size", "dim", "numel"))
-_READS_LOCALS = {"locals", "vars", "dir", "eval", "exec", "_getframe", "currentframe", "breakpoint"}
+METADATA = {"shape", "dtype", "device", "ndim", "size", "dim", "numel", "is_cuda", "is_floating_point"}
 # These look at their caller's frame, so no helper may stand between.
-_READS_CALLER = {"globals", "warn", "warning", "warning_once", "debug", "info", "error", "exception", "critical"}
+_READS_CALLER = re.compile("super|globals|warn|warning|warning_once|debug|info|error|exception|critical")
+_READS_LOCALS = re.compile(r"(locals|eval|exec|breakpoint|.*\b_getframe|.*\bcurrentframe)\(.*|(vars|dir)\(\)")
 _LOAD, _STORE = ast.Load(), ast.Store()
 
 
-def _name_called(call: ast.Call) -> str | None:
-    return getattr(call.func, "id", None) or getattr(call.func, "attr", None)
-
-
-def _is_private(name: str) -> bool:
-    return name.startswith("__") and not name.endswith("__")
+def _is_deferrable(node: ast.AST) -> bool:
+    """Whether this is a call, an operator or a subscript whose result may be pending."""
+    match node:
+        case ast.UnaryOp(op, operand):
+            return isinstance(op, ast.USub | ast.Invert) and not isinstance(operand, ast.Constant)
+        case ast.BinOp(op=ast.FloorDiv()) | ast.Subscript(ast.Attribute(attr="shape")):
+            return False
+    return isinstance(node, ast.Call | ast.BinOp | ast.Subscript)
 
 
 def _assign(name: str, value: ast.expr) -> ast.stmt:
@@ -49,9 +53,8 @@ def _backwards(visit: Callable[[Any], Any], nodes: Sequence[Any]) -> list[Any]:
 
 
 class _Expressions:
-    def __init__(self, source: Source, code: CodeType, helpers: dict[str, Any]) -> None:
-        self.holders, self.locals = holders(source.function, code), {*code.co_varnames, *code.co_cellvars}
-        self.locals |= {*code.co_freevars}
+    def __init__(self, function: Function, code: CodeType, helpers: dict[str, Any]) -> None:
+        self.holders, self.locals = holders(function, code), {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
         self.helpers, self.constants = helpers, dict[str, Any]()
         self.live: Live = {}
         self.live_on_error: Live = {}  # what the code that catches an exception from here will read
@@ -67,8 +70,8 @@ class _Expressions:
     def is_pending(self, name: str) -> ast.expr:
         return ast.Compare(self.call("type", ast.Name(name, _LOAD)), [ast.Is()], [self.helper("Pending")])
 
-    def later_use(self, name: str) -> Use:
-        return max(self.live.get(name, Use.NONE), self.live_on_error.get(name, Use.NONE))
+    def later_use(self, name: str) -> Need:
+        return max(self.live.get(name, Need.NONE), self.live_on_error.get(name, Need.NONE))
 
     def weakened(self, name: str) -> ast.expr:
         """What a variable that holds a pending value needs to hold from here on."""
@@ -76,27 +79,32 @@ class _Expressions:
 
     def real(self, node: Any) -> Any:
         """The expression, whose value is never pending."""
-        if isinstance(node, ast.Name):
-            self.live[node.id] = Use.ANY
-            return (
-                ast.IfExp(self.is_pending(node.id), self.call("real", node), node) if node.id in self.holders else node
-            )
-        if isinstance(node, ast.Call | ast.BinOp | ast.UnaryOp | ast.Compare | ast.Subscript):
-            return ast.copy_location(self.call("real", self.value(node)), node)
-        if node is None or isinstance(node, (ast.Constant, *UNTOUCHED)):
-            return node
-        if isinstance(node, ast.Attribute):
-            return ast.copy_location(self.attribute(node, "attribute"), node)
-        if isinstance(node, ast.Starred):
-            return _changed(node, value=self.call("iterated", self.real(node.value)))
-        if isinstance(node, ast.NamedExpr):
-            return _changed(node, value=self.real(node.value))
-        if isinstance(node, ast.Dict):
-            pairs = _backwards(self.real, [each for pair in zip(node.keys, node.values, strict=True) for each in pair])
-            return _changed(node, keys=pairs[::2], values=pairs[1::2])
-        if isinstance(node, ast.comprehension):
-            return _changed(node, ifs=[*map(self.real, node.ifs)], iter=self.call("iterated", self.real(node.iter)))
-        return self.children(node)
+        match node:
+            case ast.Name(name) if name in self.holders:
+                self.live[name] = Need.ANY
+                return ast.IfExp(self.is_pending(name), self.call("real", node), node)
+            case _ if _is_deferrable(node):
+                return ast.copy_location(self.call("real", self.value(node)), node)
+            case ast.Compare(left, [ast.Is() | ast.IsNot()], [ast.Constant()]):
+                return _changed(node, left=self.operand(left))
+            case ast.Attribute(owner, name) if name in METADATA:
+                return _changed(node, value=self.call("look_alike", self.operand(owner)))
+            case ast.Attribute(owner, name) if not self.is_direct(node):
+                return ast.copy_location(self.call("attribute", self.value(owner), ast.Constant(name)), node)
+            case ast.Starred(value) | ast.NamedExpr(_, value):
+                return _changed(node, value=self.iterated(value) if type(node) is ast.Starred else self.real(value))
+            case ast.Dict(keys, values):
+                pairs = _backwards(self.real, [each for pair in zip(keys, values, strict=True) for each in pair])
+                return _changed(node, keys=pairs[::2], values=pairs[1::2])
+            case ast.comprehension(_, items, tests):
+                return _changed(node, ifs=[*map(self.real, tests)], iter=self.iterated(items))
+        return node if node is None or isinstance(node, UNTOUCHED) else self.children(node)
+
+    def iterated(self, node: ast.expr) -> ast.expr:
+        match node:
+            case ast.Call(ast.Name("enumerate" | "zip"), items, []) if ast.Starred not in map(type, items):
+                return _changed(node, args=_backwards(self.iterated, items), func=self.real(node.func))
+        return self.call("iterated", self.real(node))
 
     def children(self, node: Any) -> Any:
         """Its fields are in the order that Python evaluates them."""
@@ -108,11 +116,11 @@ class _Expressions:
                 setattr(node, field, _backwards(self.real, value))
         return node
 
-    def value(self, node: ast.expr, use: Use = Use.ANY) -> ast.expr:
+    def value(self, node: ast.expr, use: Need = Need.ANY) -> ast.expr:
         """The expression, whose value may be pending."""
         return ast.copy_location(self._value(node, use), node)
 
-    def _value(self, node: ast.expr, use: Use) -> ast.expr:
+    def _value(self, node: ast.expr, use: Need) -> ast.expr:
         match node:
             case ast.Name(name) if name in self.holders:
                 later, weakened = self.later_use(name), self.weakened(name)
@@ -121,14 +129,12 @@ class _Expressions:
                     return node
                 both = ast.Tuple([node, ast.NamedExpr(ast.Name(name, _STORE), weakened)], _LOAD)
                 return ast.IfExp(self.is_pending(name), ast.Subscript(both, ast.Constant(0), _LOAD), node)
-            case ast.Compare(left, [ast.Is() | ast.IsNot()], [ast.Constant(None)]):
-                return _changed(node, left=self.value(left, Use.OPERAND))
+            case ast.UnaryOp() | ast.BinOp() | ast.Subscript() if not _is_deferrable(node):
+                pass
             case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]) if type(op).__name__ in self.helpers:
                 return self.call(type(op).__name__, *_backwards(self.operand, [left, right]))
-            case ast.UnaryOp(ast.USub() | ast.Invert() as op, operand) if not isinstance(operand, ast.Constant):
+            case ast.UnaryOp(op, operand):
                 return self.call(type(op).__name__, self.operand(operand))
-            case ast.Compare() | ast.UnaryOp():
-                return self.children(node)
             case ast.Call():
                 return self.called(node)
             case ast.Subscript(owner, index):
@@ -144,52 +150,63 @@ class _Expressions:
         return self.real(node)
 
     def operand(self, node: ast.expr) -> ast.expr:
-        return self.value(node, Use.OPERAND)
+        return self.value(node, Need.OPERAND)
 
     def bundle(self, node: ast.Tuple | ast.List) -> ast.expr:
-        if all(isinstance(each, ast.Constant) for each in node.elts):
-            return node
         return self.call("bundled", _changed(node, elts=_backwards(self.value, node.elts)))
 
     def index(self, node: ast.expr) -> ast.expr:
         if isinstance(node, ast.Slice):
             bounds = [each or ast.Constant(None) for each in (node.lower, node.upper, node.step)]
             return self.call("slice", *_backwards(self.real, bounds))
-        return (
-            _changed(node, elts=_backwards(self.index, node.elts)) if isinstance(node, ast.Tuple) else self.real(node)
-        )
+        if isinstance(node, ast.Tuple):
+            return _changed(node, elts=_backwards(self.index, node.elts))
+        return self.real(node)
 
-    def attribute(self, node: ast.Attribute, helper: str) -> ast.expr:
-        root: ast.expr = node
-        while isinstance(root, ast.Attribute):
-            root = root.value
-        if _is_private(node.attr) or (isinstance(root, ast.Name) and root.id not in self.locals):  # as in `F.silu`
-            plain = self.children(node)
-            return self.call("callee", plain) if helper == "method" else plain
-        owner = self.value(node.value, Use.OPERAND if node.attr in METADATA else Use.ANY)
-        return self.call(helper, owner, ast.Constant(node.attr))
+    def is_direct(self, node: ast.expr) -> bool:
+        """Whether Python itself looks this up: a private name, which it mangles, or a global's, as `F.silu` is."""
+        if isinstance(node, ast.Attribute):
+            return (node.attr.startswith("__") and not node.attr.endswith("__")) or self.is_direct(node.value)
+        return isinstance(node, ast.Name) and node.id not in self.locals
+
+    def any_pending(self, nodes: Sequence[Any]) -> ast.expr:
+        """Tests whether any of these arguments may be pending, before they are evaluated."""
+        tests: list[ast.expr] = [ast.Constant(False)]
+        for node in nodes:
+            match node:
+                case ast.keyword(None | "out" | "inplace"):
+                    return ast.Constant(True)
+                case ast.keyword(_, value) | ast.Starred(value):
+                    tests.append(self.any_pending([value]))
+                case ast.Tuple(items) | ast.List(items):
+                    tests.append(self.any_pending(items))
+                case ast.Name(name) if name in self.holders:
+                    tests.append(self.is_pending(name))
+                case _ if _is_deferrable(node) or isinstance(node, ast.IfExp | ast.Compare):
+                    return ast.Constant(True)
+        return ast.BoolOp(ast.Or(), tests) if tests[1:] else tests[0]
 
     def called(self, node: ast.Call) -> ast.expr:
-        name = _name_called(node)
-        if name in _READS_LOCALS and (
-            not node.args if name in ("vars", "dir") else name[0] != "e" or "id" in vars(node.func)
-        ):
-            raise NotRewritable(f"it calls {name}(), which looks at its variables")
-        if name == "super":
-            return self.children(node)
-        if name in _READS_CALLER:
-            node = self.children(node)
-            return _changed(node, func=self.call("flushed", node.func))
-
         def argument(each: Any) -> Any:
             if isinstance(each, ast.keyword):
                 return _changed(each, value=argument(each.value) if each.arg else self.real(each.value))
+            if isinstance(each, ast.Starred):
+                return _changed(each, value=self.call("unpacked", self.value(each.value)))
             return self.bundle(each) if isinstance(each, ast.List) else self.value(each)
 
+        if _READS_LOCALS.fullmatch(text := ast.unparse(_changed(node, args=node.args[:1], keywords=[]))):
+            raise NotRewritable(f"it calls {text.partition('(')[0]}(), which sees its variables")
+        if _READS_CALLER.fullmatch(name := getattr(node.func, "id", "") or getattr(node.func, "attr", "")):
+            node = self.children(node)
+            return node if name == "super" else _changed(node, func=self.call("flushed", node.func))
+        test = self.any_pending([*node.args, *node.keywords])
         keywords, arguments = _backwards(argument, node.keywords), _backwards(argument, node.args)
-        if isinstance(node.func, ast.Attribute):
-            return ast.Call(self.attribute(node.func, "method"), arguments, keywords)
-        return ast.Call(self.call("callee", self.real(node.func)), arguments, keywords)
+        if any(isinstance(each, ast.Starred) for each in node.args) or not all(each.arg for each in keywords):
+            arguments = [ast.Starred(self.call("lent", *arguments), _LOAD)]
+        if isinstance(node.func, ast.Attribute) and not self.is_direct(node.func):
+            owner = self.value(node.func.value, Need.OPERAND if node.func.attr in METADATA else Need.ANY)
+            return ast.Call(self.call("method", owner, ast.Constant(node.func.attr), test), arguments, keywords)
+        return ast.Call(self.call("callee", self.real(node.func), test), arguments, keywords)
 
 
 class _Statements(_Expressions):
@@ -203,10 +220,8 @@ class _Statements(_Expressions):
         """Lets go of the pending values that are needed less from here on. A variable may be unbound."""
         names = sorted(name for name in self.holders & before.keys() if self.later_use(name) < before[name])
         checks = [ast.If(self.is_pending(name), [_assign(name, self.weakened(name))], []) for name in names]
-        return [
-            ast.Try([each], [ast.ExceptHandler(self.helper("NameError"), None, [ast.Pass()])], [], [])
-            for each in checks
-        ]
+        handler = ast.ExceptHandler(self.helper("NameError"), None, [ast.Pass()])
+        return [ast.Try([each], [handler], [], []) for each in checks]
 
     def branches(self, *blocks: list[ast.stmt]) -> list[list[ast.stmt]]:
         after, rewritten = self.live, []
@@ -249,9 +264,8 @@ class _Statements(_Expressions):
         target = _changed(target, **{field: ast.Name(f".{field}", _LOAD) for field in parts})
         operands = [_changed(target, ctx=_LOAD), value]
         done: list[ast.stmt] = [ast.Delete([ast.Name(f".{field}", ast.Del())]) for field in parts]
-        update = self.assignment(
-            [target], lambda: self.call(f"i{type(op).__name__}", *_backwards(self.value, operands))
-        )
+        helper = f"i{type(op).__name__}"
+        update = self.assignment([target], lambda: self.call(helper, *_backwards(self.value, operands)))
         return [*_backwards(lambda field: _assign(f".{field}", self.index(parts[field])), [*parts]), *update, *done]
 
     def loop(self, node: ast.For | ast.While) -> ast.stmt:
@@ -267,7 +281,7 @@ class _Statements(_Expressions):
             self.live = start
             return ast.While(self.real(node.test), body, orelse)
         target, self.live = self.guarded(start, lambda: self.target(node.target)), dict(start)
-        return ast.For(target, self.call("iterated", self.real(node.iter)), body, orelse)
+        return ast.For(target, self.iterated(node.iter), body, orelse)
 
     def guarded(self, needed: Live, rewrite: Callable[[], Any]) -> Any:
         """Rewrites code from any point of which control may pass to something that needs these variables."""
@@ -325,30 +339,36 @@ class _Statements(_Expressions):
                 return self.managed(items, body)
             case ast.Match(subject, cases):
                 *bodies, _ = self.branches(*(each.body for each in cases), [])
-                cases = [_changed(each, guard=self.real(each.guard), body=bodies[i]) for i, each in enumerate(cases)]
+                cases = _backwards(lambda each: _changed(each, guard=self.real(each.guard), body=bodies.pop()), cases)
                 return [ast.Match(self.real(subject), cases)]
             case ast.Assert() | ast.Raise():
                 return [self.children(node)]
         return [node]
 
-    def function(self, source: Source) -> list[ast.stmt]:
-        arguments, body, self.after_jump = source.function.args, source.function.body, {}
+    def body(self, function: Function, code: CodeType) -> list[ast.stmt]:
+        def pass_through(name: str, *helpers: str) -> ast.stmt:
+            return _assign(name, reduce(lambda value, helper: self.call(helper, value), helpers, ast.Name(name, _LOAD)))  # type: ignore[arg-type]
+
+        body, names, start, self.after_jump = function.body, parameters(code), list[ast.stmt](), {}
         body = self.block(body if isinstance(body, list) else [ast.copy_location(ast.Return(body), body)])
-        names = [each.arg for each in (*arguments.posonlyargs, *arguments.args, *arguments.kwonlyargs)]
-        start = self.released(dict.fromkeys(names, Use.ANY))
-        for name in sorted({*names} - self.holders):
-            start.append(ast.If(self.is_pending(name), [_assign(name, self.call("real", ast.Name(name, _LOAD)))], []))
-        for rest, helper in ((arguments.vararg, "real_items"), (arguments.kwarg, "real_values")):
-            start += [_assign(rest.arg, self.call(helper, ast.Name(rest.arg, _LOAD)))] if rest else []
-        if names[:1] != ["self"]:
+        for name in names:
+            taking = pass_through(name, "taken", *["real"] * (name not in self.holders))
+            is_tuple = function.args.vararg and name == names[-1]
+            start.append(taking if is_tuple else ast.If(self.is_pending(name), [taking], []))
+        start += self.released(dict.fromkeys(names, Need.ANY))
+        start += [pass_through(function.args.kwarg.arg, "real_values")] if function.args.kwarg else []
+        if names[:1] != ("self",):
             return start + body
-        leave = ast.Expr(self.call("leave", ast.Name(".caller", _LOAD)))  # the report asks which module a step is in
-        return [*start, _assign(".caller", self.call("enter", ast.Name("self", _LOAD))), ast.Try(body, [], [], [leave])]
+        leave = ast.Expr(self.call("leave", ast.Name(".caller", _LOAD)))
+        return [_assign(".caller", self.call("enter", ast.Name("self", _LOAD))), ast.Try(start + body, [], [], [leave])]
 
 
 def rewrite(code: CodeType, namespace: dict[str, Any], helpers: dict[str, Any]) -> CodeType:
     if code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
         raise NotRewritable("it is a generator or a coroutine")
-    source = source_of(code, namespace)
-    rewriter = _Statements(source, code, helpers)
-    return compile_as(code, source, rewriter.function(source), rewriter.constants)
+    function, class_name = source_of(code, namespace)
+    rewriter = _Statements(function, code, helpers)
+    # Defaults and annotations are never evaluated: the new function is given the original's.
+    new: Any = _changed(ast.parse("def inner(): pass").body[0], args=function.args, body=rewriter.body(function, code))
+    new.lineno, new.end_lineno = code.co_firstlineno, function.end_lineno
+    return compile_as(code, new, class_name, rewriter.constants)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from functools import reduce
+from itertools import compress
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -12,9 +14,9 @@ from .._fuse.printing import describe
 from .._ir.program import program_of
 from .._ir.value import Refusal, Value, leaf
 from .._ops.reshaping import PENDING, View
+from .._ops.rows import total
 from .._runtime.lookup import plan_for
-from .gain import Line, Unfused, is_exact, main_op
-from .liveness import Use
+from .gain import Line, Unfused, is_exact
 
 _NAMES = "xyzuvwabcdefgh"
 
@@ -27,16 +29,6 @@ class Cut(NamedTuple):
     commits: bool = False
 
 
-class Kept(NamedTuple):
-    """What backward keeps of a fused run, beside what torch would."""
-
-    saves: int  # bytes
-    is_more: bool
-    exposed: bool  # it keeps a tensor that torch does not
-    by_torch: list[int]  # the run's tensors that torch keeps
-    moved: int  # the bytes of traffic that it saves
-
-
 def _views(value: Value, path: tuple[View, ...] = ()) -> Iterator[tuple[Value, tuple[View, ...]]]:
     """The value, and the views that steps have taken of it, each with the way there."""
     yield value, path
@@ -44,10 +36,8 @@ def _views(value: Value, path: tuple[View, ...] = ()) -> Iterator[tuple[Value, t
         yield from _views(viewed, (*path, view))
 
 
-class Fused:
+class Fusion:
     """A run's program, and how to call it. It holds no tensors, so it serves every run with the same lines."""
-
-    kept: Kept
 
     def __init__(self, values: Sequence[Any], leaves: Sequence[Value], results: list[int]) -> None:
         self.results, self.views = results, list[View]()
@@ -64,33 +54,28 @@ class Fused:
         self.text = "; ".join(describe(self.program, names, self.numbers).splitlines())
 
     def tensors(self, leaves: Sequence[Tensor]) -> list[Tensor]:
-        tensors = []
-        for i, path in self.sources:
-            tensors.append(leaves[i])
-            for view in path:
-                tensors[-1] = view.of(tensors[-1])
-        return tensors
+        return [reduce(lambda t, view: view.of(t), path, leaves[i]) if path else leaves[i] for i, path in self.sources]
 
-    def compare(self, lines: Sequence[Line], leaves: Sequence[Tensor], needs: Sequence[bool]) -> tuple[Kept, Unfused]:
+    def weigh(self, lines: Sequence[Line], leaves: Sequence[Tensor], needs: Sequence[bool], unfused: Unfused) -> Fusion:
         """At worst other layers keep the results and the inputs anyway, so that only intermediates are a sure gain."""
-        unfused, tensors = Unfused(lines, needs), self.tensors(leaves)
-        places = [*(~i for i, _ in self.sources), *[None] * len(self.results), *self.results]  # by backward's slots
 
-        def size(these: Iterable[int]) -> int:
-            return sum(leaves[~place].nbytes if place < 0 else lines[place].step.form.bytes for place in these)
+        def size(places: Iterable[int]) -> int:
+            return sum((leaves[~place] if place < 0 else lines[place].step.sample).nbytes for place in places)
 
-        ours, extra_bytes, moved = set[Any](), 0, size([*{*places[: len(tensors)]}, *self.results])  # type: ignore[list-item]
-        if any(own := tuple(needs[i] for i, _ in self.sources)):
-            plan = plan_for(self.program, tensors, own)
+        inputs, ours, extra_bytes = [~i for i, _ in self.sources], set[int](), 0
+        self.bytes_moved = unfused.moved - size({*inputs, *self.results})
+        if any(own := tuple(needs[~place] for place in inputs)):
+            plan, places = plan_for(self.program, self.tensors(leaves), own), [*inputs, *self.results, *self.results]
             assert plan.gradient
             ours = {places[slot] for slot in plan.gradient.saved if slot < len(places)}
             extra_bytes = sum(each.nbytes for each in plan.extras(plan.gradient))
-            moved += size([*ours, *self.results, *(~i for i, needed in enumerate(needs) if needed)])
-        cost, dropped = size(ours - unfused.kept), unfused.kept - ours - {*self.results}
-        sure = size(place for place in dropped if place >= 0) + unfused.other_bytes
-        saves = size(place for place in dropped if place < 0) + sure - cost - extra_bytes
-        by_torch = [~place for place in unfused.kept if place < 0]
-        return Kept(saves, saves < 0 or cost > sure, cost > 0, by_torch, unfused.moved - moved), unfused
+            self.bytes_moved -= size([*ours, *self.results, *compress(inputs, own)])
+        exposed, dropped = ours - unfused.kept, unfused.kept - ours - {len(lines) - 1}
+        sure = size(place for place in dropped - {*self.results} if place >= 0) + unfused.other_bytes
+        self.bytes_kept = size(place for place in dropped if place < 0) + sure - size(exposed) - extra_bytes
+        self.keeps_more = self.bytes_kept < 0 or size(exposed) > sure
+        self.exposed = [slot for slot, place in enumerate(inputs) if place in exposed] if exposed else None
+        return self
 
 
 def _pending(places: Iterable[int]) -> list[int]:
@@ -98,67 +83,67 @@ def _pending(places: Iterable[int]) -> list[int]:
 
 
 def _first_kept(lines: Sequence[Line], unfused: Unfused) -> list[int]:
-    """Where to cut a run that would keep too much: at slices of its inputs, or else at what torch first keeps."""
-    if slices := [place for place, root in unfused.roots.items() if root < 0]:
-        return slices
-    after: set[int] = set()
-    for place, line in enumerate(lines):
+    """The earliest intermediates that torch keeps, each before any cast that widens it."""
+    after, first = set[int](), []
+    for place, line in enumerate(lines[:-1]):
         if any(each >= 0 and (each in unfused.kept or each in after) for each in line.operands):
             after.add(place)
-    return _pending(unfused.kept - after - {len(lines) - 1}) or _pending(lines[-1].operands)
+        elif place in unfused.kept:
+            is_widened = line.step.name == "cast" and line.step.sample.nbytes > line.step.operands[0].nbytes
+            first.append(line.operands[0] if is_widened and line.operands[0] >= 0 else place)
+    return _pending(first)
 
 
-def _wanted_elsewhere(lines: Sequence[Line]) -> tuple[list[int], list[int]]:
-    """Of the intermediates that other code will read, those that must be computed first, and the further results.
-
-    A gradient passes from one result of a kernel to its inputs, never through another result. So a value that the
-    forward may yet hook, store or differentiate by is computed first.
-    """
-    readers, first, results = Counter(place for line in lines for place in line.operands), [], []
-    for place, (step, _, holder, count, _) in enumerate(lines[:-1]):
-        if holder == Use.NONE and count == readers[place]:
-            continue
-        is_alike = not step.aliases and step.form.shape == lines[-1].step.form.shape
-        (results if holder != Use.ANY and is_alike else first).append(place)
-    return first, results
+def _may_be_result(lines: Sequence[Line], values: Sequence[Any], place: int) -> bool:
+    """Whether the kernel can write this intermediate too."""
+    is_plain = all(each.op is not PENDING and each.op is not total for each in (values[-1], values[place]))
+    return is_plain and not lines[place].step.aliases and values[place].shape == values[-1].shape
 
 
-def decide(lines: Sequence[Line], leaves: Sequence[Tensor], needs: Sequence[bool]) -> Fused | Cut:
+def decide(lines: Sequence[Line], leaves: Sequence[Tensor], needs: Sequence[bool]) -> Fusion | Cut:
     """Whatever could change a result's bits is decided before `needs` is looked at."""
-    last, operands = lines[-1].step, _pending(lines[-1].operands)
-    steps = [line.step for line in lines if not line.step.aliases]
-    names = ", ".join(main_op(step).name for step in steps)
-    is_committed = any(line.is_committed or main_op(line.step).name == "dropout" for line in lines)
-    if last.aliases or not (last.form.sample.is_floating_point() or lines[-1].is_committed):
+    last, operands = lines[-1], _pending(lines[-1].operands)
+    if last.step.aliases or not (last.step.sample.is_floating_point() or last.is_committed):
         return Cut(operands)
-    is_alone, exact = len(steps) == 1 and not is_committed, all(map(is_exact, steps))
+    steps, is_committed = [line.step for line in lines if not line.step.aliases], any(x.is_committed for x in lines)
+    names, exact = ", ".join(step.name for step in steps), all(map(is_exact, steps))
+    is_alone = len(steps) == 1 and not is_committed and names != "dropout"
     alone = Cut(operands, f"{names}: alone, and backward would keep no less")
     if is_alone and not (exact and any(needs)):
         return alone
-    first, results = _wanted_elsewhere(lines)
-    if first:
-        return Cut(first)
 
+    # A gradient passes from one result of a kernel to its inputs, never through another result. So a value that the
+    # forward may yet hook, store or differentiate by is computed first.
+    readers = Counter(place for line in lines for place in line.operands)
+    shared = [place for place, line in enumerate(lines[:-1]) if line.is_operand or line.readers > readers[place]]
+    if first := [i for i, line in enumerate(lines[:-1]) if line.is_held or (i in shared and line.step.aliases)]:
+        return Cut(first)
     inputs, values = [leaf(each) for each in leaves], list[Any]()
     try:
         for line in lines:
-            values.append(line.step.record([values[each] if each >= 0 else inputs[~each] for each in line.operands]))
-        if results and any(
-            op is PENDING or op.name == "total" for op in [values[-1].op, *(values[r].op for r in results)]
-        ):
-            return Cut(results)
-        fused = Fused(values, inputs, [*results, len(lines) - 1])
+            call = line.step.call
+            values.append(call.apply(call.spelling, [values[i] if i >= 0 else inputs[~i] for i in line.operands]))
+        if first := [place for place in shared if not _may_be_result(lines, values, place)]:
+            return Cut(first)
+        whole = Fusion(values, inputs, [*shared, len(lines) - 1])
     except (Refusal, ValueError):  # a view that cannot be moved to the inputs, a step after a total, or too many steps
         return Cut(_pending(lines[min(len(values), len(lines) - 1)].operands) or operands)
 
-    too_much = f"{names}: backward would keep more"
-    if not exact and not any(line.is_committed for line in lines):
-        kept, unfused = fused.compare(lines, leaves, [each.is_floating_point() for each in leaves])
-        if kept.is_more:
-            return Cut(_first_kept(lines, unfused), too_much)
-    fused.kept, unfused = fused.compare(lines, leaves, needs)
-    if is_alone and (fused.kept.saves <= 0 or fused.kept.is_more):
-        return alone
-    if fused.kept.is_more and operands:
-        return Cut(_first_kept(lines, unfused), too_much, commits=True)
-    return fused
+    def best(needs: Sequence[bool]) -> Fusion | Cut:
+        """Writing what torch would first keep, and keeping that, may be less than keeping the inputs."""
+        unfused = Unfused(lines, needs)
+        first, choices = _first_kept(lines, unfused), [whole]
+        if more := [place for place in first if place not in shared and _may_be_result(lines, values, place)]:
+            choices.append(Fusion(values, inputs, [*more, *whole.results]))
+        weighed = [each.weigh(lines, leaves, needs, unfused) for each in choices]
+        if gaining := [each for each in weighed if not each.keeps_more]:
+            return max(gaining, key=lambda each: each.bytes_kept)
+        slices = [place for place, root in unfused.roots.items() if root < 0]  # a slice costs less than its base
+        return Cut(slices or first or operands, f"{names}: backward would keep more")
+
+    if not exact and not is_committed and type(cut := best([x.is_floating_point() for x in leaves])) is Cut:
+        return cut
+    decision = best(needs)
+    if is_alone:
+        return decision if isinstance(decision, Fusion) and decision.bytes_kept > 0 else alone
+    return decision if isinstance(decision, Fusion) else decision._replace(commits=True) if operands else whole

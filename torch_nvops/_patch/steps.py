@@ -8,24 +8,21 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from .._compat import without_modes
 from .._ir.value import Value, leaf, upstream
 from .._ops.spelling import Spelling
 from .._ops.views import take
 
-
-class Form:
-    """The shape, dtype and device of a tensor that may not exist yet. Equal forms are one object."""
-
-    def __init__(self, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> None:
-        with without_modes():
-            self.sample = torch.empty((), dtype=dtype, device=device).expand(shape)  # it answers questions about them
-        self.shape, self.count, self.bytes = shape, shape.numel(), shape.numel() * dtype.itemsize
+READ = 12  # the load of a full-sized tensor that a pending value holds on to, where a step's is 1
+UNCHANGED = object()  # the call returns its first argument
 
 
-form_of = lru_cache(maxsize=4096)(Form)
+@lru_cache(maxsize=4096)
+def sample_of(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Stands for a tensor that does not exist yet, and takes no memory."""
+    with without_modes():
+        return torch.empty((), dtype=dtype, device=device).expand(shape)
 
 
 class Slot(NamedTuple):
@@ -34,17 +31,15 @@ class Slot(NamedTuple):
     position: int
 
 
-def _filled(template: Any, operands: Sequence[Any]) -> Any:
-    if type(template) is Slot:
-        return operands[template.position]
-    return (
-        type(template)([_filled(each, operands) for each in template]) if type(template) in (tuple, list) else template
-    )
+def _filled(given: Any, operands: Sequence[Any]) -> Any:
+    if type(given) in (tuple, list):
+        return type(given)([_filled(each, operands) for each in given])
+    return operands[given.position] if type(given) is Slot else given
 
 
 class Call(NamedTuple):
     function: Callable[..., Any]
-    spelling: Callable[..., Any]
+    spelling: Any
     args: Sequence[Any]
     kwargs: dict[str, Any]
 
@@ -52,57 +47,42 @@ class Call(NamedTuple):
         return function(*_filled(self.args, operands), **{k: _filled(v, operands) for k, v in self.kwargs.items()})
 
 
-class Step:
-    """A call that may be deferred. One that gives a tuple has no form, and a further step for each of its `parts`."""
+class StepKind:
+    """A call that may be deferred. One that gives a tuple has a further step for each of its `parts`."""
 
-    def __init__(self, call: Call, result: Any, forms: Sequence[Form], aliases: bool, writes: bool = False) -> None:
-        self.call, self.forms, self.aliases, self.writes = call, forms, aliases, writes
-        self.parts: list[Step] = []
-        self.form: Any = None
-        if isinstance(result, tuple):
-            for i, part in enumerate(result):
-                self.parts.append(Step(Call(itemgetter(i), itemgetter(i), (Slot(0),), {}), part, forms, aliases=True))
-        else:
-            self.form = form_of(result.shape, result.dtype, forms[0].sample.device)
-        values = upstream(result if self.parts else [result])
-        self.ops = [each.op for each in values if each.tensor is None]  # the last comes first
-        self.may_gain_alone = any(op.name in ("clip", "dropout") for op in self.ops)
-        self.large_operands = [i for i, each in enumerate(forms) if self.form and each.count >= self.form.count]
-
-    def record(self, operands: Sequence[Any]) -> Any:
-        return self.call.apply(self.call.spelling, operands)
-
-    def replay(self, operands: Sequence[Any]) -> Any:
-        return self.call.apply(self.call.function, operands)
+    def __init__(self, call: Call, result: Any, operands: Sequence[torch.Tensor], is_pending: Sequence[bool]) -> None:
+        self.call, self.operands = call, operands
+        is_part = isinstance(call.spelling, itemgetter)
+        self.aliases = is_part or call.spelling.aliases
+        self.writes = not is_part and call.spelling.overwrites(call.args, call.kwargs)
+        parts = result if isinstance(result, tuple) else ()
+        self.parts: list[StepKind] = [
+            StepKind(Call(itemgetter(i), itemgetter(i), (Slot(0),), {}), part, [], []) for i, part in enumerate(parts)
+        ]
+        values = upstream(parts or [result])
+        self.sample = sample_of(values[0].shape, values[0].dtype, values[0].device)
+        self.names = [each.op.name for each in values if each.tensor is None]  # of its operations, the last first
+        self.name = next((name for name in self.names if name not in ("retype", "view")), "view")
+        large = [each.numel() >= self.sample.numel() for each in operands]
+        self.load = 1 + READ * sum(is_large > pending for is_large, pending in zip(large, is_pending, strict=True))
 
 
-UNCHANGED = object()  # the call returns its first argument
-
-
-def step_of(call: Call, spelling: Spelling, forms: Sequence[Form], is_pending: Sequence[bool]) -> Step | object | None:
-    """None where torch must make the call at once. That includes a bad call, for which it raises its own error."""
-    samples = [each.sample for each in forms]
-    if len({each.device for each in samples}) != 1 or samples[0].is_meta:
-        return None
-    if not any(is_pending) and not any(each.is_floating_point() for each in samples):
+def step_of(call: Call, spelling: Spelling, samples: Sequence[torch.Tensor], is_pending: Sequence[bool]) -> Any:
+    """The kind, UNCHANGED, or None where torch must make the call at once, or raise its own error."""
+    is_wanted = any(is_pending) or any(each.is_floating_point() for each in samples)
+    if not is_wanted or len({each.device for each in samples}) != 1 or samples[0].is_meta:
         return None
     try:
         with without_modes():
-            operands = [leaf(each) for each in samples]
-            result = call.apply(spelling, operands)
+            result = call.apply(spelling, operands := [leaf(each) for each in samples])
     except Exception:
         return None
     if result is operands[0] and not spelling.aliases:
         return UNCHANGED
-    results = result if isinstance(result, tuple) else [result]
-    if not results or not all(type(each) is Value and each.tensor is None and each.shape.numel() for each in results):
-        return None
-    if any(isinstance(each.tensor, Tensor) and each.device != samples[0].device for each in upstream(results)):
-        return None
-    if (
-        spelling.aliases
-        and not is_pending[0]
-        and not all(each.op is take and each.operands[0].tensor is not None for each in results)
-    ):
-        return None  # only slices of rows gain: their gradients are then written side by side
-    return Step(call, result, forms, spelling.aliases, spelling.overwrites(call.args, call.kwargs))
+    for each in result if isinstance(result, tuple) and result else [result]:
+        if type(each) is not Value or each.tensor is not None or 0 in each.shape or each.device != samples[0].device:
+            return None
+        # Of the views of a tensor only slices of rows gain: their gradients are written side by side.
+        if spelling.aliases and not is_pending[0] and (each.op is not take or each.operands[0] is not operands[0]):
+            return None
+    return StepKind(call, result, samples, is_pending)
