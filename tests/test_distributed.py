@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import importlib.util
 import itertools
 from unittest import mock
 
@@ -502,6 +503,7 @@ def test_a_patched_model_under_fsdp_has_the_gradients_of_one_process(patched_fir
     assert {"layers.0", "layers.0.mlp", "layers.0.self_attn"} < report.fused.keys()
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs transformers")
 @on_ranks
 def test_a_model_made_on_meta_and_sharded_has_the_weights_of_one_process():
     from transformers import LlamaConfig, LlamaForCausalLM  # slow to import

@@ -13,6 +13,9 @@ import re
 import weakref
 
 import pytest
+
+pytest.importorskip("hypothesis")
+
 import torch
 import torch.nn.functional as F
 from hypothesis import assume, given, settings
