@@ -25,6 +25,7 @@ TUNING = Tuning()
 _WARP, _MAX_WARPS = 32, 8
 _REGISTER_FILE = 2**18  # bytes
 _ROWS_PER_SUM, _MAX_SUMMING_BLOCKS = 48, 4096  # so that partial sums stay small beside the tensor
+_TILES_PER_SUM = 16  # so that adding up a tile's rows, at the end, costs little
 _LEAST_HELD = 16  # bytes for each column: the steps need some too
 _TRANSPOSED_ROWS = 16  # of a 16-bit type, they fill the least that memory delivers
 
@@ -99,7 +100,7 @@ def shares(tiling: Tiling, rows: int, groups: int, sums: int) -> int:
     """How many blocks share each of `groups` sums over this many rows."""
     blocks = max(
         TUNING.summing_threads // (_WARP * tiling.warps),
-        min(rows * groups // (_ROWS_PER_SUM * sums), _MAX_SUMMING_BLOCKS),
+        min(rows * groups // max(_ROWS_PER_SUM * sums, _TILES_PER_SUM * tiling.rows), _MAX_SUMMING_BLOCKS),
     )
     in_small_block = max(tiling.small_rows // tiling.rows, 1) * tiling.rows
     return min(ceil_div(rows, in_small_block), max(blocks // groups, ceil_div(ENOUGH_BLOCKS, groups)))
