@@ -53,6 +53,7 @@ CALLS |= {
     "odd length": of_case("gelu_erf", (2**20 + 3,)),
     "variance": (nv.fuse(lambda square, x: square - x * x), [ROWS] * 2),
     "transposed": (lambda a, b: nv.reglu(a, b.T), [(512, 512)] * 2),
+    "odd rows": (nv.fuse(lambda x, weight, scale: x * weight * scale), [(512, 20), (20,), (512, 1)]),
 }
 LONG_PROGRAMS = {
     "16 tensors": (nv.fuse(long_program), [ROWS] * 16),
@@ -154,6 +155,10 @@ def ptx_of(name, dtype):
     return compile_for(kernels_of(name, dtype)[0], "sm_90")["ptx"]
 
 
+def reduced_layouts_of(name, dtype):
+    return re.findall(r"\}\) : \(tensor<[^,]*, ([^)]*)>\)", compile_for(kernels_of(name, dtype)[1], "sm_90")["ttgir"])
+
+
 @pytest.fixture(scope="module")
 def compiler():
     """Calls a function of this module in the other process."""
@@ -218,6 +223,13 @@ def test_dense_kernels_keep_wide_accesses(compiler, name, dtype, small_operands)
     for widths in compiler(widths_of, name, dtype):
         assert widths[16]
         assert narrow(widths) <= small_operands * TUNING.bytes_per_thread // 16
+
+
+def test_sums_of_gathered_tiles_keep_a_plain_layout(compiler):
+    """Triton 3.6 sums the wrong threads in some of its "linear" layouts."""
+    layouts = compiler(reduced_layouts_of, "odd rows", FP32)
+    assert layouts
+    assert not any("#linear" in layout for layout in layouts)
 
 
 def test_an_odd_length_keeps_wide_accesses_in_full_blocks(compiler):

@@ -161,19 +161,19 @@ def write_sums(
     i: tl.constexpr,
 ) -> None:
     """The sums are dense by columns, rows and batch. Along an axis that is summed over, there is one for each block."""
-    COLUMNS: tl.constexpr = K.width * 8
     columns = rows[0] if K.has_rows else count
-    sums, exists = tl.reshape(terms, (K.height, COLUMNS)), tl.full((1, 1), True, tl.int1)
+    # Groups and lanes stay apart. Merged, their threads may not be neighbours, and Triton 3.6 then sums the wrong ones.
+    sums, exists = tl.reshape(terms, (K.height, K.width, 8)), tl.full((1, 1, 1), True, tl.int1)
     if K.operands[i].summed_over[0]:
-        sums, place = tl.sum(sums, 1, keep_dims=True), tl.full((1, 1), tile[0], K.index_type)
+        sums, place = tl.sum(tl.sum(sums, 2), 1)[:, None, None], tl.full((1, 1, 1), tile[0], K.index_type)
     else:
-        place = tile[0] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        place = (tile[0] * K.width + tl.arange(0, K.width)[None, :, None]) * 8 + tl.arange(0, 8)[None, None, :]
         exists = place < columns
     if K.has_rows:
         if K.operands[i].summed_over[1]:
             sums, row = tl.sum(sums, 0, keep_dims=True), tile[1]
         else:
-            row = tile[1] * K.height + tl.arange(0, K.height)[:, None]
+            row = tile[1] * K.height + tl.arange(0, K.height)[:, None, None]
             exists = exists & (row * columns < count)
         place = place + offset_of((row, tile[2]), strides)
     tl.store(pointer + place, sums, exists)
