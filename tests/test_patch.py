@@ -26,7 +26,6 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_nvops as nv
 
-from .conftest import TRITON_DEVICE
 from .memory import bytes_kept
 from .twins import Gated, QuickGELU, Twins, defined, module_of, outcome
 
@@ -729,7 +728,7 @@ CLOSE_CALLS = [
     lambda self, a, b, c: F.gelu(a + b) * (b + c),
     lambda self, a, b, c: F.silu(a * b) * c.exp(),
     lambda self, a, b, c: (a * torch.sigmoid(b + c)).erf(),
-    lambda self, a, b, c: F.layer_norm(a + b, (512,)) * (1 + c[:1]),
+    lambda self, a, b, c: F.layer_norm(a + b, (1024,)) * (1 + c[:1]),
     lambda self, a, b, c: (a * 0.3 + b).softmax(-1) * c,
     lambda self, a, b, c: F.dropout(torch.sigmoid(a + b + c)) * F.dropout(a),
     lambda self, a, b, c: F.relu(a + b) * c,
@@ -739,7 +738,7 @@ CLOSE_CALLS = [
 
 @pytest.mark.parametrize("forward", CLOSE_CALLS)
 def test_whatever_needs_a_gradient_the_bits_are_the_same_and_no_more_is_kept(forward):
-    twins, inputs = Twins(module_of(forward)), torch.randn(3, 4, 512)
+    twins, inputs = Twins(module_of(forward)), torch.randn(3, 4, 1024)
     torch.manual_seed(1)
     with torch.no_grad():
         expected = twins.patched(*inputs)
@@ -793,14 +792,12 @@ def test_a_sum_in_a_loop_holds_few_of_its_terms(x):
     assert Twins(module_of(chained)).check(x).fused
 
 
-def test_the_eager_back_end_leaves_decoding_to_torch(launches):
+def test_decoding_is_left_to_torch():
     twins, state = Twins(Gated().eval()), torch.randn(2, 1, 8)
-    with nv.backend("eager"):
-        assert "decoding" in twins.check(state).left
-        assert not twins.fused
-        assert twins.check(state.expand(2, 2, 8)).fused
-    twins.patched.to(TRITON_DEVICE)(state.to(TRITON_DEVICE))
-    assert len(launches) == 1
+    assert "decoding" in twins.check(state).left
+    assert not twins.fused
+    assert twins.check(state.expand(2, 2, 8)).fused
+    assert Twins(Gated()).check(state).fused
 
 
 # Side effects

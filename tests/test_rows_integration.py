@@ -59,7 +59,7 @@ def derivatives(function, inputs, order):
     return found
 
 
-@pytest.mark.parametrize("width", [8, 264])  # only wide rows save their statistics
+@pytest.mark.parametrize("width", [8, 520])  # only wide rows save their statistics
 @pytest.mark.parametrize("function", [block, loss])
 def test_higher_derivatives(device, function, width):
     inputs = leaves([(2, width), (width,)], device, FP64)

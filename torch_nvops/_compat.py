@@ -214,7 +214,7 @@ REPLICATE = "_replicate_for_data_parallel"  # the method that copies a module fo
 
 def native_functions() -> list[Any]:
     """The C++ functions behind `torch`, `F`, `torch.linalg`, `torch.special` and Tensor's methods."""
-    places = torch._C._VariableFunctions, torch._C._nn, torch._C._linalg, torch._C._special, torch._C.TensorBase
+    places = [getattr(torch._C, name) for name in ("_VariableFunctions", "_nn", "_linalg", "_special", "TensorBase")]
     return [getattr(place, name, None) for place in places for name in dir(place)]
 
 

@@ -12,7 +12,7 @@ from .dtypes import computed_in
 from .graph import Code, Graph, Instruction, Node, depends_on, picker, reachable
 from .op import BITS, MARKED, OPS, TENSOR, Kind, Op
 
-_NARROW = 256  # a row this short is reduced again for less than saving its statistic would cost
+_NARROW = 512  # a row this short is reduced again for less than saving its statistic would cost
 
 
 def _rule_of(graph: Graph, position: int) -> tuple[Op, list[Node], tuple[object, ...]]:

@@ -143,7 +143,7 @@ def _members(cls: type) -> tuple[dict[str, bool], bool]:
 
 def attribute(owner: Any, name: str) -> Any:
     """A property is a call, and is entered like one. A module's parts are found sooner than Python would find them."""
-    kind = type(owner)
+    kind: Any = type(owner)
     members, is_module = _members(kind)
     if name not in members:
         if is_module and name not in (own := owner.__dict__):

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from .._backends import backend_for, forced_backend
 from .._compat import REPLICATE, dynamo_callback, is_redefining, skipped_by_dynamo
 from .._runtime.recompute import recompute
 from . import calls
@@ -67,7 +66,7 @@ class _Forward(_Method, calls.Entry):
         thread.watch = outer or Watch((args, kwargs))
         try:
             if not module.training and _is_decoding(next(iter(args or kwargs.values()), None)):
-                notes.leave("a single position on the eager back end: decoding is quicker as it is")
+                notes.leave("one position for each sequence: decoding is quicker as it is")
                 thread.is_idle = True
                 return self.__wrapped__(*args, **kwargs)
             with recompute() if notes.recompute and torch.is_grad_enabled() else nullcontext():
@@ -82,10 +81,9 @@ class _Forward(_Method, calls.Entry):
 
 
 def _is_decoding(first: Any) -> bool:
-    """Whether this is one token, or one hidden state, for each sequence, on the back end that runs step by step."""
-    if type(first) is not Tensor or first.ndim != 2 + first.is_floating_point() or first.is_nested:
-        return False
-    return first.shape[1] == 1 and backend_for(first.device, forced_backend()) == "eager"
+    """Whether this is one token, or one hidden state, for each sequence. The host then sets the pace."""
+    is_sequence = type(first) is Tensor and first.ndim == 2 + first.is_floating_point() and not first.is_nested
+    return is_sequence and first.shape[1] == 1
 
 
 def _bare_copy(module: nn.Module) -> Any:

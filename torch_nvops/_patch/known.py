@@ -8,14 +8,14 @@ from collections import OrderedDict
 from contextvars import ContextVar
 
 import torch
-import torch.nn.functional as F
 from torch import nn
+from torch.overrides import has_torch_function, has_torch_function_unary, has_torch_function_variadic
 
 from .._compat import PLAIN_TYPES, native_functions
 from .._ops.spelling import SPELLINGS
 
 CONTAINERS = {ContextVar, tuple, list, dict, OrderedDict, set, frozenset, str, range, torch.Size}
-CONTAINERS |= {type(view) for each in ({}, OrderedDict()) for view in (each.keys(), each.values(), each.items())}
+CONTAINERS |= {type(view) for each in ({0: 0}, OrderedDict()) for view in (each.keys(), each.values(), each.items())}
 ITERATING_METHODS = {"extend", "join", "sort", "update"}  # of those containers: they may run a generator
 # Operators, indexing and iteration on these run no code of the user's.
 INERT = {*CONTAINERS, *PLAIN_TYPES, int, float, bool, type(None), torch.dtype, torch.device}
@@ -34,7 +34,7 @@ PURE = {each for each in _NATIVE if not _WRITES.search(each.__name__)} | VIEWS
 PURE |= {abs, bool, callable, enumerate, float, getattr, hasattr, id, int, isinstance, len, range, slice, type, zip}
 PURE |= {torch.is_grad_enabled, torch.is_autocast_enabled, torch.finfo, torch.Size, torch.einsum, torch.is_tensor}
 PURE |= {torch.jit.is_tracing, torch.jit.is_scripting, torch.compiler.is_compiling}
-PURE |= {F.has_torch_function, F.has_torch_function_unary, F.has_torch_function_variadic}
+PURE |= {has_torch_function, has_torch_function_unary, has_torch_function_variadic}
 PURE -= DEFERRABLE.keys() - VIEWS
 
 _NOT_ENTERED = {*sys.stdlib_module_names, "torch", "torch_nvops", "triton", "numpy"}

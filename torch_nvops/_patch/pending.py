@@ -336,7 +336,7 @@ def _force(node: Deferred) -> None:
             for place, result in zip(decision.results, results, strict=False):
                 nodes[place].settle(result)
             for view in decision.views:
-                node.result = view.of(node.result)
+                node.result = view.of(node.result)  # type: ignore[arg-type]
         elif decision.first:
             for each in nodes if decision.commits else ():
                 each.is_committed = not is_exact(each.step)

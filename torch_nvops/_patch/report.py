@@ -119,7 +119,8 @@ class PatchReport:
             saving = f"{os.path.basename(file)}:{line}: moves {_size(moved)} less, keeps {_size(kept)} less"
             described += [(name, expression), (name, f"    {saving}")]
         fused, pending = self._by_module(described), self.pending
-        sections = {"Fused": fused, "Pending until the first call": dict.fromkeys(pending, ()), "Left": self.left}
+        waiting = {name: list[str]() for name in pending}
+        sections = {"Fused": fused, "Pending until the first call": waiting, "Left": self.left}
         count = len(self._modules)
         quiet = count - len({name for section in sections.values() for name in section})
         lines = [f"Modules: {count}; fused: {len(fused)}; pending: {len(pending)}; nothing to fuse: {quiet}"]

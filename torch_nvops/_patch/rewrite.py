@@ -14,7 +14,6 @@ import copy
 import inspect
 import re
 from collections.abc import Callable, Sequence
-from functools import reduce
 from types import CodeType
 from typing import Any
 
@@ -315,17 +314,17 @@ class _Statements(_Expressions):
         match node:
             case ast.Assign(targets, value):
                 return self.assignment(targets, lambda: self.value(value))
-            case ast.AnnAssign(target, _, ast.expr() as value):
-                return self.assignment([target], lambda: self.value(value))
+            case ast.AnnAssign(target, _, ast.expr() as given):
+                return self.assignment([target], lambda: self.value(given))
             case ast.AugAssign(target, op, value):
                 return self.update(target, op, value)
             case ast.Delete(targets):
                 return [ast.Delete(_backwards(self.target, targets))]
             case ast.Expr(value):
                 return [ast.Expr(self.value(value))]
-            case ast.Return(value):
+            case ast.Return(result):
                 self.live = {}
-                return [ast.Return(value and self.value(value))]
+                return [ast.Return(result and self.value(result))]
             case ast.Break() | ast.Continue():
                 self.live = dict(self.after_jump[type(node)])
             case ast.If(test, body, orelse):
@@ -346,15 +345,15 @@ class _Statements(_Expressions):
         return [node]
 
     def body(self, function: Function, code: CodeType) -> list[ast.stmt]:
-        def pass_through(name: str, *helpers: str) -> ast.stmt:
-            return _assign(name, reduce(lambda value, helper: self.call(helper, value), helpers, ast.Name(name, _LOAD)))  # type: ignore[arg-type]
+        def pass_through(name: str, helper: str) -> ast.stmt:
+            return _assign(name, self.call(helper, ast.Name(name, _LOAD)))
 
         body, names, start, self.after_jump = function.body, parameters(code), list[ast.stmt](), {}
         body = self.block(body if isinstance(body, list) else [ast.copy_location(ast.Return(body), body)])
         for name in names:
-            taking = pass_through(name, "taken", *["real"] * (name not in self.holders))
+            taking = [pass_through(name, "taken"), *[pass_through(name, "real")] * (name not in self.holders)]
             is_tuple = function.args.vararg and name == names[-1]
-            start.append(taking if is_tuple else ast.If(self.is_pending(name), [taking], []))
+            start += taking if is_tuple else [ast.If(self.is_pending(name), taking, [])]
         start += self.released(dict.fromkeys(names, Need.ANY))
         start += [pass_through(function.args.kwarg.arg, "real_values")] if function.args.kwarg else []
         if names[:1] != ("self",):
