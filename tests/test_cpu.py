@@ -191,10 +191,8 @@ def test_what_torch_lets_a_program_overwrite_may_be_overwritten(name, inplace):
     assert bytes_kept(network, x, nv.nn) <= bytes_kept(network, x, torch.nn)
 
 
-def test_a_lone_activation_keeps_what_torchs_does_but_bits_in_place():
+def test_a_lone_activation_keeps_its_input_but_bits_in_place():
     x = torch.randn(1000, requires_grad=True)
-    assert bytes_kept(lambda x: nv.relu(x * 2).square(), x) == x.nbytes
-    assert bytes_kept(lambda x: nv.relu(x * 2, inplace=True).square(), x) == x.nbytes
     assert bytes_kept(lambda x: nv.clip(x * 2, 0, 1), x) == x.nbytes
     assert bytes_kept(lambda x: nv.clip(x * 2, 0, 1, inplace=True), x) == 125
     assert_equal(grad(nv.relu(x * 2, inplace=True).sum(), x)[0], 2.0 * (x > 0))

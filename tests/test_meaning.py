@@ -58,7 +58,14 @@ def test_clamp_between_equal_tensors(device):
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 @pytest.mark.parametrize(
-    "write", [lambda s: s.add_(1), lambda s: s.data.mul_(2), lambda s: s[1:].zero_(), lambda s: nv.exp(s, out=s)]
+    "write",
+    [
+        lambda s: s.add_(1),
+        lambda s: s.data.mul_(2),
+        lambda s: s[1:].zero_(),
+        lambda s: nv.exp(s, out=s),
+        lambda s: F.batch_norm(torch.randn(2, 3), s, torch.ones(3), training=True),
+    ],
 )
 def test_a_write_after_a_read_is_refused_before_it_happens(mode, write):
     def body(x):
@@ -79,6 +86,50 @@ def test_a_write_to_an_argument_by_another_name_is_refused(mode):
         x = torch.ones(3)
         with pytest.raises(TypeError, match="a write to a tensor"):
             nv.fuse(lambda own: (own + 1, x.add_(1)))(x)
+
+
+def test_new_data_after_a_read_is_refused():
+    def body(x):
+        y = x + state
+        state.data = state.data + 1
+        return y
+
+    state = torch.ones(3)
+    with pytest.raises(TypeError, match="a write to a tensor"):
+        nv.fuse(body)(torch.ones(3))
+
+
+@pytest.mark.parametrize("forward", [lambda x: x, lambda x: x.view_as(x), lambda x: x.chunk(1)[0]])
+def test_a_custom_backward_is_never_lost(forward):
+    class Reversed(torch.autograd.Function):
+        backward = staticmethod(lambda ctx, grad: -grad)
+
+    Reversed.forward = staticmethod(lambda ctx, x: forward(x))
+    with pytest.raises(TypeError, match="cannot fuse"):
+        nv.fuse(lambda x: Reversed.apply(x * 2) * 3)(torch.ones(3, requires_grad=True))
+
+
+def test_a_saved_result_meets_no_statistic_of_its_unrounded_value(device):
+    x = (torch.randn(2, 512, device=device) - 20).bfloat16().requires_grad_()
+    _, y = nv.fuse(lambda x, mask: (h := x + mask, h.log_softmax(-1)))(x, torch.full_like(x, -1e4))
+    y[:, 0].sum().backward()
+    assert 0.9 < x.grad.abs().max() <= 1
+
+
+def test_an_elementwise_gradient_reads_no_rounded_result(device):
+    x, r = (torch.tensor([each], dtype=torch.bfloat16, device=device, requires_grad=True) for each in (1.0, 2**-10))
+    nv.fuse(lambda x, r: (t := x + r, (t - 1).log()))(x, r)[1].backward()
+    assert x.grad.item() == 1024
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x, _: nv.relu(x), lambda x, y: nv.relu(x * 1, inplace=True), nv.fuse(lambda x, y: (x + y).exp())],
+)
+def test_the_result_of_an_elementwise_call_may_be_overwritten(device, function):
+    x, y = torch.ones(64, device=device, requires_grad=True), torch.full((64,), -1.0, device=device)
+    function(x, y).mul_(2).sum().backward()
+    assert x.grad.unique().tolist() == [2]
 
 
 def test_writes_that_no_step_sees_are_allowed():
@@ -145,6 +196,32 @@ def test_independent_results_get_a_backward_pass_each(device, same_input):
         assert_close((a.grad, b.grad), (a.exp().cos() * a.exp(), -b.exp().sin() * b.exp()))
 
 
+def test_results_that_share_a_step_get_a_backward_pass_each():
+    a, p, q = (torch.randn(5, requires_grad=True) for _ in range(3))
+    for result in nv.fuse(lambda a, p, q: ((h := a + 1) * p, h * q))(a, p.exp(), q.exp()):
+        result.sum().backward()
+    for result in reversed(nv.fuse(lambda a: (h := a + 1, h.sin()))(a)):
+        result.sum().backward()
+    assert_close(a.grad, p.exp() + q.exp() + 1 + (a + 1).cos())
+
+
+@pytest.mark.parametrize("function", [lambda x: x.sum(-1).mean(), lambda x: x[..., :2].sum()])
+def test_a_batch_of_gradients_of_a_total(function):
+    x = torch.ones(2, 4)
+    assert_close(torch.func.jacrev(nv.fuse(function))(x), torch.func.jacrev(function)(x))
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_tensors_without_data_get_torchs_strides_and_flags(device):
+    def several(x, y):
+        return x.softmax(-1), F.rms_norm(x, [3]), x.contiguous() * 2, y.cos()
+
+    x, y = torch.ones(3, 4, device=device).T.requires_grad_(), torch.ones(4, 3, device=device)
+    assert [(each.stride(), each.requires_grad) for each in nv.fuse(several)(x, y)] == [((3, 1), True)] * 3 + [
+        ((3, 1), False)
+    ]
+
+
 def test_a_second_backward_pass_still_notices_a_write():
     x = torch.randn(5, requires_grad=True)
     first, second = nv.fuse(lambda x: (x.sin(), x.cos()))(x)
@@ -207,6 +284,9 @@ def test_torchs_rounding_treats_scalars_as_torch_does(device, dtype):
         lambda x: x.bfloat16() * x[0, 0].expand(4),
         lambda x: x.sum(axis=-1, keepdims=True) * len(x) ** np.int64(2),
         lambda x: (lambda a, b, c: a * b + c)(*x) ** np.int64(2),
+        lambda x: x.bfloat16().sum().to(torch.bfloat16),
+        lambda x: (torch.full_like(x[0, :1], 0.1).bfloat16() == torch.full_like(x[0, 0], 0.1)).squeeze() | False,
+        lambda x: torch.ops.nvops.relu(x) + torch.ops.nvops.elu(x, alpha=0.5) + torch.ops.nvops.elu.Tensor(x, x),
         lambda x: x[np.int64(1)] * (x != None),  # noqa: E711
     ],
 )

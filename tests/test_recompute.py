@@ -104,11 +104,11 @@ def test_a_result_is_dropped(device, name, dtype):
 
 
 KEPT = {
-    "bits": lambda x, up: nv.relu(x),
+    "bits": nv.fuse(lambda x, up: nv.relu(x + up)),
     "dropout": lambda x, up: nv.dropout(x, 0.5),
     "sum": nv.fuse(lambda x, up: x + up),
     "one of two": nv.fuse(lambda x, up: x.sin() + up),
-    "result": nv.fuse(lambda x, up: (x + up).exp()),
+    "result": nv.fuse(lambda x, up: (x + up).exp(), rounding="torch"),
     "detached": lambda x, up: nv.swiglu(x, up).detach(),
     "no gradient": lambda x, up: nv.swiglu(x.detach(), up.detach()),
 }

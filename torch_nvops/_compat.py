@@ -68,6 +68,10 @@ def matcher(tensors: Sequence[Tensor], leading: Mapping[int, int]) -> Callable[.
     return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
+def may_have_tangents() -> bool:
+    return forward_ad._current_level >= 0 or is_transforming()
+
+
 def escapes_matcher() -> bool:
     """What `matcher` does not see: tangents, and in newer versions of torch the modes of its own tracers."""
     return forward_ad._current_level >= 0 or _dispatch_modes() > 0
@@ -337,4 +341,6 @@ def written_by(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[Tensor
     """The tensors that this call of an operator overwrites."""
     given = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
     written = [given.get(each.name) for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]
+    if given.get("training") or given.get("use_input_stats"):  # batch norm's schema does not own up to these
+        written += given.get("running_mean"), given.get("running_var")
     return [t for each in written for t in (each if isinstance(each, list) else [each]) if isinstance(t, Tensor)]

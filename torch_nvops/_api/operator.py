@@ -62,16 +62,21 @@ class Operator:
         self.on_tensors = self._register(".Tensor", tensors, self._call_on_tensors) if tensors else self.on_numbers
         schema = f"{self.name}.out(Tensor x{scalars}, *, Tensor(a!) out) -> Tensor(a!)"
         self._into_out = define_composite(schema, self._out_overload)
+        plain = Spelling(self.name, self._record)
+        for overload in (
+            self.on_numbers,
+            self.on_tensors,
+            *self._in_place,
+        ):  # last: a new overload changes a packet's hash
+            spell_operator(overload, plain.in_place(f"{self.name}_") if overload in self._in_place else plain)
 
     def _register(self, overload: str, parameters: str, call_of: Any) -> OpOverload:
         op = define_program(f"{self.name}{overload}(Tensor x{parameters}) -> Tensor", call_of, torch.Tag.pointwise)
-        spell_operator(op, Spelling(self.name, self._record))
         for device in self.op.widened_on:
             torch.library.register_autocast(op, device, torch.float32, lib=LIBRARY)
         if not self.gives_bool:
             schema = f"{self.name}_{overload}(Tensor(a!) x{parameters}) -> Tensor(a!)"
             self._in_place.append(define_composite(schema, self._inplace_overload))
-            spell_operator(self._in_place[-1], SPELLINGS[op].in_place(f"{self.name}_"))
         return op
 
     def bound(self, given: tuple[Any, ...], named: dict[str, Any], by_name_only: bool = False) -> tuple[Any, ...]:

@@ -115,7 +115,7 @@ def _traced(
             returned = function(*proxies, **_mapped(partial(_argument, trace, known), kwargs))
         else:
             returned = function(*proxies)
-        trace.check_versions()
+        trace.check_unwritten()
         if type(returned) is Proxy:
             _collect(trace, values, returned)
         else:

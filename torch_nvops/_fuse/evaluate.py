@@ -1,7 +1,7 @@
 """Computes values, in as few launches as autograd allows."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,25 +30,39 @@ def _walked(value: Value) -> tuple[Any, ...]:
     return tuple(map(str, shape)) if torch.SymInt in map(type, shape) else shape  # a symbolic size has no hash
 
 
+class _Group(NamedTuple):
+    members: list[Value]
+    steps: set[Value]  # that their gradients pass through
+    inputs: dict[int, Tensor]  # that their gradients reach, by id
+
+    def has_history_beyond(self, other: "_Group") -> bool:
+        return any(tensor.grad_fn is not None for key, tensor in self.inputs.items() if key not in other.inputs)
+
+    def joins(self, other: "_Group") -> bool:
+        if self.steps.isdisjoint(other.steps):
+            return self.inputs.keys() == other.inputs.keys()
+        return not (self.has_history_beyond(other) and other.has_history_beyond(self))
+
+
 def _related(values: Sequence[Value]) -> list[list[Value]]:
     """Results share an autograd node only if they share a step, or all their inputs.
 
     Otherwise a backward pass from one of them would run through the history of the other's inputs, and free it.
     """
-    groups: list[tuple[list[Value], set[Any]]] = []
+    groups: list[_Group] = []
     constants = []
     for value in values:
         reached = upstream([value], by_gradients=True)
-        inputs = frozenset(id(each.tensor) for each in reached if each.tensor is not None and each.tensor.requires_grad)
+        inputs = {id(t): t for each in reached if (t := each.tensor) is not None and t.requires_grad}
         if not inputs:
             constants.append(value)
             continue
-        members, marks = [value], {inputs, *(each for each in reached if each.tensor is None)}
-        for group in [group for group in groups if not marks.isdisjoint(group[1])]:
+        own = _Group([value], {each for each in reached if each.tensor is None}, inputs)
+        for group in [*filter(own.joins, groups)]:
             groups = [each for each in groups if each is not group]
-            members, marks = group[0] + members, marks | group[1]
-        groups.append((members, marks))
-    first, *others = [members for members, _ in groups] or [[]]
+            own = _Group(group.members + own.members, group.steps | own.steps, group.inputs | own.inputs)
+        groups.append(own)
+    first, *others = [group.members for group in groups] or [[]]
     return [first + constants, *others]
 
 

@@ -13,6 +13,7 @@ from .._ir.dtypes import HALVES
 from .._ir.value import Value, leaf, record, refuse
 from .._ops import SPELLINGS, Spelling
 from .._ops.casts import cast
+from .._ops.rows import total
 from .advice import refuse_function
 from .trace import Trace
 
@@ -93,6 +94,8 @@ def spell(spelling: Spelling, args: Sequence[Any], kwargs: dict[str, Any]) -> An
         if proxy.owner is not trace:
             refuse(f"{spelling.name} of a value from another call of a fused function", "return it from that call")
     result = trace.run(spelling, values, named, outside)
+    if spelling.aliases:
+        trace.check_grad_mode(spelling.name)
     if type(result) is not Value:
         if not (type(result) is tuple and result and type(result[0]) is Value):
             return result  # a size, or the like
@@ -100,7 +103,7 @@ def spell(spelling: Spelling, args: Sequence[Any], kwargs: dict[str, Any]) -> An
         return tuple(proxy_of(each, trace, True) for each in result)
     first = args[0] if args else next(iter(kwargs.values()))
     if type(first) is Proxy and result is first.value:
-        if spelling.casts and result.tensor is None and result.dtype in HALVES:
+        if spelling.casts and result.tensor is None and result.dtype in HALVES and result.op is not total:
             first.value = record(cast, result, detail=result.dtype)  # it still rounds, and gives the same tensor
         return first
     trace.check_grad_mode(spelling.name)

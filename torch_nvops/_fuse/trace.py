@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from .._compat import pop_dispatch_mode, push_dispatch_mode, shares_storage, version_of, written_by
+from .._compat import are_plain, pop_dispatch_mode, push_dispatch_mode, shares_storage, version_of, written_by
 from .._ir.value import refuse
 from .._ops import Spelling
 
@@ -23,11 +23,12 @@ class Trace:
     So once the body reads a tensor from outside, or has an inference tensor, the trace also watches torch's operators.
     """
 
-    __slots__ = ("grad_mode", "is_open", "is_watching", "read", "versions")
+    __slots__ = ("addresses", "grad_mode", "is_open", "is_watching", "read", "versions")
 
     def __init__(self) -> None:
         self.grad_mode, self.is_open, self.is_watching = torch.is_grad_enabled(), True, False
         self.read: list[Tensor] = []
+        self.addresses: list[tuple[Tensor, int]] = []  # an assignment to `.data` is no operator
         self.versions: list[tuple[Tensor, int]] = []
 
     def add_argument(self, tensor: Tensor) -> None:
@@ -53,6 +54,7 @@ class Trace:
         if not (self.is_watching or outside):
             return spelling(*args, **kwargs) if kwargs else spelling.record(*args)
         self.read += outside
+        self.addresses += [(tensor, tensor.data_ptr()) for tensor in outside if are_plain((tensor,))]
         if self.is_watching:
             pop_dispatch_mode(None)  # a spelling writes nothing, and is faster unwatched
         try:
@@ -69,7 +71,10 @@ class Trace:
         if self.is_watching:
             pop_dispatch_mode(None)
 
-    def check_versions(self) -> None:
+    def check_unwritten(self) -> None:
         for tensor, version in self.versions:
             if version_of(tensor) != version:
+                _refuse_write()
+        for tensor, address in self.addresses:
+            if tensor.data_ptr() != address:
                 _refuse_write()

@@ -83,7 +83,9 @@ class Gradient:
         self._read_back |= self._as_extras(BITS, extras)
         read = self._extract(graph, gradients, self._read_back).slots
 
-        extras = extras or (self._statistics(gradients) if with_statistics else [])
+        # Forward's statistics would not fit a result that was rounded afterwards: exp(x − max) could overflow.
+        is_rounded = not all(forward.stores_exactly(i, dtypes[i]) for i in saved_results)
+        extras = extras or (self._statistics(gradients) if with_statistics and not is_rounded else [])
         self._with_statistics = self._as_extras(TENSOR, extras) | self._read_back
         self.extra_dtypes = [graph.instructions[extra].dtype for extra in extras]
         self.extras = graph.extract(extras)
@@ -110,6 +112,9 @@ class Gradient:
             read_back = self._with_statistics if is_final else self._read_back
             self._codes[present, is_final] = self._extract(graph, list(gradients.values()), read_back), list(gradients)
         return self._codes[present, is_final]
+
+    def reads_saved(self, present: tuple[bool, ...]) -> bool:
+        return not set(self.saved).isdisjoint(self.code(present, False)[0].slots)
 
     def leaves_some_unused(self, present: tuple[bool, ...]) -> bool:
         """Whether a result that got no gradient lies on a branch of its own, which may get its own backward pass."""

@@ -49,6 +49,12 @@ class Code:
         """Those of the tensors that it reads."""
         return sorted(each.detail for each in self.instructions if each.op in (TENSOR, BITS))
 
+    def stores_exactly(self, result: int, dtype: torch.dtype) -> bool:
+        """Whether the result of this number loses nothing in a tensor of this type."""
+        each = self.instructions[self.results[result]]
+        narrow = self.instructions[each.operands[0]] if each.op is OPS["convert"] else each
+        return dtype in (each.dtype, narrow.dtype)
+
     @cached_property
     def unmarked(self) -> Code:
         """Without the marks that only derivatives need."""

@@ -59,7 +59,7 @@ def _logistic(z: Tensor) -> tuple[Tensor, Tensor]:
     takes="numbers",
     types=promoted,
     on_integers=lambda x: maximum(x, 0),
-    pullback=lambda g, x: (where(relu(x) <= 0, 0, g),),  # so that backward may keep the result, as torch does
+    pullback=lambda g, x: (where(x <= 0, 0, g),),
     onnx=Onnx("Relu"),
 )
 def relu(x: Tensor) -> Tensor:

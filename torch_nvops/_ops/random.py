@@ -62,7 +62,7 @@ def dropout(x: Node, keep: Node, scale: Node) -> Node:
 def drops(x: Tensor | Value, p: Any, training: bool) -> bool:
     """Checks dropout's arguments, and says whether there is anything to do."""
     if not isinstance(p, numbers.Real | torch.SymFloat | torch.SymInt):
-        raise TypeError(f"dropout: p must be a real number, not {type(p).__name__}")
+        raise TypeError(f"dropout: p must be a real number, not {'a tensor' if type(p) is Value else type(p).__name__}")
     if not 0 <= float(p) <= 1:
         raise ValueError(f"dropout: p must be between 0 and 1, not {p}")
     if training and p and not x.dtype.is_floating_point:

@@ -23,7 +23,10 @@ _EMPTY = 2**61 - 1  # a prime that stands for size 0 where sizes are factored
 
 
 def _cannot() -> NoReturn:
-    refuse("this view of an intermediate", "take it of the arguments or of the result, and reduce with keepdim=True")
+    refuse(
+        "a step on a view that moves, regroups or expands the rows of a reduction, or the elements of noise",
+        "take the view of the arguments or of the result; after a reduction, use keepdim=True and let it broadcast",
+    )
 
 
 class View:
@@ -162,20 +165,32 @@ def tensor_of(value: Value, computed: Mapping[Value, Tensor] = {}) -> Tensor | N
     return tensor
 
 
+def _typed(view: Value, original: Value) -> Value:
+    """An operand promotes as it did, even if the view gives it its first dimension or takes its last."""
+    return (
+        view if view.type is original.type else Value(OPS["copy"], (view,), original.type, view.shape, None, view.depth)
+    )
+
+
 def _pushed(value: Value, view: View) -> Value:
     """The view, as the same steps on views of the leaves."""
     if value.views is None:
         value.views = {}
     if view not in value.views:
-        shape, kind = tuple(value.shape), value.op.kind
+        shape, kind = tuple(map(int, value.shape)), value.op.kind
         if kind is Kind.LEAF or (kind.is_by_rows and not view.keeps_rows(shape)):
             tensor = tensor_of(value)
             value.views[view] = _cannot() if tensor is None else leaf(view.of(tensor))
         elif kind is Kind.RANDOM and not isinstance(view, Reshape):  # any other would change the elements' indices
             _cannot()
         else:
-            owns = [type(each) is Value and view.for_operand(shape, tuple(each.shape)) for each in value.operands]
-            operands = [_pushed(each, own) if own else each for each, own in zip(value.operands, owns, strict=True)]
+            owns = [
+                type(each) is Value and view.for_operand(shape, tuple(map(int, each.shape))) for each in value.operands
+            ]
+            operands = [
+                _typed(_pushed(each, own), each) if own else each
+                for each, own in zip(value.operands, owns, strict=True)
+            ]
             model = pending(value, view)
             value.views[view] = Value(value.op, operands, model.type, model.shape, value.detail, value.depth)
     return value.views[view]

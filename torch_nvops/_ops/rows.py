@@ -183,7 +183,7 @@ def layer_norm(x: Node, eps: Node, *rest: Any) -> Node:
     return y + affine[0] if affine else y
 
 
-@_normalisation(autocast="rms_norm")
+@_normalisation(is_contiguous=True, autocast="rms_norm")
 def rms_norm(x: Node, eps: Node, weight: Node | None = None) -> Node:
     y = x * rsqrt(_average(x * x) + eps)
     return y * weight if weight else y

@@ -1,14 +1,12 @@
 """Derivatives of a call, on both routes. Each is one launch, and can be differentiated in the same way again."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._backends import backend
-from .._backends.eager.bits import pack, unpack
+from .._backends.eager.bits import pack
 from .._backends.eager.evaluation import Evaluation
 from .._compat import (
     OpOverload,
@@ -20,31 +18,19 @@ from .._compat import (
     is_direct,
     is_making_a_graph,
     is_transforming,
+    may_have_tangents,
     primal,
     version_of,
 )
-from .._ir.derivatives import Gradient, gradient_of, tangent_code
-from .._ir.dtypes import computed_in
-from .._ir.graph import Code
-from .._ir.lowering import domain_of, lower, shape_in
+from .._ir.derivatives import Gradient, gradient_of
+from .._ir.lowering import domain_of, lower
 from .._ir.program import Program
-from .._ir.shapes import Shape
-from .derived import dispatch_code
+from .derived import Unplanned, dispatched_backward, dispatched_tangents
 from .lookup import direct_plan, needs_of, plan_for
 from .plan import Plan
 from .planning import geometry
 from .recompute import SCOPES, note
 from .sharding import load_sharding_rules, on_dtensors
-
-
-class _Unplanned(NamedTuple):
-    """What backward needs of a plan, for tensors that have no memory to plan for."""
-
-    gradient: Gradient
-    shapes: Sequence[Shape]
-    dtypes: Sequence[torch.dtype]
-    domain: Shape
-    is_derived: bool
 
 
 def _anchor(beside: Tensor) -> Tensor:
@@ -72,13 +58,17 @@ def _save(
 def _saved_for_several(ctx: Any, gradient: Gradient, present: tuple[bool, ...]) -> Sequence[Tensor]:
     """Independent results may each get a backward pass, but autograd frees the saved tensors after the first."""
     done, held = ctx.__dict__.pop("unfinished", ((False,) * len(present), None))
-    if held is None or torch.is_grad_enabled() or any(version_of(tensor) != version for tensor, version in held):
-        saved = ctx.saved_tensors
-    else:
+    saved: Sequence[Tensor]
+    if held is not None and not torch.is_grad_enabled() and all(version_of(t) == version for t, version in held):
         saved = [tensor for tensor, _ in held]
+    elif True in done and not gradient.has_bits and not gradient.reads_saved(present):
+        saved = ()
+    else:
+        saved = ctx.saved_tensors
     done = tuple(map(any, zip(done, present, strict=True)))
-    if True in done and gradient.leaves_some_unused(done):
-        ctx.unfinished = done, [(tensor.detach(), version_of(tensor)) for tensor in saved]
+    if True in done and False in done:
+        is_needed_again = saved and gradient.leaves_some_unused(done)
+        ctx.unfinished = done, [(each.detach(), version_of(each)) for each in saved] if is_needed_again else None
     return saved
 
 
@@ -109,62 +99,12 @@ def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
             tensors += run_directly(plan, tensors, numbers)
         results = [place if place is None else tensors[place] for place in places]
     else:
-        results = _dispatched_backward(call, tensors, numbers, present, saved)
+        results = dispatched_backward(call, tensors, numbers, present, saved)
     if given and (call.is_derived or (len(grads) > count and grads[-1] is not None)):
         for slot, is_needed in enumerate(gradient.needs):  # the derivative of a step function is zero, not an error
             if is_needed and results[slot] is None:
                 results[slot] = given[0].new_zeros(()).expand(call.shapes[slot])
     return None, *results
-
-
-def _summed_to(code: Code, domain: Shape, targets: Sequence[tuple[Shape, torch.dtype]], *call: Any) -> list[Tensor]:
-    """Runs derived code through the dispatcher, for results of these shapes and types."""
-    wholes = [shape_in(domain, width) for width in code.widths]
-    dtypes = tuple(
-        dtype if tuple(shape) == whole else computed_in(dtype)
-        for (shape, dtype), whole in zip(targets, wholes, strict=True)
-    )
-    values = dispatch_code(code, dtypes, *call) if targets else ()
-    return [
-        value.expand(whole).sum_to_size(shape).to(dtype)
-        for value, whole, (shape, dtype) in zip(values, wholes, targets, strict=True)
-    ]
-
-
-def _dispatched_backward(
-    call: Plan | _Unplanned,
-    tensors: list[Any],
-    numbers: Sequence[Any],
-    present: tuple[bool, ...],
-    saved: Sequence[Tensor],
-) -> list[Tensor | None]:
-    gradient, forcing = call.gradient, nullcontext()
-    assert gradient is not None
-    if isinstance(call, Plan):
-        forcing, domain, dtypes = (
-            backend(call.site.backend),
-            call.site.domain.shape,
-            [each.dtype for each in call.inputs],
-        )
-        for slot, buffer in enumerate(call.backward_slots(gradient)):
-            if buffer.packed and tensors[slot] is not None:
-                tensors[slot] = unpack(tensors[slot], buffer)
-    else:
-        domain, dtypes = call.domain, call.dtypes
-    code, slots = gradient.code(present, False)
-    grad = tensors[len(gradient.needs) + present.index(True)]
-    with forcing:
-        targets = [(call.shapes[slot], dtypes[slot]) for slot in slots]
-        values = _summed_to(code, domain, targets, tensors, numbers, call.shapes, grad.device)
-    results: list[Tensor | None] = [None] * len(gradient.needs)
-    for slot, value in zip(slots, values, strict=True):
-        if not code.slots:  # a constant, which a transform has to see as a gradient
-            value = value + torch.zeros_like(grad, dtype=value.dtype).sum()
-        if torch.is_grad_enabled() and saved and (gradient.has_bits or not value.requires_grad):
-            tie = saved[-1] if gradient.has_bits or tensors[slot] is None else tensors[slot]
-            value = value + tie.expand(0, *tie.shape).sum()  # as the anchor does on the direct route
-        results[slot] = value
-    return results
 
 
 class Fused(torch.autograd.Function):
@@ -201,7 +141,7 @@ class DispatchedFused(torch.autograd.Function):
         shapes = [tensor.shape for tensor in tensors]
         code, domain = lower(program, shapes), domain_of(program, shapes)
         ctx.for_tangents = code, domain, [(each.shape, each.dtype) for each in produced]
-        planned: Plan | _Unplanned
+        planned: Plan | Unplanned
         if any(needs) and not is_transforming() and are_plain((*tensors, *produced)):
             # Save what the direct route saves: a checkpoint may run a call under a mode and repeat it without.
             planned = plan_for(program, tensors, needs)
@@ -211,12 +151,13 @@ class DispatchedFused(torch.autograd.Function):
                 produced.append(pack(value, buffer) if buffer.packed else value.expand(buffer.shape))
         else:
             dtypes = [tensor.dtype for tensor in tensors]
-            planned = _Unplanned(gradient_of(code, program.dtypes, needs), shapes, dtypes, domain, program.is_derived)
+            planned = Unplanned(gradient_of(code, program.dtypes, needs), shapes, dtypes, domain, program.is_derived)
         assert planned.gradient
         ctx.call = planned, numbers
         ctx.save_for_forward(*tensors)
         ctx.set_materialize_grads(False)
-        ctx.varies = gradient_of(code, program.dtypes, (True,) * len(tensors)).differentiable  # any may have a tangent
+        varying = (True,) * len(tensors) if may_have_tangents() or program.is_derived else needs
+        ctx.varies = gradient_of(code, program.dtypes, varying).differentiable
         return _save(ctx, planned.gradient, tensors, produced, ctx.varies)
 
     backward = staticmethod(_backward)
@@ -224,16 +165,9 @@ class DispatchedFused(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Any:
         (call, numbers), (code, domain, targets) = ctx.call, ctx.for_tangents
-        code = tangent_code(code, tuple(None if t is None else t.dtype for t in tangents))
-        tensors: list[Any] = [*map(primal, ctx.saved_tensors), *tangents]
-        values = _summed_to(code, domain, targets, tensors, numbers, call.shapes, tensors[0].device)
-        results = [_own(value) if varies else None for value, varies in zip(values, ctx.varies, strict=True)]
+        values = dispatched_tangents(code, domain, targets, [*map(primal, ctx.saved_tensors)], tangents, numbers)
+        results = [value if varies else None for value, varies in zip(values, ctx.varies, strict=True)]
         return (*results, _anchor(values[0])) if call.gradient.has_bits else tuple(results)
-
-
-def _own(tangent: Tensor) -> Tensor:
-    """A tangent may be written to, so it must be no broadcast and no input."""
-    return tangent.clone() if 0 in tangent.stride() or torch.compiler.is_compiling() else tangent
 
 
 _apply_direct, _apply_dispatched = applier(Fused), dispatched_applier(DispatchedFused)

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from .._backends.eager.evaluation import Evaluation, moved
+from .._backends.task import Buffer
 from .._compat import OpOverload
 from .._ir.dtypes import computed_in
 from .._ir.lowering import domain_of, lower, shape_in
 from .._ir.program import Program, parse
 from .autograd import run_dispatched
+from .layouts import results_of
 from .library import define
 from .lookup import plan_for
 
@@ -39,6 +41,13 @@ def _by_formulas(program: Program, tensors: Sequence[Tensor], numbers: Sequence[
     return [each.to(dtype, copy=True) for each, dtype in zip(_summed(program, wholes), program.dtypes, strict=True)]
 
 
+def _unfilled(program: Program, tensors: Sequence[Tensor], _: Any) -> list[Tensor]:
+    """The results' shapes, types and strides."""
+    inputs = [Buffer(tensor.dtype, tuple(tensor.shape), tensor.stride()) for tensor in tensors]
+    _, results = results_of(program, inputs, lower(program, [each.shape for each in inputs]).widths)
+    return [tensors[0].new_empty_strided(each.shape, each.strides, dtype=each.dtype) for each in results]
+
+
 def _summed(program: Program, results: Sequence[Tensor], first_dim: int = 0) -> list[Tensor]:
     """The results of `program.without_totals`, made into those of `program`."""
     return [
@@ -52,10 +61,10 @@ def _one_example(tensor: Tensor, dim: int | None) -> Tensor:
     return tensor.new_empty(()).expand([size for d, size in enumerate(tensor.shape) if d != dim])
 
 
-def _with_batch_first(tensors: Sequence[Tensor], dims: Sequence[int | None], size: int) -> list[Tensor]:
-    """Every tensor gets the batch, so that every result has it, whichever tensors it reads."""
+def _with_batch_first(tensors: Sequence[Tensor], dims: Sequence[int | None], size: int, least: int = 1) -> list[Tensor]:
+    """Every tensor gets the batch, so that every result has it, and at least `least` dimensions."""
     batches = [t.expand(size, *t.shape) if d is None else t.movedim(d, 0) for t, d in zip(tensors, dims, strict=True)]
-    rank = max(batch.dim() for batch in batches)
+    rank = max(least, *(batch.dim() for batch in batches))
     return [batch[(slice(None), *[None] * (rank - batch.dim()))] for batch in batches]
 
 
@@ -77,7 +86,8 @@ def define_program(schema: str, call_of: Callable[..., Call], *tags: torch.Tag) 
     def batched(info: Any, dims: Any, *args: Any) -> Any:
         if returns_list:
             text, tensors, numbers = args
-            program, tensors = parse(text), _with_batch_first(on_one_device(tensors), dims[1], info.batch_size)
+            program = parse(text)
+            tensors = _with_batch_first(on_one_device(tensors), dims[1], info.batch_size, 1 + program.by_rows)
             results = _summed(program, op(program.without_totals.text, tensors, numbers), 1)
             return results, [0] * len(results)
         if len(args) == 1 or not isinstance(args[1], Tensor):
@@ -89,7 +99,8 @@ def define_program(schema: str, call_of: Callable[..., Call], *tags: torch.Tag) 
             return op(*[tensor.to(computed_in(dtype)) for tensor in tensors]).to(dtype), 0
         return op(*tensors), 0
 
-    op = define(schema, kernel, *tags, meta=formula, autograd=autograd, batched=batched, formula=formula)
+    meta = taking_arguments(_unfilled) if returns_list else formula
+    op = define(schema, kernel, *tags, meta=meta, autograd=autograd, batched=batched, formula=formula)
     return op
 
 

@@ -181,13 +181,15 @@ class Plan:
         best = gradient_of(code, dtypes, needs, (), False, code.by_rows)
         if not code.by_rows and not self.is_derived:
             masked = min(best, gradient_of(code, dtypes, needs, (), True), key=self.saved_bytes)
-            # On the CPU, bits take several passes. A lone activation keeps what torch's does, unless its input is lost.
-            if masked.has_bits and self._is_lone_on_the_cpu():
-                of_result = gradient_of(code, dtypes, needs, (0,))
-                return of_result if 0 not in of_result.saved else best if may_save_results else masked
-            best = masked
-        if may_save_results and best.saved:
-            results = [i for i, each in enumerate(self.outputs) if best.differentiable[i] and each.shape]  # no totals
+            # On the CPU, bits take several passes. A lone activation keeps its input there, unless that is overwritten.
+            best = best if may_save_results and self._is_lone_on_the_cpu() else masked
+        # The caller may go on in place with the only result of an elementwise function.
+        if may_save_results and best.saved and (code.by_rows or code.is_exact or len(dtypes) > 1):
+            results = [
+                i
+                for i, each in enumerate(self.outputs)
+                if best.differentiable[i] and each.shape and (code.by_rows or code.stores_exactly(i, each.dtype))
+            ]
             choices = [*((i,) for i in results), tuple(results)]
             other = min(
                 (gradient_of(code, dtypes, needs, each, False, code.by_rows) for each in choices), key=self.saved_bytes
