@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd import forward_ad
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -47,7 +48,7 @@ def gradients(loss, inputs, **options):
 
 def assert_same_bits(found, expected):
     for a, b in zip(found, expected, strict=True):
-        assert torch.equal(a.flatten().view(torch.uint8), b.flatten().view(torch.uint8))
+        assert torch.equal(*(each.detach().contiguous().flatten().view(torch.uint8) for each in (a, b)))
 
 
 def compare(forward, inputs, backward=gradients, outer=contextlib.nullcontext):
@@ -210,6 +211,13 @@ def test_a_norm_starts_from_the_saved_sum_if_that_is_what_it_read(device, functi
     assert compare(forward, inputs) == [False, False, not is_rounded_as_read, True]
 
 
+@pytest.mark.parametrize("activation", [nv.silu, nv.mish, nv.gelu_erf, lambda x: F.silu(F.normalize(x, dim=-1))])
+def test_the_cpus_blocks_may_end_elsewhere_in_the_second_run(activation):
+    x, up, bias, weight = inputs = leaves((3, 401, 173), (3, 401, 173), (3, 1, 173), (2, 173))
+    both = nv.fuse(lambda x, up, bias: ((total := x + up + bias), activation(total)))
+    assert compare(lambda watch: project(watch(both(x * 2, up * 2, bias)[1]), weight), inputs) == [False]
+
+
 def test_a_step_keeps_the_kernel_that_forward_chose(device):
     """Alone, the 16-bit result would take the short formula. Beside the float32 one it takes the long one."""
     x, weight = inputs = leaves((64, 256), (5, 256), device=device)
@@ -227,7 +235,7 @@ def test_a_saved_result_is_no_start_if_a_step_would_change_its_kernel(triton_dev
         total = x + up + (smooth := nv.gelu_erf(gate))
         return total, (total.sin() * smooth).half()
 
-    compare(lambda watch: project(both(x * 2, up * 2, gate)[1], weight.half()), [x, up, weight])
+    assert compare(lambda watch: project(watch(both(x * 2, up * 2, gate)[1]), weight.half()), [x, weight]) == [True]
 
 
 class Probe(torch.autograd.Function):
@@ -568,6 +576,40 @@ def test_it_does_nothing_under_compilers_and_transforms():
     torch.testing.assert_close(torch.func.grad(loss, (0, 1))(x, weight), expected)
     traced = make_fx(lambda x, weight: gradients(loss(x, weight), [x, weight]))(*leaves(x.shape, weight.shape))
     torch.testing.assert_close(traced(x, weight), expected)
+
+
+def _with_a_tangent(loss, x, weight):
+    with forward_ad.dual_level():
+        (grad,) = gradients(loss(forward_ad.make_dual(x, torch.ones_like(x)), weight), [weight])
+        return forward_ad.unpack_dual(grad)
+
+
+def _with_a_graph_break(x, weight):
+    with nv.recompute():
+        y = nv.tanh(x)
+        torch._dynamo.graph_break()
+        return project(y, weight)
+
+
+INSIDE = {
+    "vmap": lambda loss, x, w: gradients(torch.vmap(loss, (0, None))(x, w).sum(), [x, w]),
+    "batched gradients": lambda loss, x, w: gradients(
+        loss(x, w), [x, w], grad_outputs=torch.arange(3.0), is_grads_batched=True
+    ),
+    "forward over reverse": _with_a_tangent,
+    "compiled layer": lambda _, x, w: gradients(torch.compile(project, backend="aot_eager")(nv.tanh(x), w), [x, w]),
+    "graph break": lambda _, x, w: gradients(torch.compile(_with_a_graph_break, backend="eager")(x, w), [x, w]),
+    "sparse": lambda _, x, w: gradients(torch.sparse.mm(w.to_sparse(), nv.tanh(x).t()).sum(), [x, w]),
+    "empty": lambda loss, x, w: gradients(loss(x[:0], w), [x, w]),
+}
+
+
+@pytest.mark.parametrize("name", INSIDE)
+def test_what_else_may_run_inside(name):
+    call = lambda x, weight: project(nv.tanh(x), weight), *leaves((ROWS, WIDTH), (5, WIDTH))
+    expected = INSIDE[name](*call)
+    with nv.recompute():
+        assert_same_bits(INSIDE[name](*call), expected)
 
 
 class Plain(nn.Module):

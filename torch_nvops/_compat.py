@@ -256,7 +256,7 @@ def skipped_by_dynamo(function: Callable[..., Any]) -> Any:
 dynamo_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback  # None outside a compiled function
 backward_pass_id = torch._C._current_graph_task_id  # -1 outside backward
 after_backward = torch.autograd.Variable._execution_engine.queue_callback
-are_hooks_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled  # not under torch.func.grad
+are_hooks_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
 _innermost_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 

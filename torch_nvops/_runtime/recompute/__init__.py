@@ -4,8 +4,9 @@ import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -79,7 +80,7 @@ class _Scope:
         is_result = original and original.is_unchanged() and (cast or original.tensor() is base)
         if not (is_result and base.device == recipe.rerun.plan.site.device and is_torchs_view(tensor, base)):
             return None
-        view = View(tensor.shape, tensor.stride(), tensor.storage_offset() - base.storage_offset())
+        view = View(tensor.shape, tensor.stride(), int(tensor.storage_offset() - base.storage_offset()))
         if cast:
             buffer = Buffer(base.dtype, base.shape, base.stride())
             return recipe, partial(recipe.drop_cast, index, buffer, Original(base), view)
@@ -114,7 +115,8 @@ def _are_small(tensors: Sequence[Tensor], results: Sequence[Buffer]) -> bool:
 SCOPES: list[_Scope] = []  # those that are open, on any thread
 
 
-class _Pack(NamedTuple):
+@dataclass
+class _Pack:
     scope: _Scope
     outer: Hooks | None
 
@@ -167,6 +169,7 @@ def recompute() -> Iterator[None]:
     ...     loss = layer(nv.gelu_erf(x)).sum()  # keeps x, but not its GELU
     >>> loss.backward()
     """
+    # torch.func.grad forbids hooks.
     # A checkpoint keeps nothing, and must see the same tensors saved when it runs its function again.
     if torch.compiler.is_compiling() or not are_hooks_allowed() or _ours() or is_under_checkpoint_hooks():
         yield
