@@ -30,6 +30,7 @@ def in_fresh_process(code: str) -> object:
         environment = os.environ | {"TRITON_CACHE_DIR": f"{cold}/triton", "TORCHINDUCTOR_CACHE_DIR": cold}
         environment |= {"TMPDIR": cold}  # Inductor keeps its precompiled headers there
         environment.pop("TORCHINDUCTOR_COMPILE_THREADS", None)
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
         command = [sys.executable, "-c", code]
         done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=600)
     if done.returncode:
@@ -95,7 +96,7 @@ def _first_call_targets(rows: list[Row]) -> Iterator[Target]:
 
 def _import_jobs(settings: Settings) -> list[Job]:
     return [
-        Job("fresh processes", lambda: [{"seconds": _in_fresh_processes([_IMPORT] * (1 if settings.quick else 5))}])
+        Job("fresh processes", lambda: [{"seconds": _in_fresh_processes([_IMPORT] * (2 if settings.quick else 6))[1:]}])
     ]
 
 
