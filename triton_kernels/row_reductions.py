@@ -10,7 +10,7 @@ import triton.language as tl
 from .arithmetic import maximum
 from .lanes import log2_ceiling
 
-IN_A_WARP = tl.constexpr(8)  # levels of the tree: 8 columns in each of 32 threads
+WARP_LEVELS = tl.constexpr(8)  # levels of the tree: 8 columns in each of 32 threads
 CHUNK = tl.constexpr(4096)  # columns. A row of two chunks has the same sum, whether it is held whole or looped over.
 
 
@@ -25,8 +25,8 @@ def _in_any_layout(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def row_sum(x: tl.tensor) -> tl.tensor:
-    """Adds neighbours, level by level."""
+def _tree_sum(x: tl.tensor, IN_A_WARP: tl.constexpr) -> tl.tensor:
+    """Adds neighbours, level by level. The first `IN_A_WARP` levels stay inside a warp."""
     for level in tl.static_range(log2_ceiling(x.shape[1])):
         pairs = tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2))
         if level < IN_A_WARP:
@@ -38,6 +38,11 @@ def row_sum(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def row_sum(x: tl.tensor) -> tl.tensor:
+    return _tree_sum(x, WARP_LEVELS)
+
+
+@triton.jit
 def odd_row_sum(x: tl.tensor) -> tl.tensor:
     """For a width that is no multiple of 8. A thread's columns then lie far apart, so those are added first."""
     if x.shape[1] > 32:
@@ -45,7 +50,13 @@ def odd_row_sum(x: tl.tensor) -> tl.tensor:
         APART: tl.constexpr = max(COLUMNS // 8, 32)
         chunks = tl.reshape(x, (x.shape[0], x.shape[1] // COLUMNS, COLUMNS // APART, APART))
         x = tl.reshape(tl.permute(chunks, (0, 1, 3, 2)), x.shape)
-    return row_sum(x)
+        # If a gathered operand has put these pairs in different warps, Triton 3.6's `tl.sum` adds the wrong ones.
+        for _ in tl.static_range(log2_ceiling(COLUMNS // APART)):
+            left, right = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
+            x = left + right
+        return _tree_sum(x, WARP_LEVELS - log2_ceiling(COLUMNS // APART))
+    else:
+        return row_sum(x)
 
 
 @triton.jit
