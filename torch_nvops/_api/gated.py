@@ -9,7 +9,7 @@ from torch.compiler import is_compiling
 
 from .._compat import PLAIN_TYPES, is_stand_in, is_watched
 from .._fuse.fuse import fuse
-from .._ir.dtypes import check_tensor
+from .._ir.dtypes import FLOATS, check_tensor
 from .._ir.program import Program, program_of
 from .._ir.value import leaf, record
 from .._ops.arithmetic import mul
@@ -52,18 +52,30 @@ def _gated_halves(name: str, whole: Tensor, gate: int) -> Tensor:
 
 
 @lru_cache(maxsize=256)
-def _program_of_halves(name: str, gate: int, dtype: torch.dtype, width: int) -> Program:
-    """The same as a program. Recording it at every call would take longer than the rest of the call."""
-    whole = leaf(torch.empty(width, dtype=dtype, device="meta"))
-    halves = [record(take, whole, detail=columns) for columns in (range(width // 2), range(width // 2, width))]
-    return program_of([record(mul, record(OPERATORS[name].op, halves[gate]), halves[1 - gate])])[0]
+def _program(name: str, gate: int, *operands: tuple[torch.dtype, int]) -> Program:
+    """A gate's program, for operands of these types and widths. A lone operand is halved."""
+    values = [leaf(torch.empty(width, dtype=dtype, device="meta")) for dtype, width in operands]
+    if len(values) == 1:
+        width = operands[0][1]
+        values = [record(take, values[0], detail=columns) for columns in (range(width // 2), range(width // 2, width))]
+    return program_of([record(mul, record(OPERATORS[name].op, values[gate]), values[1 - gate])])[0]
+
+
+def _is_usual(tensor: Tensor) -> bool:
+    return type(tensor) in PLAIN_TYPES and tensor.dtype in FLOATS and tensor.ndim > 0
+
+
+def _unrecorded(program: Program, *tensors: Tensor) -> Tensor | None:
+    """Recording a gate at every call would take longer than the rest of the call."""
+    plan = None if is_watched() else direct_plan(program, tensors)
+    return run_directly(plan, tensors, ())[0] if plan else None
 
 
 def _gate_rows(name: str, whole: Tensor, gate: int) -> Tensor:
-    if not is_compiling() and type(whole) in PLAIN_TYPES and whole.is_floating_point() and not is_watched():
-        program = _program_of_halves(name, gate, whole.dtype, int(whole.shape[-1]))
-        if plan := direct_plan(program, (whole,)):
-            return run_directly(plan, (whole,), ())[0]
+    if not is_compiling() and _is_usual(whole):
+        result = _unrecorded(_program(name, gate, (whole.dtype, int(whole.shape[-1]))), whole)
+        if result is not None:
+            return result
     return _gated_halves(name, whole, gate)
 
 
@@ -83,6 +95,10 @@ def _gate(operation: str, name: str, gate: Tensor, up: Tensor) -> Tensor:
     for argument, value in (("gate", gate), ("up", up)):
         if not is_stand_in(value):
             check_tensor(operation, argument, value)
+    if not is_compiling() and gate is not up and _is_usual(gate) and _is_usual(up):
+        result = _unrecorded(_program(name, 0, (gate.dtype, 1), (up.dtype, 1)), gate, up)
+        if result is not None:
+            return result
     return _gated(name, gate, up)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import Any, NoReturn
 
@@ -158,3 +158,27 @@ def record(op: Op, *operands: Any, detail: Any = None) -> Value:
         shape = torch.Size(op.shape([each.shape if type(each) is Value else () for each in operands], detail))
         result = TENSOR_TYPES[result.dtype][len(shape) > 0]
     return Value(op, operands, result, shape, detail, depth + 1)
+
+
+def binary(op: Op) -> Callable[[Any, Any], Value]:
+    """`record` for arithmetic and comparisons, which most steps are, without its loops."""
+    assert not (op.shape or op.widened_on)
+    results: dict[Any, Type] = {}  # of a float tensor and another operand, which the default dtype cannot change
+
+    def step(input: Any, other: Any) -> Value:
+        if type(input) is not Value or input.op.intercept:
+            return record(op, input, other)
+        if type(other) is float:
+            key, depth = (input.type, _FLOAT), input.depth
+        elif type(other) is Value and other.shape == input.shape and not other.op.intercept:
+            key, depth = (input.type, other.type), input.depth if input.depth > other.depth else other.depth
+        else:
+            return record(op, input, other)
+        if key in results and depth < MAX_STEPS:
+            return Value(op, (input, other), results[key], input.shape, None, depth + 1)
+        value = record(op, input, other)
+        if input.dtype.is_floating_point:
+            results[key] = value.type
+        return value
+
+    return step
