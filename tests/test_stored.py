@@ -40,6 +40,7 @@ MEANINGS = {
     "GeGLU": lambda x: F.gelu(x[:, :2], approximate="tanh") * x[:, 2:],
     "Maxout": lambda x: torch.maximum(x[:, :2], x[:, 2:]),
     "Fill": lambda x: torch.tensor([1.0, 3, 5], dtype=torch.float64),
+    "RoundedAsTorch": torch.tanh,
     "FusedSequential": lambda x: torch.tanh(F.prelu(x, x.new_tensor([0.25]))),
 }
 
@@ -59,6 +60,7 @@ def modules():
             "GeGLU": nv.nn.GeGLU("tanh"),
             "Maxout": nv.nn.Maxout(2, -1, "strided"),
             "Fill": nv.nn.Fill((3,), "linspace", 1, 2),
+            "RoundedAsTorch": nv.fuse(torch.nn.Tanh(), rounding="torch"),
             "FusedSequential": nv.fuse(torch.nn.Sequential(torch.nn.PReLU(), nv.nn.Tanh())),
         }
     ).double()
@@ -90,7 +92,9 @@ def test_state_dicts(folder):
 
 @each_release
 def test_pickled_modules(folder):
-    assert_meanings(torch.load(folder / "modules.pt", weights_only=False))
+    assert_meanings(layers := torch.load(folder / "modules.pt", weights_only=False))
+    roundings = {name: layer.rounding for name, layer in layers.items() if type(layer) is nv.nn.FusedSequential}
+    assert roundings == {name: "torch" if name == "RoundedAsTorch" else "once" for name in roundings}
 
 
 @each_release

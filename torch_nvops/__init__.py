@@ -1,4 +1,4 @@
-"""TensorRT's activation, unary and fill layers, maxout and eager elementwise fusion for PyTorch."""
+"""Eager fusion for PyTorch, with TensorRT's activation, unary and fill layers, and maxout."""
 
 from . import nn, onnx
 from ._api.activations import (

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._backends.eager.bits import pack
-from .._backends.eager.evaluation import Evaluation
+from .._backends.eager.evaluation import by_formulas
 from .._compat import (
     OpOverload,
     applier,
@@ -146,7 +146,7 @@ class DispatchedFused(torch.autograd.Function):
             # Save what the direct route saves: a checkpoint may run a call under a mode and repeat it without.
             planned = plan_for(program, tensors, needs)
             assert planned.gradient
-            extras = Evaluation(planned.gradient.extras, tensors, numbers, shapes, planned.site.device).whole()
+            extras = by_formulas(planned.gradient.extras, tensors, numbers, shapes, planned.site.device)
             for value, buffer in zip(extras, planned.extras(planned.gradient), strict=True):
                 produced.append(pack(value, buffer) if buffer.packed else value.expand(buffer.shape))
         else:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._backends import backend
 from .._backends.eager.bits import unpack
-from .._backends.eager.evaluation import Evaluation, source
+from .._backends.eager.evaluation import by_formulas, source
 from .._compat import is_legacy_batched
 from .._ir.derivatives import Gradient, tangent_code
 from .._ir.dtypes import computed_in
@@ -46,7 +46,7 @@ def _dispatch(
     # Compilers fuse for themselves, an exported program may hold only public operators, and the vmap behind
     # `is_grads_batched` cannot batch an operator on lists. All three get the code step by step.
     if torch.compiler.is_compiling() or not code.slots or any(is_legacy_batched(tensors[slot]) for slot in code.slots):
-        return Evaluation(code, tensors, numbers, shapes, device).whole(PUBLIC)
+        return by_formulas(code, tensors, numbers, shapes, device, PUBLIC)
     program, *positions = raised(code, dtypes)
     leaves = ([source(code, code.instructions[p], tensors, numbers, shapes) for p in each] for each in positions)
     return torch.ops.nvops._fused.default(program.text, *leaves)

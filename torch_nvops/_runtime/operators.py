@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._backends.eager.evaluation import Evaluation, moved
+from .._backends.eager.evaluation import by_formulas, moved
 from .._backends.task import Buffer
 from .._compat import OpOverload
 from .._ir.dtypes import computed_in
@@ -32,10 +32,10 @@ def on_one_device(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return [moved(tensor, device) for tensor in tensors]
 
 
-def _by_formulas(program: Program, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> list[Tensor]:
+def _in_torch_operations(program: Program, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> list[Tensor]:
     shapes = [tensor.shape for tensor in tensors]
     code, domain = lower(program, shapes), domain_of(program, shapes)
-    values = Evaluation(code, tensors, numbers, shapes, tensors[0].device).whole()
+    values = by_formulas(code, tensors, numbers, shapes, tensors[0].device)
     wholes = [value.expand(shape_in(domain, width)) for value, width in zip(values, code.widths, strict=True)]
     # Compilers drop the copy, which keeps a result from being an input or another result.
     return [each.to(dtype, copy=True) for each, dtype in zip(_summed(program, wholes), program.dtypes, strict=True)]
@@ -81,7 +81,7 @@ def define_program(schema: str, call_of: Callable[..., Call], *tags: torch.Tag) 
         return rule
 
     kernel = taking_arguments(lambda program, tensors, numbers: plan_for(program, tensors).forward(tensors, numbers))
-    autograd, formula = taking_arguments(run_dispatched, with_call=True), taking_arguments(_by_formulas)
+    autograd, formula = taking_arguments(run_dispatched, with_call=True), taking_arguments(_in_torch_operations)
 
     def batched(info: Any, dims: Any, *args: Any) -> Any:
         if returns_list:

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..._ir.graph import Code, Graph, picker
 from ..._ir.op import Kind
 from ..._ir.shapes import Shape, broadcast
-from .evaluation import Evaluation
+from .evaluation import by_formulas
 from .kernels import Kernel, every_value
 from .rewriting import is_constant, is_input, nodes_of
 
@@ -35,7 +35,7 @@ class _Numbers(tuple[Any, ...]):
 
 
 def _constants(code: Code, numbers: Sequence[Any]) -> list[Any]:
-    return Evaluation(code, (), numbers, (), _CPU).whole()
+    return by_formulas(code, (), numbers, (), _CPU)
 
 
 _recent_constants, _recent_tables = lru_cache(maxsize=1024)(_constants), lru_cache(maxsize=32)(_constants)

@@ -60,40 +60,34 @@ def _last_uses(code: Code) -> list[list[int]]:
     return dying
 
 
-class Evaluation:
-    """Code with its numbers bound. `leaves` are the tensors that it reads, by position; `run` takes them or parts."""
-
-    def __init__(
-        self, code: Code, tensors: Tensors, numbers: Sequence[Any], shapes: Sequence[Shape], device: torch.device
-    ) -> None:
-        self.code = code = code.unmarked
-        self.leaves: dict[int, Tensor] = {}
-        self._scalars: dict[int, Tensor] = {}
-        self._floats: dict[int, float] = {}
-        for position, each in enumerate(code.instructions):
-            if each.op in (NUMBER, CONSTANT):
-                number = source(code, each, tensors, numbers, shapes)
-                self._scalars[position] = as_tensor(number, each.dtype, device)
-                if isinstance(number, int | float):
-                    self._floats[position] = _rounded(number, each.dtype)
-            elif each.op.kind in (Kind.LEAF, Kind.RANDOM):
-                self.leaves[position] = source(code, each, tensors, numbers, shapes)
-
-    def run(self, leaves: Mapping[int, Tensor], formulas: Mapping[Op, Callable[..., Tensor]] = {}) -> list[Tensor]:
-        """`formulas` stand in for the records' own."""
-        values, dying = self._scalars | dict(leaves), _last_uses(self.code)
-        for position, (op, operands, _, detail, _) in enumerate(self.code.instructions):
-            if position in values:
-                continue
+def by_formulas(
+    code: Code,
+    tensors: Tensors,
+    numbers: Sequence[Any],
+    shapes: Sequence[Shape],
+    device: torch.device,
+    formulas: Mapping[Op, Callable[..., Tensor]] = {},
+) -> list[Tensor]:
+    """The code's results, not yet broadcast to the domain. `formulas` stand in for the records' own."""
+    code = code.unmarked
+    values: dict[int, Tensor] = {}
+    floats: dict[int, float] = {}
+    for position, (each, dying) in enumerate(zip(code.instructions, _last_uses(code), strict=True)):
+        op, operands, dtype, detail, _ = each
+        if op in (NUMBER, CONSTANT):
+            number = source(code, each, tensors, numbers, shapes)
+            values[position] = as_tensor(number, dtype, device)
+            if isinstance(number, int | float):
+                floats[position] = _rounded(number, dtype)
+        elif op.kind in (Kind.LEAF, Kind.RANDOM):
+            values[position] = source(code, each, tensors, numbers, shapes)
+        else:
             given: list[Any] = [values[operand] for operand in operands]
             if op.takes_floats:
-                given[1:] = [self._floats.get(operand, values[operand]) for operand in operands[1:]]
+                given[1:] = [floats.get(operand, values[operand]) for operand in operands[1:]]
             formula = formulas.get(op) or op.formula
             assert formula
             values[position] = formula(*given) if detail is None else formula(*given, detail)
-            for operand in dying[position]:
-                del values[operand]
-        return [values[result] for result in self.code.results]
-
-    def whole(self, formulas: Mapping[Op, Callable[..., Tensor]] = {}) -> list[Tensor]:
-        return self.run(self.leaves, formulas)
+        for operand in dying:
+            del values[operand]
+    return [values[result] for result in code.results]

@@ -12,13 +12,14 @@ from .. import backend
 from ..task import Runner, Task
 from . import cpu
 from .bits import pack, unpack
-from .evaluation import Evaluation
+from .evaluation import by_formulas
 
 
-def _whole(task: Task, evaluation: Evaluation, given: Sequence[Tensor]) -> list[Tensor]:
+def _whole(task: Task, inputs: dict[int, Tensor], numbers: Sequence[Any], given: Sequence[Tensor]) -> list[Tensor]:
     results: list[Tensor] = []
-    taken = {tensor.data_ptr() for tensor in evaluation.leaves.values()}
-    for value, width, output in zip(evaluation.whole(), task.code.widths, task.outputs, strict=True):
+    taken = {tensor.data_ptr() for tensor in inputs.values()}
+    values = by_formulas(task.code, inputs, numbers, task.input_shapes, task.device)
+    for value, width, output in zip(values, task.code.widths, task.outputs, strict=True):
         if output.packed:
             results.append(pack(value, output))
             continue
@@ -40,6 +41,6 @@ def prepare(task: Task) -> Runner:
     def run(tensors: Sequence[Any], numbers: Sequence[Any], *given: Tensor) -> list[Tensor]:
         inputs = {slot: unpack(tensors[slot], b) if b.packed else tensors[slot] for slot, b in task.inputs.items()}
         with torch.no_grad(), backend("eager"):  # backward may run on another thread, and dropout's mask asks again
-            return _whole(task, Evaluation(task.code, inputs, numbers, task.input_shapes, task.device), given)
+            return _whole(task, inputs, numbers, given)
 
     return run

@@ -23,7 +23,7 @@ from ..._ops import functional
 from ..._ops.arithmetic import eq
 from ..._ops.selection import maximum, where
 from ..._ops.unary import FAR, exp2
-from .evaluation import Evaluation
+from .evaluation import by_formulas
 from .kernels import Kernel, as_number, exact, kernel
 
 aten = torch.ops.aten
@@ -83,7 +83,7 @@ def _native(
         if serves(*operands[-numbers:]):
             return function(*operands, out=out)
         wide = [each.to(torch.promote_types(each.dtype, torch.float32)) for each in operands[:-numbers]]
-        (value,) = Evaluation(code, wide, operands, (), wide[0].device).whole()
+        (value,) = by_formulas(code, wide, operands, (), wide[0].device)
         return value.to(operands[0].dtype) if out is None else out.copy_(value)
 
     call = _with_numbers(kernel(guarded if serves else function, takes_halves=True, **traits), numbers)
