@@ -319,6 +319,11 @@ def is_under_checkpoint_hooks() -> bool:
     return bool(_innermost_hooks(True) and (_hooks_of("_checkpoint_hook") or _hooks_of("_recomputation_hook")))
 
 
+def is_stopping_recomputation() -> bool:
+    """Whether the exception by which a checkpoint ends its recomputation early is passing."""
+    return type(sys.exception()).__name__ == "_StopRecomputationError"
+
+
 def is_recomputing() -> bool:
     """Whether backward is running a checkpoint's function again."""
     return hasattr(torch._C._current_autograd_node(), "run_function") or bool(_hooks_of("_recomputation_hook"))

@@ -104,9 +104,13 @@ def _operator(name: str, in_place: bool = False) -> Callable[..., Any]:
 
 
 def _flushing(items: Any) -> Iterator[Any]:
-    for each in items:
-        yield each
+    try:
+        for each in items:
+            yield each
+            flush()
+    except GeneratorExit:  # after a `break`, the generator is about to leave its `with` blocks
         flush()
+        raise
 
 
 def iterated(items: Any) -> Any:
@@ -152,7 +156,7 @@ def attribute(owner: Any, name: str) -> Any:
                     return own[registry][name]
         return getattr(real(owner) if kind is Pending else owner, name)
     if kind is Pending or not members[name] or not (getter := getattr(getattr(kind, name, None), "fget", None)):
-        return getattr(real(owner), name)
+        return getattr(flushed(owner) if _is_computed(kind, name) else real(owner), name)
     if kind.__getattribute__ is object.__getattribute__:
         try:
             return real(callee(getter)(owner))
@@ -175,9 +179,22 @@ def method(owner: Any, name: str, may_get_pending: bool) -> Any:
     return callee(getattr(owner, name) if kind in CONTAINERS else attribute(owner, name), may_get_pending)
 
 
+@lru_cache(maxsize=8192)
+def _is_computed(kind: type, name: str) -> bool:
+    """Whether looking this up runs Python code, as a property or another descriptor does."""
+    member = type(inspect.getattr_static(kind, name, None))
+    return member is property or type(inspect.getattr_static(member, "__get__", None)) is FunctionType
+
+
+def _reflecting(function: Any, owner: Any, name: Any, *default: Any) -> Any:
+    """`getattr` or `hasattr`, which may run a property."""
+    return (_opaque if _is_computed(type(owner), name) else _pure)(function, owner, name, *default)
+
+
 _HANDLERS: dict[Any, Any] = {  # what to call in the place of each function that we know
     **{each: partial(_pure, each) for each in PURE},
     **{function: partial(_spelled, function, spelling) for function, spelling in DEFERRABLE.items()},
+    **{each: partial(_reflecting, each) for each in (getattr, hasattr)},
     F.dropout: _dropout,
     isinstance: lambda value, classes: isinstance(look_alike(value), real(classes)),
     torch.is_tensor: lambda obj: isinstance(look_alike(obj), Tensor),

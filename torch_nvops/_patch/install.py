@@ -1,16 +1,19 @@
 """Sets a module's `forward` on the instance, so that its class stays, and keeps copies and pickles right."""
 
 import copyreg
+import gc
+import sys
 import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from .._compat import REPLICATE, dynamo_callback, is_redefining, skipped_by_dynamo
+from .._compat import REPLICATE, dynamo_callback, is_redefining, is_under_checkpoint_hooks, skipped_by_dynamo
 from .._runtime.recompute import recompute
 from . import calls
 from .pending import flush, real, thread
@@ -39,6 +42,10 @@ class _Method:
 class _Forward(_Method, calls.Entry):
     """To inspection and to TorchScript it looks like the forward that it stands for."""
 
+    def __init__(self, module: nn.Module, name: str, inner: Any = None) -> None:
+        super().__init__(module, name, inner)
+        self._module = weakref.ref(module, partial(_outlive, weakref.ref(self), type(module)))
+
     @property
     def __wrapped__(self) -> Any:
         module = self.__self__
@@ -55,7 +62,8 @@ class _Forward(_Method, calls.Entry):
 
     @skipped_by_dynamo
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or dynamo_callback() is not None or thread.is_idle:
+        was_idle = thread.is_idle  # but not in a checkpoint, whose recomputation would not be
+        if is_compiling() or dynamo_callback() is not None or (was_idle and not is_under_checkpoint_hooks()):
             return self.__wrapped__(*args, **kwargs)
         module = self.__self__
         # torch.fx replaces `Module.__call__` while it traces.
@@ -76,8 +84,18 @@ class _Forward(_Method, calls.Entry):
             return result
         finally:
             calls.leave(caller)
-            thread.watch, thread.steps, thread.is_idle = outer, None, False
+            thread.watch, thread.steps, thread.is_idle = outer, None, was_idle
             thread.handles = thread.handles if outer else []
+
+
+def _outlive(reference: Any, kind: type[nn.Module], _: Any) -> None:
+    """A module is dying. If its forward is still held, as in `load().forward(x)`, that gets a twin of the module."""
+    forward, alone = reference(), [object()]
+    usual = alone[0]
+    if forward is not None and sys.getrefcount(forward) > sys.getrefcount(usual):
+        for state in gc.get_referrers(forward):
+            if type(state) is dict and state.get("forward") is forward and STATE in state:
+                forward._module = lambda twin=_bare_copy(kind, state): twin  # noqa: B008
 
 
 def _is_decoding(first: Any) -> bool:
@@ -86,17 +104,17 @@ def _is_decoding(first: Any) -> bool:
     return is_sequence and first.shape[1] == 1
 
 
-def _bare_copy(module: nn.Module) -> Any:
-    """A shallow copy without our methods, which are bound to the original."""
-    twin = object.__new__(type(module))
-    twin.__dict__.update(module.__dict__)
+def _bare_copy(kind: type[nn.Module], state: dict[str, Any]) -> Any:
+    """A shallow copy of a module, without our methods, which are bound to the original."""
+    twin = object.__new__(kind)
+    twin.__dict__.update(state)
     _remove_methods(twin)
     return twin
 
 
 class _Reduce(_Method):
     def __call__(self, protocol: int) -> Any:
-        twin = _bare_copy(self.__self__)
+        twin = _bare_copy(type(self.__self__), vars(self.__self__))
         make, arguments, *rest = twin.__reduce_ex__(max(protocol, 2))
         if make is not copyreg.__newobj__ or len(arguments) > 1:  # type: ignore[attr-defined]
             return make, arguments, *rest
@@ -107,7 +125,7 @@ class _Reduce(_Method):
 
 class _Replicate(_Method):
     def __call__(self) -> nn.Module:
-        replica = getattr(_bare_copy(self.__self__), REPLICATE)()
+        replica = getattr(_bare_copy(type(self.__self__), vars(self.__self__)), REPLICATE)()
         _add_methods(replica)
         return replica
 

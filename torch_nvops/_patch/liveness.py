@@ -40,6 +40,6 @@ def holders(function: Function, code: CodeType) -> set[str]:
     nodes = [each for statement in body for each in ast.walk(statement)]
     assigned = [each for each in nodes if isinstance(each, ast.Assign | ast.AnnAssign | ast.AugAssign)]
     names = {each.id for node in assigned for each in ast.walk(node) if isinstance(each, ast.Name)}
-    names |= {*parameters(code)}
+    names |= {name for name in parameters(code) if "__" not in name}  # a private one is mangled there, not in the tree
     names -= names_in(each for each in nodes if isinstance(each, (*COMPREHENSIONS, *UNTOUCHED))).keys()
     return names & {*code.co_varnames} - {"self", *code.co_cellvars}

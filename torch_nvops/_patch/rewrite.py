@@ -239,7 +239,7 @@ class _Statements(_Expressions):
                 self.live.pop(name, None)
                 return node
             case ast.Attribute(owner):
-                return _changed(node, value=self.call("flushed", self.real(owner)))
+                return _changed(node, value=self.call("written", self.real(owner)))
             case ast.Subscript(owner, index):
                 index = self.index(index)
                 return _changed(node, slice=index, value=self.call("written", self.real(owner)))

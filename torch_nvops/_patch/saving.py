@@ -12,8 +12,10 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.autograd.graph import saved_tensors_hooks
 
-from .._compat import PLAIN_TYPES, base_of, version_of
+from .._compat import PLAIN_TYPES, are_hooks_allowed, base_of, version_of
+from .._ir.program import Program
 from .._runtime.recompute import hooks_on_kept, outer_hooks
+from .._runtime.run import run
 
 
 class _Saved:
@@ -39,7 +41,7 @@ class _Saved:
         return self.hooks[1](self.packed) if self.hooks and not self.is_copy else self.tensor
 
 
-def _storages(value: Any, depth: int = 3) -> list[UntypedStorage]:
+def _storages(value: Any, depth: int = 8) -> list[UntypedStorage]:
     if depth and isinstance(value, tuple | list | dict):
         items = value.values() if isinstance(value, dict) else value
         return [each for item in items for each in _storages(item, depth - 1)]
@@ -57,7 +59,14 @@ class Watch:
     def _foreign(self) -> set[weakref.ref[UntypedStorage]]:
         return {*map(weakref.ref, _storages(self.__dict__.pop("_arguments")))}
 
-    def saving(self, exposed: Sequence[Tensor], inputs: Sequence[Tensor]) -> saved_tensors_hooks:
+    def run(self, program: Program, tensors: list[Tensor], numbers: Any, exposed: Sequence[int]) -> Sequence[Tensor]:
+        """Runs a program that keeps the tensors in these slots where torch would not."""
+        if are_hooks_allowed() and not any(tensors[slot].is_inference() for slot in exposed):
+            with self._saving([tensors[slot] for slot in exposed], tensors):
+                return run(program, tensors, numbers)
+        return run(program, [each.clone() if i in exposed else each for i, each in enumerate(tensors)], numbers)
+
+    def _saving(self, exposed: Sequence[Tensor], inputs: Sequence[Tensor]) -> saved_tensors_hooks:
         """The hooks for one run. They outlive it, so they hold no tensor."""
         outer, foreign, watched = outer_hooks(), self._foreign, self.watched
         is_exposed = dict.fromkeys(map(id, inputs), False) | dict.fromkeys(map(id, exposed), True)
