@@ -180,15 +180,16 @@ def method(owner: Any, name: str, may_get_pending: bool) -> Any:
 
 
 @lru_cache(maxsize=8192)
-def _is_computed(kind: type, name: str) -> bool:
+def _is_computed(kind: Any, name: str) -> bool:
     """Whether looking this up runs Python code, as a property or another descriptor does."""
     member = type(inspect.getattr_static(kind, name, None))
     return member is property or type(inspect.getattr_static(member, "__get__", None)) is FunctionType
 
 
-def _reflecting(function: Any, owner: Any, name: Any, *default: Any) -> Any:
+def _reflecting(function: Any, owner: object, name: Any, *default: Any) -> Any:
     """`getattr` or `hasattr`, which may run a property."""
-    return (_opaque if _is_computed(type(owner), name) else _pure)(function, owner, name, *default)
+    kind: Any = type(owner)
+    return (_opaque if _is_computed(kind, name) else _pure)(function, owner, name, *default)
 
 
 _HANDLERS: dict[Any, Any] = {  # what to call in the place of each function that we know

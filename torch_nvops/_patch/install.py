@@ -92,10 +92,11 @@ def _outlive(reference: Any, kind: type[nn.Module], _: Any) -> None:
     """A module is dying. If its forward is still held, as in `load().forward(x)`, that gets a twin of the module."""
     forward, alone = reference(), [object()]
     usual = alone[0]
-    if forward is not None and sys.getrefcount(forward) > sys.getrefcount(usual):
-        for state in gc.get_referrers(forward):
-            if type(state) is dict and state.get("forward") is forward and STATE in state:
-                forward._module = lambda twin=_bare_copy(kind, state): twin  # noqa: B008
+    if forward is None or sys.getrefcount(forward) <= sys.getrefcount(usual):
+        return
+    states = [each for each in gc.get_referrers(forward) if type(each) is dict and STATE in each]
+    twin = _bare_copy(kind, states[0]) if states else None
+    forward._module = lambda: twin
 
 
 def _is_decoding(first: Any) -> bool:

@@ -36,7 +36,6 @@ class _Thread(threading.local):
     call = 0  # counts up with each call of a method, and is put back when that returns
     watch: Any = None
     is_idle = False  # patched modules run as they are
-    waiting_mode: bool | None = None  # the grad mode in which the last flush left values waiting
 
     def __init__(self) -> None:
         self.handles: list[ref[Pending]] = []  # made since the last flush
@@ -52,6 +51,7 @@ class Deferred:
     # Handles are the forward's references to it. A variable that only takes part in arithmetic has the second kind.
     operand_handle: Any = None
     is_committed = is_lent = False
+    grad_mode: bool | None = None  # its own, once it has waited for code that may change the mode
     parts: Sequence[ref[Deferred]] = ()
 
     def __init__(self, step: Any, operands: Any, site: Any = None) -> None:
@@ -152,24 +152,15 @@ def flush(written: Any = None) -> None:
     held = [each for each in reversed(thread.handles) if (handle := each()) and handle.node.result is None]
     if held and is_stopping_recomputation():  # a checkpoint has all that it needs, and allows no more
         return
-    _catch_up()
     for is_own in (True, False) if held else ():
         for node in (handle.node for each in held if (handle := each())):
             if node.result is None and (node.call >= thread.call if is_own else not _is_out_of_reach(node)):
                 _force(node)
+            elif node.grad_mode is None:
+                node.grad_mode = torch.is_grad_enabled()
     thread.handles, thread.steps = held[::-1], None
-    thread.waiting_mode = torch.is_grad_enabled() if held else None
     if written is not None and thread.watch.watched:
         thread.watch.rescue(written)
-
-
-def _catch_up() -> None:
-    """If the code that values waited for has changed the grad mode, they are computed in their own."""
-    if (mode := thread.waiting_mode) is not None and mode is not torch.is_grad_enabled():
-        thread.waiting_mode = None
-        with torch.set_grad_enabled(mode):
-            for node in [handle.node for each in reversed(thread.handles) if (handle := each())]:
-                _force(node)
 
 
 @lru_cache(maxsize=64)
@@ -178,7 +169,6 @@ def _steps_under(*modes: Any) -> dict[Any, Any]:
 
 
 def _present_steps() -> dict[Any, Any] | None:
-    _catch_up()
     if not is_redefining():
         autocast = [torch.is_autocast_enabled(each) and torch.get_autocast_dtype(each) for each in ("cpu", "cuda")]
         device = torch.cuda.is_initialized() and torch.cuda.current_device()  # what "cuda" means
@@ -339,10 +329,13 @@ def _decision(node: Deferred) -> tuple[Any, list[Tensor], list[Deferred]]:
 
 
 def _force(node: Deferred) -> None:
-    _catch_up()
     while node.result is None:
         decision, leaves, nodes = _decision(node)
-        if type(decision) is Fusion:
+        other_mode = not torch.is_grad_enabled()
+        if stale := [each for each in nodes if each.grad_mode is other_mode]:
+            with torch.set_grad_enabled(other_mode):
+                _force(stale[-1])
+        elif type(decision) is Fusion:
             call = decision.program, decision.tensors(leaves), decision.numbers
             results = run(*call) if decision.exposed is None else thread.watch.run(*call, decision.exposed)
             for place, result in zip(decision.results, results, strict=False):
