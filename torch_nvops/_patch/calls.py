@@ -28,6 +28,9 @@ from .source import NotRewritable
 MODULE_CALL, _MODULE_GETATTR = nn.Module.__call__, nn.Module.__getattr__
 _CALLS = itertools.count(1)
 _TENSORS = {Pending, *PLAIN_TYPES}
+_FUNCTIONS = {FunctionType, BuiltinFunctionType, MethodDescriptorType, type}
+_IS_LINEAR_INTACT = F.linear in PURE and getattr(nn.Linear.forward, "__globals__", None) is vars(nn.modules.linear)
+_LINEAR = _IS_LINEAR_INTACT and (F.linear, nn.Linear.forward)  # some libraries replace these
 
 
 def real_items(values: tuple[Any, ...]) -> Any:
@@ -35,7 +38,11 @@ def real_items(values: tuple[Any, ...]) -> Any:
 
 
 def real_values(values: dict[str, Any]) -> dict[str, Any]:
-    return {k: real(v) for k, v in values.items()} if Pending in map(type, values.values()) else values
+    """In place: the dictionary is a function's own `**kwargs`."""
+    for name, value in values.items():
+        if type(value) is Pending:
+            values[name] = real(value)
+    return values
 
 
 def flushed(value: Any) -> Any:
@@ -65,7 +72,7 @@ def _pure(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _spelled(function: Any, spelling: Spelling, /, *args: Any, **kwargs: Any) -> Any:
-    is_wanted = function not in VIEWS or (args and type(args[0]) is Pending)
+    is_wanted = (args and type(args[0]) is Pending) or function not in VIEWS
     if is_wanted and (result := defer(function, spelling, args, kwargs)) is not NOT_DEFERRED:
         return result
     return (_opaque if spelling.overwrites(args, kwargs) else _pure)(function, *args, **kwargs)
@@ -89,8 +96,7 @@ def _operator(name: str, in_place: bool = False) -> Callable[..., Any]:
     spelling = DEFERRABLE.get(getattr(Tensor, method, None))  # type: ignore[arg-type]
 
     def helper(*operands: Any) -> Any:
-        first, last = type(operands[0]), type(operands[-1])
-        if first in _TENSORS or last in _TENSORS:
+        if (first := type(operands[0])) in _TENSORS or type(operands[-1]) in _TENSORS:
             if in_place and first in (int, float):
                 return HELPERS[_OPERATORS[name]](*operands)
             if spelling and (result := defer(function, spelling, operands)) is not NOT_DEFERRED:
@@ -137,46 +143,58 @@ def item(owner: Any, index: Any) -> Any:
     return (owner if kind in INERT else flushed(owner))[index]
 
 
-@lru_cache(maxsize=1024)
-def _members(cls: type) -> tuple[dict[str, bool], bool]:
-    """The class's attributes, with whether each is a property; and whether it finds any others as modules do."""
-    members = {name: type(each) is property for base in cls.__mro__[::-1] for name, each in vars(base).items()}
-    is_usual = cls.__getattribute__ is object.__getattribute__
-    return members, is_usual and getattr(cls, "__getattr__", None) is _MODULE_GETATTR
+def _part(module: nn.Module, name: str) -> Any:
+    """Python gets to a module's parts only by raising and catching an error."""
+    if name in (own := module.__dict__):
+        return own[name]
+    for registry in REGISTRIES:
+        if registry in own and name in own[registry]:
+            return own[registry][name]
+    return getattr(module, name)
+
+
+def _property(owner: Any, name: str) -> Any:
+    """It is a call, and is entered like one."""
+    kind: Any = type(owner)
+    member = getattr(kind, name, None)
+    if type(member) is not property or not member.fget or kind.__getattribute__ is not object.__getattribute__:
+        return getattr(flushed(owner), name)
+    try:
+        return real(callee(member.fget)(owner))
+    except AttributeError:
+        if not hasattr(kind, "__getattr__"):
+            raise
+        return kind.__getattr__(owner, name)
+
+
+@lru_cache(maxsize=8192)
+def getter_for(kind: Any, name: str) -> Callable[[Any, str], Any]:
+    """What stands for `getattr` with an owner of this class. Mostly that is `getattr` itself."""
+    if kind is Pending:
+        return lambda owner, name: getattr(real(owner), name)
+    if any(name in vars(base) for base in kind.__mro__):
+        return _property if _is_computed(kind, name) else getattr
+    is_usual = kind.__getattribute__ is object.__getattribute__
+    return _part if is_usual and getattr(kind, "__getattr__", None) is _MODULE_GETATTR else getattr
 
 
 def attribute(owner: Any, name: str) -> Any:
-    """A property is a call, and is entered like one. A module's parts are found sooner than Python would find them."""
     kind: Any = type(owner)
-    members, is_module = _members(kind)
-    if name not in members:
-        if is_module and name not in (own := owner.__dict__):
-            for registry in REGISTRIES:
-                if name in own.get(registry, ()):
-                    return own[registry][name]
-        return getattr(real(owner) if kind is Pending else owner, name)
-    if kind is Pending or not members[name] or not (getter := getattr(getattr(kind, name, None), "fget", None)):
-        return getattr(flushed(owner) if _is_computed(kind, name) else real(owner), name)
-    if kind.__getattribute__ is object.__getattribute__:
-        try:
-            return real(callee(getter)(owner))
-        except AttributeError:
-            if not hasattr(kind, "__getattr__"):
-                raise
-            return kind.__getattr__(owner, name)
-    return getattr(flushed(owner), name)
+    return getter_for(kind, name)(owner, name)
 
 
 def method(owner: Any, name: str, may_get_pending: bool) -> Any:
-    kind = type(owner)
+    kind: Any = type(owner)
     if kind is Pending:
         node, function = owner.node, getattr(Tensor, name, None)
         if node.result is None and node.step and function in DEFERRABLE and name not in METADATA:
             return MethodType(_HANDLERS[function], owner)
         kind = type(owner := look_alike(owner) if name in METADATA else real(owner))
-    if kind in PLAIN_TYPES and type(function := getattr(Tensor, name, None)) in (MethodDescriptorType, FunctionType):
-        return MethodType(callee(function, may_get_pending or function not in PURE), owner)
-    return callee(getattr(owner, name) if kind in CONTAINERS else attribute(owner, name), may_get_pending)
+    if kind in PLAIN_TYPES and type(function := getattr(Tensor, name, None)) in _FUNCTIONS:
+        return MethodType(callee(function) if may_get_pending or function not in PURE else function, owner)
+    if kind in CONTAINERS and not may_get_pending and name not in ITERATING_METHODS and hasattr(kind, name):
+        return getattr(owner, name)
+    return callee(getter_for(kind, name)(owner, name), may_get_pending)
 
 
 @lru_cache(maxsize=8192)
@@ -243,6 +261,11 @@ def _called_whole(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         leave(caller)
 
 
+def _linear(module: nn.Linear, input: Any) -> Any:
+    """Half of a transformer's modules are these, and there is nothing in them to rewrite."""
+    return F.linear(real(input), _part(module, "weight"), _part(module, "bias"))
+
+
 def _module_call(module: nn.Module) -> Any:
     """A module is entered if it is patched or has no children, and if calling it would only call its `forward`."""
     own, notes, is_hooked = module.__dict__, notes_of(module), has_hooks(module)
@@ -251,7 +274,12 @@ def _module_call(module: nn.Module) -> Any:
         is_hooked = notes.was_hooked = is_hooked or is_in_backward()
     if is_hooked or (not notes and (own.get(STATE) is EXCLUDED or own[REGISTRIES[-1]])):
         return partial(_called_whole, module)
-    forward = own.get("forward")
+    if (
+        (forward := own.get("forward")) is None
+        and type(module) is nn.Linear
+        and (F.linear, nn.Linear.forward) == _LINEAR
+    ):
+        return MethodType(_linear, module)
     return forward_of(module, notes, forward.inner if isinstance(forward, Entry) else forward)
 
 
@@ -265,7 +293,7 @@ class Entry:
 def callee(function: Any, may_get_pending: bool = True) -> Any:
     """What to call in its place. Where it can, that is the function itself, with no frame of ours between."""
     kind = type(function)
-    if kind is FunctionType or kind is BuiltinFunctionType or kind is MethodDescriptorType or kind is type:
+    if kind in _FUNCTIONS:
         if handler := _HANDLERS.get(function):
             return handler if may_get_pending or function not in PURE else function
         if kind is FunctionType:
@@ -277,8 +305,9 @@ def callee(function: Any, may_get_pending: bool = True) -> Any:
         owner, function = function.__self__, function.__func__
         if function is MODULE_CALL:
             return _module_call(owner)
-        is_excluded = isinstance(owner, nn.Module) and owner.__dict__.get(STATE) is EXCLUDED
-        return MethodType(partial(_opaque, function) if is_excluded else callee(function), owner)
+        if isinstance(owner, nn.Module) and owner.__dict__.get(STATE) is EXCLUDED:
+            return MethodType(partial(_opaque, function), owner)
+        return MethodType(callee(function), owner)
     if kind.__call__ is MODULE_CALL:
         return _module_call(function)
     if kind is partial:
@@ -312,6 +341,6 @@ HELPERS: dict[str, Any] = {
     "USub": _operator("neg"),
     "Invert": _operator("invert"),
     **{each.__name__: each for each in (type, slice, NameError, Pending, real, real_values, as_operand, lent, taken)},
-    **{each.__name__: each for each in (callee, method, attribute, item, bundled, unpacked, iterated)},
+    **{each.__name__: each for each in (callee, method, attribute, getter_for, item, bundled, unpacked, iterated)},
     **{each.__name__: each for each in (flushed, written, look_alike, enter, leave)},
 }

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from sys import _getframe
+from types import NoneType
 from typing import Any
 from weakref import ref
 
@@ -27,7 +28,9 @@ from .steps import READ, UNCHANGED, Call, Slot, StepKind, sample_of, step_of
 NOT_DEFERRED = object()
 _MAX_LOAD = 6 * READ - 1  # so a sum in a loop holds at most five of its terms, and no kernel is long enough to spill
 _CACHED = 8192
-_CONSTANTS = {bool, str, type(None), type(...), torch.dtype, torch.device, torch.Size, torch.memory_format}
+_CONSTANTS = {int, bool, str, NoneType, type(...), torch.dtype, torch.device, torch.Size, torch.memory_format}
+_BOUNDS = {int, NoneType}
+_NO_HANDLE: Any = NoneType  # calling it gives None, as a dead reference does
 
 
 class _Thread(threading.local):
@@ -47,22 +50,21 @@ thread = _Thread()
 class Deferred:
     """A deferred step, and later its result. With no step, it is a tuple or a list that has pending `operands`."""
 
-    __slots__ = ("__dict__", "__weakref__", "call", "handle", "load", "operands", "readers", "result", "site", "step")
-    # Handles are the forward's references to it. A variable that only takes part in arithmetic has the second kind.
-    operand_handle: Any = None
-    is_committed = is_lent = False
+    is_lent = False
     grad_mode: bool | None = None  # its own, once it has waited for code that may change the mode
     parts: Sequence[ref[Deferred]] = ()
 
     def __init__(self, step: Any, operands: Any, site: Any = None) -> None:
         self.step, self.operands, self.site = step, operands, site
         self.result: Any = None
-        self.handle: Any = None
-        self.readers, self.load, self.call = 0, 0, thread.call  # the latest call that could see it
+        # The forward's references to it. A variable that only takes part in arithmetic has the second kind.
+        self.handle = self.operand_handle = _NO_HANDLE
+        self.readers, self.load, self.is_committed = 0, 0, False
+        self.call = thread.call  # the latest call that could see it
 
     def settle(self, result: Any) -> None:
         self.result, self.operands = result, ()
-        for i, reference in enumerate(self.parts):
+        for i, reference in enumerate(self.parts) if self.parts else ():
             if part := reference():
                 part.settle(result[i])
 
@@ -75,9 +77,9 @@ class Pending:
     lender: Pending | None
 
 
-def _handle(node: Deferred, kind: str = "handle") -> Pending:
+def _handle(node: Deferred) -> Pending:
     (handle := Pending()).node = node
-    setattr(node, kind, reference := ref(handle))
+    node.handle = reference = ref(handle)
     thread.handles.append(reference)
     return handle
 
@@ -86,11 +88,17 @@ def as_operand(value: Pending) -> Pending:
     node = value.node
     if node.result is not None or node.step is None:
         return value
-    return (node.operand_handle and node.operand_handle()) or _handle(node, "operand_handle")
+    if (handle := node.operand_handle()) is None:
+        (handle := Pending()).node = node
+        node.operand_handle = ref(handle)
+        thread.handles.append(node.operand_handle)
+    return handle
 
 
 def lent(*values: Any) -> Sequence[Any]:
     """Python holds the arguments of `f(*args)` until `f` returns. So they are loans, which `f` empties as it starts."""
+    if Pending not in map(type, values):
+        return values
     loans = [*values]
     for i, value in enumerate(values):
         if type(value) is Pending and value.node.result is None:
@@ -149,16 +157,16 @@ def flush(written: Any = None) -> None:
 
     One that only a caller holds can wait, if nothing else refers to its inputs. So `act(f(x)) * g(x)` fuses for any g.
     """
-    held = [each for each in reversed(thread.handles) if (handle := each()) and handle.node.result is None]
+    held = [each for each in thread.handles if (handle := each()) and handle.node.result is None]
     if held and is_stopping_recomputation():  # a checkpoint has all that it needs, and allows no more
         return
     for is_own in (True, False) if held else ():
-        for node in (handle.node for each in held if (handle := each())):
+        for node in (handle.node for each in reversed(held) if (handle := each())):
             if node.result is None and (node.call >= thread.call if is_own else not _is_out_of_reach(node)):
                 _force(node)
             elif node.grad_mode is None:
                 node.grad_mode = torch.is_grad_enabled()
-    thread.handles, thread.steps = held[::-1], None
+    thread.handles, thread.steps = held, None
     if written is not None and thread.watch.watched:
         thread.watch.rescue(written)
 
@@ -170,9 +178,10 @@ def _steps_under(*modes: Any) -> dict[Any, Any]:
 
 def _present_steps() -> dict[Any, Any] | None:
     if not is_redefining():
-        autocast = [torch.is_autocast_enabled(each) and torch.get_autocast_dtype(each) for each in ("cpu", "cuda")]
+        on_cpu = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+        on_cuda = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
         device = torch.cuda.is_initialized() and torch.cuda.current_device()  # what "cuda" means
-        thread.steps = _steps_under(forced_backend(), torch.get_default_dtype(), device, *autocast)
+        thread.steps = _steps_under(forced_backend(), torch.get_default_dtype(), device, on_cpu, on_cuda)
     return thread.steps
 
 
@@ -186,18 +195,20 @@ def _gather(values: Any, key: list[Any], operands: list[Any]) -> None:
                 key.append(node.step)
                 operands.append(node)
                 continue
-            kind = type(each := look_alike(each))
+            kind = type(each := node.operands if node.result is None else node.result)
         if kind is Tensor or kind is Parameter:
             key += each.shape, each.dtype, each.device, each.layout
             operands.append(each)
-        elif kind is int or kind in _CONSTANTS:
+        elif kind in _CONSTANTS:
             key += kind, each
+        elif kind is slice and {type(each.start), type(each.stop), type(each.step)} <= _BOUNDS:
+            key += kind, each.start, each.stop, each.step
+        elif kind is tuple or kind is list:
+            key.append(kind)
+            _gather(each, key, operands)
+            key.append(None)
         elif isinstance(each, float):
             key += float, each or repr(each)  # -0.0 == 0.0
-        elif kind is tuple or kind is list or kind is slice:
-            key.append(kind)
-            _gather((each.start, each.stop, each.step) if kind is slice else each, key, operands)
-            key.append(None)
         else:
             raise TypeError
 
@@ -268,9 +279,10 @@ def _lightened(node: Deferred) -> int:
 
 def _take_over(old: Deferred, new: Deferred, handle: Pending) -> Pending:
     """An in-place step on a value that nothing has read: the references to it now mean the new value."""
-    new.handle, new.operand_handle, old.handle, old.operand_handle = old.handle, old.operand_handle, None, None
+    new.handle, new.operand_handle = old.handle, old.operand_handle
+    old.handle = old.operand_handle = _NO_HANDLE
     for reference in (new.handle, new.operand_handle):
-        if each := reference and reference():
+        if each := reference():
             each.node = new
     return handle
 
@@ -302,8 +314,7 @@ def _list(node: Deferred, places: dict[Any, int], leaves: list[Tensor], nodes: l
             place = places[id(each)] = ~len(leaves)
             leaves.append(each)
         operands += (place,)
-    is_held = bool(node.handle and node.handle())
-    is_operand = bool(node.operand_handle and node.operand_handle())
+    is_held, is_operand = node.handle() is not None, node.operand_handle() is not None
     lines.append((node.step, operands, is_held, is_operand, node.readers, node.is_committed))
     place = places[node] = len(nodes)
     nodes.append(node)

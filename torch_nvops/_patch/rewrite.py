@@ -88,6 +88,9 @@ class _Expressions:
                 return _changed(node, left=self.operand(left))
             case ast.Attribute(owner, name) if name in METADATA:
                 return _changed(node, value=self.call("look_alike", self.operand(owner)))
+            case ast.Attribute(ast.Name() as owner, name) if not self.is_direct(node):
+                getter = self.call("getter_for", self.call("type", owner), ast.Constant(name))
+                return ast.copy_location(ast.Call(getter, [self.value(owner), ast.Constant(name)], []), node)
             case ast.Attribute(owner, name) if not self.is_direct(node):
                 return ast.copy_location(self.call("attribute", self.value(owner), ast.Constant(name)), node)
             case ast.Starred(value) | ast.NamedExpr(_, value):
