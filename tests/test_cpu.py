@@ -10,7 +10,7 @@ from torch.autograd import grad
 from torch.testing import assert_close
 
 import torch_nvops as nv
-from torch_nvops._backends.eager import cpu
+from torch_nvops._backends.eager import cpu, shortcuts
 from torch_nvops._runtime.planning import forget_plans
 
 from .memory import bytes_kept
@@ -38,13 +38,17 @@ def eager():
 
 
 @contextmanager
-def tuned(**constants):
+def tuned(module=cpu, **constants):
+    def forget():
+        forget_plans()
+        cpu.for_the_cpu.cache_clear()
+
     with pytest.MonkeyPatch.context() as patch:
         for name, value in constants.items():
-            patch.setattr(cpu, name, value)
-        forget_plans()
+            patch.setattr(module, name, value)
+        forget()
         yield
-    forget_plans()
+    forget()
 
 
 @contextmanager
@@ -120,6 +124,19 @@ def test_kernels_on_16_bits_round_as_torch_does(dtype):
 @pytest.mark.parametrize("op", [op for op in ACTIVATIONS if not op.piecewise_linear], ids=repr)
 def test_shortcuts_are_accurate_on_a_fine_grid(op):
     check(errors_against_float64, op, op.parameters, torch.linspace(-20, 20, 2**18))
+
+
+@pytest.mark.parametrize("is_mkl_fast", [False, True])
+@pytest.mark.parametrize(("name", "slopes"), [("gelu_erf", [0, 1]), ("tanh", [0, 0])])
+def test_the_shortcuts_for_either_kind_of_processor(name, slopes, is_mkl_fast):
+    op, every = BY_NAME[name], torch.arange(2**16).to(torch.uint16)
+    halves = [x[x.isfinite()] for x in map(every.view, TYPES[:2])]
+    with tuned(shortcuts, IS_MKL_FAST=is_mkl_fast):
+        for x in (*halves, halves[0].float(), torch.linspace(-20, 20, 2**18)):
+            check(errors_against_float64, op, op.parameters, x)
+        y = getattr(nv, name)(x := torch.tensor([-INF, INF, NAN], requires_grad=True))
+        assert_equal(torch.stack([y, *grad(y.sum(), x)]), torch.tensor([[*op.limits, NAN], [*slopes, NAN]]))
+        test_an_element_does_not_depend_on_its_place(op, torch.float32)
 
 
 @pytest.mark.parametrize(("beta", "threshold"), [(1, 20), (-0.5, 1), (3, 200), (1e-5, 2e-4), (1e5, 20)])

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..._ir.dtypes import HALVES
 from ..._ir.op import Kind, Op
 from ..._ops import activations, arithmetic, powers, rows, selection, unary, views
 
@@ -126,12 +127,13 @@ def _index(x: Tensor, out: Tensor | None = None) -> Tensor:
 
 def _look_up(table: Tensor, index: Tensor, out: Tensor | None = None) -> Tensor:
     """Of torch's ways to index, `gather` by rows is the fastest, and uses every thread."""
-    count = math.gcd(index.numel(), VECTORS)
-    table, rows = table.expand(count, -1), index.reshape(count, -1)
+    count, dtype = math.gcd(index.numel(), VECTORS), table.dtype
+    bits = torch.int16 if dtype in HALVES else dtype  # torch would take each half through float32
+    table, rows = table.view(bits).expand(count, -1), index.reshape(count, -1)
     if out is not None and out.is_contiguous():
-        torch.gather(table, 1, rows, out=out.view(count, -1))
+        torch.gather(table, 1, rows, out=out.view(bits).view(count, -1))
         return out
-    found = table.gather(1, rows).view(index.shape)
+    found = table.gather(1, rows).view(dtype).view(index.shape)
     return found if out is None else out.copy_(found)
 
 

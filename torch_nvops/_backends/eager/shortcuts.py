@@ -22,13 +22,15 @@ from ..._ops import activations as nv
 from ..._ops import functional
 from ..._ops.arithmetic import eq
 from ..._ops.selection import maximum, where
-from ..._ops.unary import FAR, exp2
+from ..._ops.unary import FAR, erfc, exp2
 from .evaluation import by_formulas
 from .kernels import Kernel, as_number, exact, kernel
 
 aten = torch.ops.aten
 Expression = Callable[..., Node]
 _BOTH = (torch.float32, torch.float64)
+# Torch takes erfc and tanh from MKL. Each costs about 4 products on Intel's processors, and 4 times that on AMD's.
+IS_MKL_FAST = torch.backends.mkl.is_available() and "Intel" in torch.cpu.get_capabilities()["cpu_name"]
 
 
 class Shortcut(NamedTuple):
@@ -202,8 +204,8 @@ def _silu(x: Tensor, out: Tensor | None = None) -> Tensor:
     return F.silu(x, inplace=out is x) if out is None or out is x else aten.silu.out(x, out=out)
 
 
-def _tanh(x: Tensor, out: Tensor | None = None) -> Tensor:
-    """NumPy's is up to 8 times as fast. `Tensor.numpy` would forbid resizing the tensor for ever."""
+def _numpys_tanh(x: Tensor, out: Tensor | None = None) -> Tensor:
+    """`Tensor.numpy` would forbid resizing the tensor for ever."""
     return torch.from_numpy(np.asarray(np.tanh(np.from_dlpack(x.detach()))))
 
 
@@ -217,14 +219,16 @@ shortcut(lambda x: nv.silu(x), lambda x: silu(_from(x, -FAR)))
 shortcut(lambda g, x: g * nv.silu_slope(x), lambda g, x: silu_backward(g, nv.clip(x, -FAR, FAR)))
 shortcut(lambda g, x: g * nv.sigmoid_slope(x), lambda g, x: sigmoid_backward(g, nv.sigmoid(-abs(x))))
 shortcut(lambda g, x: g * nv.tanh_slope(x), lambda g, x: sigmoid_backward(g, nv.sigmoid(abs(x) * -2)) * 4)
-shortcut(lambda x: nv.tanh(x), exact(_tanh, fills_out=False, cost=6))
+torchs_tanh, numpys_tanh = kernel(torch.tanh, cost=3), exact(_numpys_tanh, fills_out=False, cost=6)
+shortcut(lambda x: nv.tanh(x), lambda x: torchs_tanh(x) if IS_MKL_FAST else numpys_tanh(x))
 
 
-# GELU. Torch's own cancels in the lower tail, and `erfc` costs as much as 17 products.
+# GELU. Torch's own cancels in the lower tail. Where `erfc` is slow, a continued fraction takes its place.
 
 # Φ(−a) = SCALE · φ(a) / F, where F = a + c₀ + b₁ / (a + c₁ + b₂ / ...). From tools/fit_polynomials.py.
 _SCALE, _FRACTION = 0.99958974, (-0.01608417, 1.2839519, 2.4125736, -11.084066, 3.4959173, 16.82801, 1.7196535)
 _GELU_END = 15.0  # φ is 0 from here on
+_ERFC_END = 12.9  # GELU and its slope are under 1e-35 beyond this, where erfc underflows and takes 30 times as long
 
 
 def _add_product(a: Tensor, b: Tensor, c: Tensor, factor: float, out: Tensor | None = None) -> Tensor:
@@ -243,24 +247,37 @@ add_multiple = _with_numbers(kernel(_add_multiple), 1)
 add_product, add_quotient = _with_numbers(kernel(_add_product), 1), _with_numbers(exact(_add_quotient), 1)
 
 
+def _density(x: Node) -> Node:
+    return exp2(add_product(-math.log2(math.tau) / 2, x, x, -nv.LOG2_E / 2))
+
+
 def _normal_tail(x: Node) -> tuple[Node, Node, Node]:
     """a, φ(a) and F."""
     a = nv.clip(abs(x), 0, _GELU_END)
     fraction = a + _FRACTION[-1]
     for c, b in reversed([*zip(_FRACTION[::2], _FRACTION[1::2], strict=False)]):
         fraction = add_quotient(a, b, fraction, 1) + c
-    return a, exp2(add_product(-math.log2(math.tau) / 2, a, a, -nv.LOG2_E / 2)), fraction
+    return a, _density(a), fraction
+
+
+def _twice_cdf(x: Node) -> Node:
+    return erfc(x * -math.sqrt(0.5))
 
 
 def _gelu_erf(x: Node) -> Node:
+    if IS_MKL_FAST:
+        x = above(x, x, -_ERFC_END)
+        return add_product(-0.0, _twice_cdf(x), x, 0.5)
     a, density, fraction = _normal_tail(x)
     return add_quotient(nv.relu(x), a * density, fraction, -_SCALE)
 
 
 def _gelu_erf_slope(x: Node) -> Node:
-    """It is −excess at −a, and 1 + excess at a."""
+    if IS_MKL_FAST:
+        x = nv.clip(x, -_ERFC_END, _ERFC_END)
+        return above(add_multiple(x * _density(x), _twice_cdf(x), 0.5), x, -_ERFC_END)
     a, density, fraction = _normal_tail(x)
-    excess = add_quotient(a, _SCALE, fraction, -1) * density
+    excess = add_quotient(a, _SCALE, fraction, -1) * density  # the slope is −excess at −a, and 1 + excess at a
     return above(add_multiple(1, excess, 2), x, 0) - excess
 
 
