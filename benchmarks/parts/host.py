@@ -101,10 +101,10 @@ def measure(device: torch.device, rounds: int) -> list[Row]:
 
 
 def print_over_the_mock(rounds: int) -> None:
-    os.environ["TRITON_INTERPRET"] = "0"
+    os.environ |= {"TRITON_INTERPRET": "0", "NVOPS_BACKEND": "triton"}  # `nv.backend` would add a cost of its own
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)  # no kernel runs, so torch's operators read whatever was in memory
-    with tempfile.TemporaryDirectory() as folder, nv.backend("triton"):
+    with tempfile.TemporaryDirectory() as folder:
         mock_driver.install(Path(folder))
         print(json.dumps([row | {"is_mocked": True} for row in measure(CPU, rounds)]))
 
