@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any, NoReturn
 
@@ -34,17 +34,13 @@ def check_length(steps: int) -> None:
 class Value:
     """An operation on values and numbers; or a leaf, which has a `tensor`."""
 
-    __slots__ = ("__weakref__", "depth", "detail", "op", "operands", "shape", "tensor", "type", "views")
+    __slots__ = ("depth", "detail", "op", "operands", "shape", "tensor", "type", "views")
 
     def __init__(self, op: Op, operands: Sequence[Any], type: Type, shape: Any, detail: Any, depth: int) -> None:
         self.op, self.operands, self.type = op, operands, type
         self.shape, self.detail, self.depth = shape, detail, depth
         self.tensor: Tensor | None = None
         self.views: dict[Any, Value] | None = None  # so that equal views of it are one value
-
-    def settle(self, tensor: Tensor) -> None:
-        """It has been computed: from now on it is a leaf."""
-        self.op, self.operands, self.detail, self.depth, self.tensor, self.views = TENSOR, (), None, 0, tensor, None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -56,11 +52,13 @@ class Value:
 
     @property
     def device(self) -> torch.device:
-        """A tensor on the CPU that joins others elsewhere has no dimensions, so the largest operand tells."""
-        value = self
-        while value.tensor is None and value.shape:
-            value = max((each for each in value.operands if type(each) is Value), key=lambda each: len(each.shape))
-        tensors = [each.tensor for each in upstream([value]) if each.tensor is not None]
+        """A tensor on the CPU that joins others elsewhere has no dimensions, so any operand that has some tells."""
+        if self.tensor is not None:
+            return self.tensor.device
+        for each in self.operands:
+            if type(each) is Value and each.shape:
+                return each.device
+        tensors = [each.tensor for each in upstream([self]) if each.tensor is not None]
         return next((tensor for tensor in tensors if not tensor.is_cpu), tensors[0]).device
 
     @property
@@ -121,28 +119,33 @@ def result_type(op: Op, detail: Any, default: torch.dtype, is_widened: bool, *ty
     return TYPES[dtype, max(Weight.ZERO_DIM, *(each.weight for each in types))]
 
 
-_FLOAT, _NO_SHAPE = NUMBER_TYPES[float], torch.Size()
+@lru_cache(maxsize=4096)
+def _result(op: Op, detail: Any, default: torch.dtype, is_widened: bool, *operands: Any) -> tuple[Type, torch.Size]:
+    """The type and shape of a step, from each operand's type and then its shape."""
+    shapes = operands[1::2]
+    shape = torch.Size(op.shape(shapes, detail) if op.shape else broadcast(shapes))
+    result = result_type(op, detail, default, is_widened, *operands[::2])
+    return TENSOR_TYPES[result.dtype][len(shape) > 0] if op.shape else result, shape
+
+
+_FLOAT = NUMBER_TYPES[float], ()
 _default_dtype, _is_autocast_enabled = torch.get_default_dtype, torch.is_autocast_enabled
 
 
 def record(op: Op, *operands: Any, detail: Any = None) -> Value:
     """One more step. An operand is a value, a tensor or a number."""
-    types, shape, depth, intercept = [], _NO_SHAPE, 0, None
+    key: tuple[Any, ...] = ()
+    depth, intercept = 0, None
     for each in operands:
         if type(each) is Value:
-            types.append(each.type)
-            if each.op.intercept:
-                intercept = each.op.intercept
+            key += each.type, each.shape
+            intercept = each.op.intercept or intercept
             if each.depth > depth:
                 depth = each.depth
-            if not shape:
-                shape = each.shape
-            elif each.shape != shape and op.shape is None and each.shape != shape[-len(each.shape) :]:  # as a bias is
-                shape = torch.Size(broadcast((shape, each.shape))) if each.shape else shape
         elif type(each) is float:
-            types.append(_FLOAT)
+            key += _FLOAT
         elif type(each) in NUMBER_TYPES and -(2**63) <= each < 2**63:
-            types.append(NUMBER_TYPES[type(each)])
+            key += NUMBER_TYPES[type(each)], ()
         else:
             return record(op, *[as_operand(op.name, each) for each in operands], detail=detail)
     if intercept:
@@ -153,32 +156,8 @@ def record(op: Op, *operands: Any, detail: Any = None) -> Value:
     for device in op.widened_on:
         if _is_autocast_enabled(device):
             is_widened |= any(type(each) is Value and each.device.type == device for each in operands)
-    result = result_type(op, detail, _default_dtype(), is_widened, *types)
-    if op.shape:
-        shape = torch.Size(op.shape([each.shape if type(each) is Value else () for each in operands], detail))
-        result = TENSOR_TYPES[result.dtype][len(shape) > 0]
+    try:
+        result, shape = _result(op, detail, _default_dtype(), is_widened, *key)
+    except TypeError:  # a symbolic size has no hash
+        result, shape = _result.__wrapped__(op, detail, _default_dtype(), is_widened, *key)
     return Value(op, operands, result, shape, detail, depth + 1)
-
-
-def binary(op: Op) -> Callable[[Any, Any], Value]:
-    """`record` for arithmetic and comparisons, which most steps are, without its loops."""
-    assert not (op.shape or op.widened_on)
-    results: dict[Any, Type] = {}  # of a float tensor and another operand, which the default dtype cannot change
-
-    def step(input: Any, other: Any) -> Value:
-        if type(input) is not Value or input.op.intercept:
-            return record(op, input, other)
-        if type(other) is float:
-            key, depth = (input.type, _FLOAT), input.depth
-        elif type(other) is Value and other.shape == input.shape and not other.op.intercept:
-            key, depth = (input.type, other.type), input.depth if input.depth > other.depth else other.depth
-        else:
-            return record(op, input, other)
-        if key in results and depth < MAX_STEPS:
-            return Value(op, (input, other), results[key], input.shape, None, depth + 1)
-        value = record(op, input, other)
-        if input.dtype.is_floating_point:
-            results[key] = value.type
-        return value
-
-    return step

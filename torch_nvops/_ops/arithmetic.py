@@ -11,7 +11,7 @@ from torch import Tensor
 from .._ir.dtypes import Type, promote
 from .._ir.graph import Node
 from .._ir.op import Onnx, Op, boolean, promoted
-from .._ir.value import Value, binary, record, refuse
+from .._ir.value import Value, record, refuse
 from .records import composition, primitive, refusing
 from .spelling import check_fits, operator, plainly, spelled
 
@@ -249,10 +249,10 @@ def _logical(op: Op) -> Callable[..., Value]:
 
 for _name, _op in (("and", bitwise_and), ("or", bitwise_or), ("xor", bitwise_xor)):
     spelled(f"logical_{_name}")(_logical(_op))
-    operator(_name, binary(_op))
+    operator(_name, partial(record, _op))
 for _op in (add, sub, mul, lt, le, gt, ge, eq, ne):
-    operator(_op.name, binary(_op))
-operator("truediv", binary(div))
+    operator(_op.name, partial(record, _op))
+operator("truediv", partial(record, div))
 operator("neg", plainly(neg))
 operator("invert", plainly(bitwise_not))
 spelled("positive Tensor.__pos__", "numbers")(lambda input: input)

@@ -97,12 +97,13 @@ def check_device(operation: str, input: Value, device: Any) -> None:
 def _to(input: Value, *args: Any, copy: bool = False, non_blocking: bool = False, **kwargs: Any) -> Value:
     dtype = input.dtype
     for argument in (*args, *kwargs.values()):
-        if isinstance(argument, Tensor | Value):
-            dtype, argument = argument.dtype, argument.device
-            if (tensor := leaf(input).tensor) is not None and tensor.device != argument:
-                input = leaf(tensor.to(argument))
         if isinstance(argument, torch.dtype):
             dtype = argument
+        elif isinstance(argument, Tensor | Value):
+            dtype, device = argument.dtype, argument.device
+            if (tensor := leaf(input).tensor) is not None and tensor.device != device:
+                input = leaf(tensor.to(device))
+            check_device("to", input, device)
         elif argument is not torch.preserve_format:
             check_device("to", input, argument)
     result = to_dtype(input, dtype)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from operator import is_not
 from typing import Any, NoReturn
 
 import torch
@@ -233,13 +234,16 @@ def _before_broadcast(operand: Any) -> Any:
     return base if isinstance(operand.detail, Expand) and base.shape else operand
 
 
+def _shape_of(operands: Sequence[Any]) -> Shape:
+    return broadcast(getattr(each, "shape", ()) for each in operands)
+
+
 def _with_pending_operand(op: Op, operands: Sequence[Any], detail: Any) -> Value:
     if op is OPS["total"] and isinstance(operands[0].detail, Reshape | Permute):
         return record(op, operands[0].operands[0], *operands[1:])
     if not op.kind.is_by_rows:
-        shapes = [getattr(each, "shape", ()) for each in operands]
         bases = [*map(_before_broadcast, operands)]
-        if op.reads_first and broadcast(getattr(each, "shape", ()) for each in bases) == broadcast(shapes):
+        if op.reads_first and any(map(is_not, bases, operands)) and _shape_of(bases) == _shape_of(operands):
             operands = bases  # the step broadcasts anyway
         for each in filter(_regroups_rows, operands):
             try:

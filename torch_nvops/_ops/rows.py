@@ -235,6 +235,8 @@ def mean_of_all(input: Value) -> Value:
 
 def _dimensions(name: str, input: Value, dim: Any) -> set[int]:
     rank = max(input.ndim, 1)
+    if type(dim) is int and -rank <= dim < rank:
+        return {dim % rank}
     dims = [*dim] if isinstance(dim, Sequence) else [] if dim is None else [dim]
     for each in dims:
         if not -rank <= each < rank:
