@@ -172,6 +172,11 @@ def test_products_views_and_expanded_tensors_move_nothing():
     assert count(step, step)[:2] == (4 * (64 + 8 + 128 + 128), 2)
 
 
+def test_the_scratch_of_a_product_is_not_in_the_peak():
+    step = partial(F.conv2d, torch.ones(1, 4, 10, 10).double(), torch.ones(2, 4, 3, 3).double())  # unfolds its input
+    assert count(step, step).peak == 8 * (2 * 8 * 8)
+
+
 @pytest.mark.parametrize(
     ("samples", "low", "high"), [(range(1, 6), 1, 5), (range(1, 16), 4, 12), (range(1, 46), 12, 34), ([13], 10, 16.9)]
 )

@@ -110,12 +110,19 @@ def _moved_by_torch(call: Call) -> Iterator[int]:
 
 
 def _bytes_held(call: Call) -> list[int]:
-    """After each allocation and each release, up to the end of the call."""
+    """After each allocation and each release. A product counts as one, since its scratch depends on the processor."""
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         result = call()
     del result
-    events = [each for each in _written(profiler.export_chrome_trace)["traceEvents"] if each["name"] == "[memory]"]
-    return [0, *accumulate(each["args"]["Bytes"] for each in sorted(events, key=lambda each: each["ts"]))]
+    changes, end_of_product = [0], -math.inf
+    for event in sorted(_written(profiler.export_chrome_trace)["traceEvents"], key=lambda event: event["ts"]):
+        name, is_in_product = event["name"], event["ts"] <= end_of_product
+        if name == "[memory]":
+            changes.append(event["args"]["Bytes"] + (changes.pop() if is_in_product else 0))
+        elif not is_in_product and name.startswith("aten::") and _PRODUCT.search(name):
+            changes.append(0)
+            end_of_product = event["ts"] + event["dur"]
+    return list(accumulate(changes))
 
 
 def _moved_by_peer(source: str, arguments: Iterable[object]) -> int:

@@ -36,7 +36,8 @@ These are counts, not timings. A step is forward and then backward, on CPU tenso
 
 - **Moved** is each kernel's inputs and outputs, once each, outside matrix products, attention, convolutions and
   embeddings. No cache is modelled. **Launches** counts those kernels.
-- **Kept** is what forward allocates and still holds at its end. The **peak** includes the parameters' gradients.
+- **Kept** is what forward allocates and still holds at its end. The **peak** includes the parameters' gradients,
+  but not the scratch that a product takes on the CPU.
 - Torch's operators are counted as the CPU runs them. torch.compile's are the Triton kernels that Inductor writes for
   these tensors, layer by layer; on a GPU it may fuse some more.
 - Partial sums count in full for us, as launched to fill an H100. Liger's and Inductor's are those for one processor,
