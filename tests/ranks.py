@@ -24,8 +24,10 @@ def _serve(rank, store, connection):
         torch.manual_seed(0)
         try:
             pkgutil.resolve_name(name).__wrapped__(**arguments)
+        except pytest.skip.Exception as skip:
+            connection.send(("skip", skip.msg))
         except BaseException:
-            connection.send(f"on rank {rank}:\n{traceback.format_exc()}")
+            connection.send(("fail", f"on rank {rank}:\n{traceback.format_exc()}"))
         else:
             connection.send(None)
 
@@ -60,8 +62,11 @@ class Ranks:
                 ready = multiprocessing.connection.wait(waiting, PATIENCE.total_seconds())
                 assert ready, "the ranks gave no answer"
                 for connection in ready:
-                    if failure := connection.recv():
-                        pytest.fail(failure, pytrace=False)
+                    match connection.recv():
+                        case "skip", reason:
+                            pytest.skip(reason)
+                        case "fail", trace:
+                            pytest.fail(trace, pytrace=False)
                     waiting.remove(connection)
         except BaseException:
             self.stop()

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import importlib.util
 import itertools
 from unittest import mock
 
@@ -503,16 +502,14 @@ def test_a_patched_model_under_fsdp_has_the_gradients_of_one_process(patched_fir
     assert {"layers.0", "layers.0.mlp", "layers.0.self_attn"} < report.fused.keys()
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs transformers")
 @on_ranks
 def test_a_model_made_on_meta_and_sharded_has_the_weights_of_one_process():
-    from transformers import LlamaConfig, LlamaForCausalLM  # slow to import
-
+    transformers = pytest.importorskip("transformers")
     sizes = {"vocab_size": 33, "hidden_size": 8, "intermediate_size": 13, "num_attention_heads": 2}
-    config = LlamaConfig(num_hidden_layers=2, **sizes)
+    config = transformers.LlamaConfig(num_hidden_layers=2, **sizes)
     torch.manual_seed(dist.get_rank())
     with torch.device("meta"):
-        whole, sharded = LlamaForCausalLM(config), LlamaForCausalLM(config)
+        whole, sharded = (transformers.LlamaForCausalLM(config) for _ in range(2))
     for module in (*sharded.model.layers, sharded):
         fully_shard(module, mesh=mesh())
     for model in (whole, sharded):

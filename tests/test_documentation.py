@@ -26,9 +26,15 @@ def docstrings():
                 yield pytest.param(text, id=f"{path.stem}.{getattr(node, 'name', '')}")
 
 
+def runnable(code):
+    if "nv.onnx.export(" in code:
+        pytest.importorskip("onnxscript")
+    return code
+
+
 @pytest.mark.parametrize("docstring", list(docstrings()))
 def test_docstring(docstring):
-    examples = doctest.DocTestParser().get_doctest(docstring, dict(NAMES), "docstring", None, 0)
+    examples = doctest.DocTestParser().get_doctest(runnable(docstring), dict(NAMES), "docstring", None, 0)
     assert doctest.DocTestRunner(verbose=False).run(examples).failed == 0
 
 
@@ -36,7 +42,8 @@ def test_docstring(docstring):
 def test_code_on_a_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = tmp_path / "page.py"
-    script.write_text("\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)))
+    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    script.write_text(runnable("\n".join(blocks)))
     runpy.run_path(str(script), NAMES)
 
 
