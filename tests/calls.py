@@ -170,9 +170,9 @@ def moderate(tensors, shape, by_rows):
     return (extreme[:, 0] if by_rows and len(shape) == 1 else extreme.sum_to_size(shape)) == 0
 
 
-def differences(name, call, run, tensors):
+def differences(name, call, run, tensors, reference=None):
     """How the fused call departs from torch's. Where torch is inexact, its result in float64 counts too."""
-    ours, theirs = outcome(nv.fuse(run, rounding="torch"), tensors), outcome(run, tensors)
+    ours, theirs = outcome(nv.fuse(run, rounding="torch"), tensors), outcome(reference or run, tensors)
     if isinstance(ours, Exception) or isinstance(theirs, Exception):
         if not isinstance(ours, Exception) and "round_vml_cpu" not in str(theirs):  # a gap of torch 2.11's
             yield f"only torch raises: {theirs}"

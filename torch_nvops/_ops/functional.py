@@ -11,7 +11,7 @@ from .._ir.value import Value, record
 from . import activations as ours
 from .records import Gradients, composition, in_result_type
 from .reshaping import reshaped
-from .selection import where
+from .selection import number_bounds, where
 from .spelling import SPELLINGS, check_fits, retyped, spelled
 from .unary import expm1, sign
 
@@ -46,7 +46,7 @@ def _hardtanh(input: Value, min_val: float = -1.0, max_val: float = 1.0) -> Valu
         raise ValueError("hardtanh: min_val cannot be greater than max_val")
     if not input.dtype.is_floating_point:
         check_fits("hardtanh", input, min_val, max_val, dtype=torch.int64)
-        min_val, max_val = int(min_val), int(max_val)
+        min_val, max_val = number_bounds("hardtanh", input.dtype, int(min_val), int(max_val))
         if not input.dtype.is_signed and min_val < 0:
             raise RuntimeError(f"hardtanh: the bounds of {input.dtype} cannot be negative")
     check_fits("hardtanh", input, min_val, max_val, cpu_only=True)

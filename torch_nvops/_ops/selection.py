@@ -23,6 +23,8 @@ from .spelling import SPELLINGS, Spelling, check_fits, spelled
 
 # Before torch 2.14, clamp gave x all of the gradient at a bound. Now it gives none, or half if the bound is a tensor.
 _CLAMP_IS_STRICT = torch.__version__ >= "2.14.0a0"
+# From torch 2.15, a bound beyond an integer type's range does not bind. Before, it wrapped around or was refused.
+_CLAMP_SATURATES = torch.__version__ >= "2.15.0a0"
 
 
 def with_mask_at(position: int, rule: Any) -> dict[str, Any]:
@@ -157,6 +159,20 @@ def clamp(x: Node, low: Node, high: Node) -> Node:
     return minimum(maximum(x, low), high)
 
 
+def number_bounds(operation: str, dtype: torch.dtype, low: Any, high: Any) -> tuple[Any, Any]:
+    """The bounds as torch takes them for an input of this type. Either may be None."""
+    if dtype.is_floating_point:
+        return low, high
+    if isinstance(low, float) or isinstance(high, float):  # one float promotes the input before either bound applies
+        low, high = (float(each) if isinstance(each, int) else each for each in (low, high))
+    elif _CLAMP_SATURATES and dtype != torch.bool:
+        limits = torch.iinfo(dtype)
+        if high is not None and high < limits.min:
+            raise RuntimeError(f"{operation}: {high} cannot be converted to {dtype} without overflow")
+        low, high = None if low is None else max(low, limits.min), None if high is None else min(high, limits.max)
+    return low, high
+
+
 @spelled("clamp clip")
 def _clamp(input: Value, min: Any = None, max: Any = None) -> Value:
     if min is None and max is None:
@@ -167,6 +183,8 @@ def _clamp(input: Value, min: Any = None, max: Any = None) -> Value:
         extremum = record(minimum, input, max) if min is None else record(maximum, input, min)
         if _CLAMP_IS_STRICT or extremum.dtype == torch.bool:
             return extremum
+    else:
+        min, max = number_bounds("clamp", input.dtype, min, max)
     for op, bound in ((clamp_min, min), (clamp_max, max)):
         if bound is not None:
             input = record(op, input, bound)
