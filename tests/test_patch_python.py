@@ -184,7 +184,13 @@ def frozen(x):
     return gated(x)
 
 
+def renamed(x):
+    return gated(x)
+
+
+renamed.__code__ = renamed.__code__.replace(co_name="other", co_qualname="other")
 case(lambda self, x: (x * 2 + 1) * frozen(x * 3 - 1))
+case(lambda self, x: renamed(x))
 
 
 def steps(buffer):
@@ -375,7 +381,7 @@ def test_a_traceback_and_a_warning_show_the_users_own_lines(x):
 
 def sourceless():
     namespace = {"F": F}
-    exec("def forward(self, x): return self.inner(F.silu(x) * x)", namespace)
+    exec(compile("def forward(self, x): return self.inner(F.silu(x) * x)", "<nowhere>", "exec"), namespace)
     return namespace["forward"]
 
 

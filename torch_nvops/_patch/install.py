@@ -94,9 +94,14 @@ def _outlive(reference: Any, kind: type[nn.Module], _: Any) -> None:
     usual = alone[0]
     if forward is None or sys.getrefcount(forward) <= sys.getrefcount(usual):
         return
-    states = [each for each in gc.get_referrers(forward) if type(each) is dict and STATE in each]
-    twin = _bare_copy(kind, states[0]) if states else None
+    twin = _bare_copy(kind, state) if (state := _state_holding(forward)) else None
     forward._module = lambda: twin
+
+
+def _state_holding(forward: _Forward) -> dict[str, Any] | None:
+    """From Python 3.13 `gc.get_referrers` misses an instance's dictionary, whose values lie in the instance."""
+    states = (each for each in gc.get_objects() if type(each) is dict and STATE in each)
+    return next((each for each in states if id(forward) in map(id, each.values())), None)
 
 
 def _is_decoding(first: Any) -> bool:

@@ -35,9 +35,18 @@ def _first_line(node: Any) -> int:
     return min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
 
 
+def _nameless(code: CodeType) -> CodeType:
+    """Some decorators, such as `torch.no_grad`, rename their wrapper's code for the sake of tracebacks."""
+    return code.replace(co_name="", co_qualname="")
+
+
+def _compiled(tree: ast.Module, flags: int = 0) -> dict[CodeType, CodeType]:
+    return {_nameless(each): each for each in _codes(_compile(tree, flags))}
+
+
 @lru_cache(maxsize=16)
-def _parsed(text: str) -> tuple[ast.Module, set[CodeType]]:
-    return (tree := _compile(text, ast.PyCF_ONLY_AST)), {*_codes(_compile(tree))}
+def _parsed(text: str) -> tuple[ast.Module, dict[CodeType, CodeType]]:
+    return (tree := _compile(text, ast.PyCF_ONLY_AST)), _compiled(tree)
 
 
 def _functions(node: ast.AST, code: CodeType, class_name: str) -> Iterator[tuple[Function, str]]:
@@ -64,8 +73,9 @@ def source_of(code: CodeType, namespace: dict[str, Any]) -> tuple[Function, str]
     with suppress(SyntaxError, ValueError):
         tree, codes = _parsed(text)
         around = [each for each in tree.body if _first_line(each) <= code.co_firstlineno <= (each.end_lineno or 0)]
-        found = [each for statement in around for each in _functions(statement, code, "")]
-        if found and (code in codes or code in _codes(_compile(ast.Module(around, []), code.co_flags & _FUTURE))):
+        key = _nameless(code)
+        same = codes.get(key) or _compiled(ast.Module(around, []), code.co_flags & _FUTURE).get(key)
+        if found := same and [each for statement in around for each in _functions(statement, same, "")]:
             return found[-1]
     raise NotRewritable("its source is not that of the code that is loaded")
 
