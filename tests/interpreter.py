@@ -149,6 +149,11 @@ def with_bools_as_integers(convert):
     return lambda argument: convert(int(argument) if isinstance(argument, bool) else argument)
 
 
+def with_bool_masks(load):
+    """The interpreter gives a comparison of scalars the type of its operands, which Triton 3.9 refuses as a mask."""
+    return lambda self, pointers, mask, *rest: load(self, pointers, TensorHandle(mask.data != 0, tl.int1), *rest)
+
+
 def quietly(launch):
     def mended(*args, **kwargs):
         with np.errstate(all="ignore"):
@@ -184,6 +189,7 @@ def mend():
     target_info.current_target = lambda: GPUTarget("cuda", 90, 32)
     InterpreterBuilder.cast_impl = with_rounding_to_bfloat16(InterpreterBuilder.cast_impl)
     InterpreterBuilder.create_fp_to_fp = with_rounding_to_bfloat16(InterpreterBuilder.create_fp_to_fp)
+    InterpreterBuilder.create_masked_load = with_bool_masks(InterpreterBuilder.create_masked_load)
     InterpreterBuilder.create_fma = fused_multiply_add
     interpreter._implicit_cvt = with_bools_as_integers(interpreter._implicit_cvt)
     interpreter.GridExecutor.__call__ = quietly(interpreter.GridExecutor.__call__)
