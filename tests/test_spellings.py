@@ -115,10 +115,10 @@ def with_float32_exponent(power):
 
 
 def departures(name, function, spelling, calls, dtypes, device="cpu"):
-    reference = with_float32_exponent(function) if name == "pow" else function
     for call, dtype in itertools.product(calls, dtypes):
         run, tensors = bound(function, spelling, call, dtype, device)
-        for difference in differences(name, call, run, tensors, bound(reference, spelling, call, dtype, device)[0]):
+        reference = bound(with_float32_exponent(function), spelling, call, dtype, device)[0] if name == "pow" else run
+        for difference in differences(name, call, run, tensors, reference):
             arguments = {each.name: value for each, value in call.items()}
             yield f"{spelling.name} of {dtype} with {arguments}: {difference}"
 
