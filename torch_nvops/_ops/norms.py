@@ -1,8 +1,20 @@
-"""Moments and norms of a row, and the normalisations that are made of them."""
+"""Moments and norms of a row, and the normalisations that are made of them.
+
+A variance as mean(x²) − mean(x)² takes one round of sums, but cancels where the mean is large. So a
+*pivot* near the mean is subtracted first, and both sums are of what is left:
+
+    x          10001  10002  10006        pivot     10002
+    shifted       −1      0      4        mean      10002 + 3/3
+    squares        1      0     16        variance  17/3 − (3/3)²
+
+With a pivot k deviations from the mean, the variance is off by about 1 + k² roundings of float32.
+A sample of the row has k near 1, and never above √width, which a 16-bit result does not show. For
+wider types the pivot is the mean itself, at the price of one more round.
+"""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,26 +26,51 @@ from .._ir.value import Value, record, refuse
 from .arithmetic import div, eq
 from .casts import detach
 from .records import refusing
-from .rows import check_float, in_dtype, normalisation, over_rows, reduction, row_sum
+from .rows import check_float, in_dtype, normalisation, over_rows, reduction, row_max, row_sum
 from .selection import clamp_min, maximum, minimum, where
 from .spelling import spelled
-from .unary import rsqrt, sqrt
+from .unary import recip, rsqrt, sqrt
+from .views import take
+
+# A narrower row lies in one warp, where a round of sums costs less than reading a sample.
+_SAMPLED_FROM = 513
+# In float32, the squares of numbers between these two can be summed, and so can those of their last bits.
+_SAFE_TO_SQUARE = 2.0**-24, 2.0**40
+_INVERTIBLE = 2.0**-120, 2.0**120
+
+
+class Moments(NamedTuple):
+    deviations: Node  # from the mean
+    variance: Node  # the mean of their squares
+
+
+def _per_column(x: Node) -> float:
+    return 1 / x.width if x.width else math.nan
 
 
 def _average(x: Node) -> Node:
     """The mean, to one more rounding, where that spares each thread a division."""
-    return row_sum(x) * (1 / x.width if x.width else math.nan)
+    return row_sum(x) * _per_column(x)
 
 
-def _moments(x: Node) -> tuple[Node, Node]:
-    """The deviations from the mean, and the mean of their squares.
+def _sample(x: Node) -> Node:
+    """The median of three columns that lie far apart, so that no single outlier can be it."""
+    columns = [x.width * elevenths // 11 for elevenths in (2, 5, 9)]
+    a, b, c = (take(x, detail=range(column, column + 1)) for column in columns)
+    return maximum(minimum(a, b), minimum(maximum(a, b), c))
 
-    A large mean is off by its rounding. So it only serves as a shift, and the mean of what is left corrects it.
-    """
-    shifted = x - detach(_average(x))
+
+def _pivot(x: Node, is_16_bit: bool) -> Node:
+    """A value near the mean of a row that came in a 16-bit type, or in a wider one."""
+    return detach(_sample(x) if is_16_bit and x.width >= _SAMPLED_FROM else _average(x))
+
+
+def moments(shifted: Node) -> Moments:
+    """Of a row from which its pivot has been subtracted. It takes one round of sums."""
     rest = _average(shifted)
-    spread = _average(shifted * shifted) - minimum(rest * rest, torch.finfo(x.dtype).max)  # never inf − inf
-    return shifted - rest, where(spread < 0, 0, spread)
+    rest_squared = minimum(rest * rest, torch.finfo(shifted.dtype).max)  # never inf − inf
+    variance = _average(shifted * shifted) - rest_squared
+    return Moments(shifted - rest, where(variance < 0, 0, variance))
 
 
 def _root(square: Node) -> Node:
@@ -41,14 +78,60 @@ def _root(square: Node) -> Node:
     return where(eq(square, 0), 0, sqrt(where(eq(square, 0), 1, square)))
 
 
-@reduction(types=of_first)
+def _unit(x: Node) -> Node:
+    """What to measure a row in, so that its squares neither overflow nor vanish. Mostly 1.
+
+    Torch has that range because it sums float32 in float64.
+    """
+    if x.dtype == torch.float64:
+        return x.constant(1)
+    largest = detach(row_max(abs(x)))
+    is_safe = (largest > _SAFE_TO_SQUARE[0]) & (largest < _SAFE_TO_SQUARE[1])
+    return where(is_safe, 1, minimum(maximum(largest, _INVERTIBLE[0]), _INVERTIBLE[1]))
+
+
+def _moments_in_units(x: Node) -> Moments:
+    mean = detach(row_sum(x * _per_column(x)))  # the sum itself could overflow
+    return moments((x - mean) * recip(_unit(x)))
+
+
+def _degrees_of_freedom(x: Node, correction: Node) -> Node:
+    return maximum(x.width - correction, 0)
+
+
+def _var_in_units(x: Node, correction: Node) -> Node:
+    return _moments_in_units(x).variance * (x.width / _degrees_of_freedom(x, correction))
+
+
+def _var_slope(x: Node, correction: Node) -> Node:
+    return _moments_in_units(x).deviations * (2 / _degrees_of_freedom(x, correction) * _unit(x))
+
+
+def _std_slope(x: Node, correction: Node) -> Node:
+    """As in torch, it is 0 where the row is constant."""
+    variance = _var_in_units(x, correction)
+    is_constant = eq(variance, 0)
+    divisor = sqrt(where(is_constant, 1, variance)) * _degrees_of_freedom(x, correction)
+    return _moments_in_units(x).deviations * where(is_constant, 0, recip(divisor))
+
+
+def _with_slope(slope: Callable[[Node, Node], Node]) -> Callable[[Callable[..., Node]], Op]:
+    """The derivative of the definition would pass through the unit's square, and lose the range."""
+    return reduction(
+        types=of_first,
+        pullback=lambda g, x, correction: (g * slope(x, correction), None),
+        pushforward=lambda tangents, x, correction: row_sum(tangents[0] * slope(x, correction)),
+    )
+
+
+@_with_slope(_var_slope)
 def var(x: Node, correction: Node) -> Node:
-    return _moments(x)[1] * (x.width / maximum(x.width - correction, 0))
+    return _var_in_units(x, correction) * _unit(x) * _unit(x)
 
 
-@reduction(types=of_first)
+@_with_slope(_std_slope)
 def std(x: Node, correction: Node) -> Node:
-    return _root(var(x, correction))
+    return sqrt(_var_in_units(x, correction)) * _unit(x)
 
 
 @reduction(autocast="linalg_vector_norm")
@@ -61,18 +144,19 @@ def norm2(x: Node) -> Node:
     return _root(row_sum(x * x))
 
 
-def _through_standardise(g: Node, x: Node, eps: Node) -> Node:
+def _through_standardise(g: Node, x: Node, pivot: Node, eps: Node) -> Node:
     """The Jacobian is symmetric, so this serves both ways."""
-    y = standardise(x, eps)
-    return (g - _average(g) - y * _average(g * y)) * rsqrt(_moments(x)[1] + eps)
+    y = standardise(x, pivot, eps)
+    return (g - _average(g) - y * _average(g * y)) * rsqrt(moments(x - pivot).variance + eps)
 
 
 @normalisation(
-    pullback=lambda g, x, eps: (_through_standardise(g, x, eps), None),
-    pushforward=lambda tangents, x, eps: _through_standardise(tangents[0], x, eps),
+    pullback=lambda g, *operands: (_through_standardise(g, *operands), None, None),
+    pushforward=lambda tangents, *operands: _through_standardise(tangents[0], *operands),
 )
-def standardise(x: Node, eps: Node) -> Node:
-    deviations, variance = _moments(x)
+def standardise(x: Node, pivot: Node, eps: Node) -> Node:
+    """Mean 0 and variance 1. The pivot changes only the roundings."""
+    deviations, variance = moments(x - pivot)
     return deviations * rsqrt(variance + eps)
 
 
@@ -87,9 +171,9 @@ def _affine_differs(types: Sequence[Type], dtype: torch.dtype) -> bool:
     types=refusing(_affine_differs, "weight and bias must have the input's dtype", of_first),
 )
 def layer_norm(x: Node, eps: Node, *rest: Any) -> Node:
-    """`rest` is the weight and the bias, where there are any, and then whether there is a weight."""
-    *affine, has_weight = rest
-    y = standardise(x, eps)
+    """`rest` is the weight and the bias, where there are any, and then the detail."""
+    *affine, (has_weight, is_16_bit) = rest
+    y = standardise(x, _pivot(x, is_16_bit), eps)
     y = y * affine.pop(0) if has_weight else y
     return y + affine[0] if affine else y
 
@@ -152,7 +236,8 @@ def _layer_norm(
 ) -> Value:
     affine = [each for each in (weight, bias) if each is not None]
     _check_shapes("layer_norm", input, normalized_shape, *affine)
-    return record(layer_norm, input, eps, *affine, detail=weight is not None)
+    detail = (weight is not None, input.dtype in HALVES)
+    return record(layer_norm, input, eps, *affine, detail=detail)
 
 
 @spelled("rms_norm", "floats")
