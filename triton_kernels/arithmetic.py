@@ -107,8 +107,3 @@ def bitwise_or(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @triton.jit
 def bitwise_xor(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return a ^ b
-
-
-@triton.jit
-def keep(draw: tl.tensor, threshold: tl.tensor) -> tl.tensor:
-    return draw >= threshold.to(tl.uint32)

@@ -6,6 +6,7 @@ from triton.language.extra import libdevice
 from triton.language.target_info import is_cuda
 
 from .elementary import LOG2_E, at_least, at_most, fast_log2, fast_sqrt, negate, polynomial
+from .lanes import log2_ceiling
 from .philox import philox
 
 FILL_STREAM = tl.constexpr(0)
@@ -112,24 +113,63 @@ def pick(choices: tl.tuple, number: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def noise(seed: tl.tensor, group: tl.tensor, lane: tl.tensor, NORMAL: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    """The standard fill's element 8 · group + lane. The compiler merges the Philox calls that lanes share."""
+def uniform_at(index: tl.tensor, seed: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The stream's uniform number at each index. The compiler merges the Philox calls that neighbours share."""
     LANES: tl.constexpr = 128 // DTYPE.primitive_bitwidth
-    words = words_of(seed, group if LANES == 8 else group * (8 // LANES) + lane // LANES, LANES)
-    alpha, beta = tl.full((), 0, tl.float64), tl.full((), 1, tl.float64)
-    if NORMAL:
-        firsts, seconds = (), ()
-        for i in tl.static_range(0, LANES, 2):
-            firsts, seconds = firsts + (words[i],), seconds + (words[i + 1],)
-        pair = lane % LANES // 2
-        return pick(normal((pick(firsts, pair), pick(seconds, pair)), alpha, beta, DTYPE), lane % 2)
+    word = pick(words_of(seed, index >> log2_ceiling(LANES), LANES), index & (LANES - 1))
+    if DTYPE.is_fp64():
+        return (word >> 11).to(tl.float64) * 2.0**-53
     else:
-        return uniform((pick(words, lane % LANES),), alpha, beta, DTYPE)[0]
+        return (word >> 8).to(tl.float32) * 2.0**-24
 
 
 @triton.jit
-def dropout_bits(seed: tl.tensor, group: tl.tensor, lane: tl.tensor) -> tl.tensor:
-    """32 random bits for each of 8 lanes from one Philox call: odd lanes swap the halves of their neighbour's word."""
-    w0, w1, w2, w3 = philox(seed, group, DROPOUT_STREAM)
-    word = tl.where(lane < 4, tl.where(lane < 2, w0, w1), tl.where(lane < 6, w2, w3))
-    return tl.where(lane % 2 == 0, word, (word << 16) | (word >> 16))
+def normal_at(index: tl.tensor, seed: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The stream's normal number at each index. An even element and the next share a radius and an angle."""
+    LANES: tl.constexpr = 128 // DTYPE.primitive_bitwidth
+    words = words_of(seed, index >> log2_ceiling(LANES), LANES)
+    firsts, seconds = (), ()
+    for i in tl.static_range(0, LANES, 2):
+        firsts = firsts + (words[i],)
+        seconds = seconds + (words[i + 1],)
+    pair = (index & (LANES - 1)) >> 1
+    radius, cosine, sine = polar(pick(firsts, pair), pick(seconds, pair), LANES == 8)
+    return radius * SQRT_2_LN_2 * tl.where(index & 1 == 0, cosine, sine)
+
+
+@triton.jit
+def uniform16(index: tl.tensor, seed: tl.tensor) -> tl.tensor:
+    return uniform_at(index, seed, tl.float16)
+
+
+@triton.jit
+def uniform32(index: tl.tensor, seed: tl.tensor) -> tl.tensor:
+    return uniform_at(index, seed, tl.float32)
+
+
+@triton.jit
+def uniform64(index: tl.tensor, seed: tl.tensor) -> tl.tensor:
+    return uniform_at(index, seed, tl.float64)
+
+
+@triton.jit
+def normal16(index: tl.tensor, seed: tl.tensor) -> tl.tensor:
+    return normal_at(index, seed, tl.float16)
+
+
+@triton.jit
+def normal32(index: tl.tensor, seed: tl.tensor) -> tl.tensor:
+    return normal_at(index, seed, tl.float32)
+
+
+@triton.jit
+def normal64(index: tl.tensor, seed: tl.tensor) -> tl.tensor:
+    return normal_at(index, seed, tl.float64)
+
+
+@triton.jit
+def keep(index: tl.tensor, seed: tl.tensor, threshold: tl.tensor) -> tl.tensor:
+    """Dropout's mask. One Philox call serves 8 elements: an odd one swaps the halves of its neighbour's word."""
+    word = pick(philox(seed, index >> 3, DROPOUT_STREAM), (index & 7) >> 1)
+    bits = tl.where(index & 1 == 0, word, (word << 16) | (word >> 16))
+    return bits >= threshold.to(tl.uint32)

@@ -13,15 +13,15 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from .draws import dropout_bits, noise, widened
+from .draws import widened
 from .indexing import offset_of, unravel
 from .steps import Body, evaluate, tiles_of
 
 
 @dataclass(frozen=True)
 class Operand:
-    # What is there: "values"; "bits", 8 to a byte; among outputs, "sums"; or a seed, from which are made the draws of
-    # dropout ("keep") or of noise ("uniform", "normal").
+    # What is there: "values"; "bits", 8 to a byte; among outputs, "sums"; or nothing, for the "index", whose value is
+    # the offset at which it would lie.
     content: str
     # How a group lies: "dense", at its own place along the columns; "aligned", contiguous, at a multiple of 8;
     # "uniform", on one element; "per_row", on its row's only element; "scalar", on the only element; "gather",
@@ -30,7 +30,6 @@ class Operand:
     fixed: bool = False  # the same place in all of a block's tiles
     summed_over: tuple[bool, bool] = (False, False)  # a tile's columns, and its rows
     in_pairs: bool = False  # of a one-byte type: a full block writes two groups at once
-    drawn_as: tl.dtype | None = None  # the type of noise
 
     @property
     def in_groups(self) -> bool:
@@ -112,17 +111,14 @@ def read(
             value = tl.load(pointer)
         else:
             value = tl.load(pointer + place, each if OPERAND.access == "gather" else whole)
+    elif OPERAND.content == "index":
+        value = place * 8 + lanes() if OPERAND.in_groups else place
     else:
         if OPERAND.in_groups:
             group, lane, exists = place, lanes(), whole
         else:
             group, lane, exists = place >> 3, (place & 7).to(tl.int32), each
-        if OPERAND.content == "bits":
-            value = tl.load(pointer + group, exists).to(tl.int32) & (1 << lane) != 0
-        elif OPERAND.content == "keep":
-            value = dropout_bits(tl.load(pointer), group, lane)
-        else:
-            value = noise(tl.load(pointer), group, lane, OPERAND.content == "normal", OPERAND.drawn_as)
+        value = tl.load(pointer + group, exists).to(tl.int32) & (1 << lane) != 0
     return tl.broadcast_to(value, (K.groups, 8))
 
 

@@ -14,7 +14,6 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from .draws import dropout_bits, noise
 from .indexing import aligned, offset_of, unravel
 from .steps import Body, evaluate, tiles_of
 
@@ -38,7 +37,7 @@ class Piece:
 
 @dataclass(frozen=True)
 class Read:
-    # From a piece: its "values", their "evens" or "odds", or what its seed gives: "keep", "uniform" or "normal".
+    # From a piece: its "values", their "evens" or "odds", or the "index", which is the offset of each element.
     # From an extent: which columns are "inside". From the reductions: what one has "carried" over from earlier chunks.
     content: str
     source: int
@@ -113,13 +112,8 @@ def locate(base: tl.tensor, tile: tl.tuple, geometry: tl.tuple, K: tl.constexpr,
 def read(pointers: tl.tuple, tile: tl.tuple, geometry: tl.tuple, K: tl.constexpr, i: tl.constexpr) -> tl.tensor:
     READ: tl.constexpr = K.reads[i]
     PIECE: tl.constexpr = K.pieces[READ.source]
-    if READ.content == "keep" or READ.content == "uniform" or READ.content == "normal":
-        seed, index = tl.load(pointers[PIECE.tensor]), locate(0, tile, geometry, K, READ.source)[0]
-        group, lane = index >> 3, (index & 7).to(tl.int32)
-        if READ.content == "keep":
-            value = dropout_bits(seed, group, lane)
-        else:
-            value = noise(seed, group, lane, READ.content == "normal", READ.dtype)
+    if READ.content == "index":
+        value = locate(0, tile, geometry, K, READ.source)[0]
     else:
         source, mask = locate(pointers[PIECE.tensor], tile, geometry, K, READ.source)
         if PIECE.access == "transposed":  # Triton lays a warp along the last axis

@@ -59,7 +59,7 @@ def _operator(x: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
 
 def _keep_mask(seed: Tensor, shape: list[int], threshold: int) -> Tensor:
     if backend_for(seed.device, forced_backend()) == "triton":
-        program, tensors, scalars = program_of([record(keep, seed.expand(shape), seed, threshold, detail=torch.bool)])
+        program, tensors, scalars = program_of([record(keep, seed.expand(shape), seed, threshold)])
         return plan_for(program, tensors).forward(tensors, scalars)[0]
     return torch.from_numpy(keep_mask(int(seed), math.prod(shape), threshold).reshape(shape)).to(seed.device)
 

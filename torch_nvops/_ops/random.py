@@ -3,25 +3,21 @@
 import numbers
 import threading
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._compat import is_transforming
+from .._ir.dtypes import HALVES, computed_in
 from .._ir.graph import Node
-from .._ir.op import Kind, Op, boolean, of_detail, of_first
+from .._ir.op import Op, boolean, of_first
 from .._ir.value import Value, leaf, record
-from .casts import check_device
-from .records import composition, primitive
-from .selection import where, with_mask_at
+from .casts import check_device, to_dtype
+from .index import indexed
+from .records import composition
+from .selection import minimum, where, with_mask_at
 from .spelling import spelled
-
-# The first operand of a step gives only the shape. A formula gets that shape and the dtype after the other operands.
-_random = partial(
-    primitive, kind=Kind.RANDOM, reads_first=False, operands_as=lambda types, _: [torch.int64] * len(types)
-)
 
 
 class _NoiseSeeds(threading.local):
@@ -41,16 +37,16 @@ def draw_seed(device: torch.device, generator: torch.Generator | None = None) ->
     return torch.empty((), dtype=torch.int64, device=device).random_(2**63 - 1, generator=generator)
 
 
-def _drawn(op: Op, like: Value, dtype: torch.dtype, *numbers: int, seed: Any = None) -> Value:
+def _drawn(op: Op, like: Value, *numbers: int, seed: Any = None) -> Value:
     seed = draw_seed(like.device) if seed is None else seed
     if is_transforming():  # under vmap it has a shape that no level sees whole, so it is made here, once
         assert op.formula
-        return leaf(op.formula(seed, *numbers, like.shape, dtype))
-    return record(op, like, seed, *numbers, detail=dtype)
+        return leaf(op.formula(seed, *numbers, like.shape, like.device))
+    return record(op, like, seed, *numbers)
 
 
-@_random("arithmetic.keep", types=boolean)
-def keep(seed: Tensor, threshold: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+@indexed("draws.keep", types=boolean)
+def keep(seed: Tensor, threshold: int, shape: Sequence[int], device: torch.device) -> Tensor:
     return torch.ops.nvops._keep_mask(seed, shape, threshold)
 
 
@@ -74,38 +70,49 @@ def drops(x: Tensor | Value, p: Any, training: bool) -> bool:
 def record_dropout(input: Value, p: float = 0.5, training: bool = True, *, seed: Any = None) -> Value:
     if not drops(input, p, training):
         return input
-    mask = _drawn(keep, input, torch.bool, min(round(float(p) * 2**32), 2**32 - 1), seed=seed)
+    mask = _drawn(keep, input, min(round(float(p) * 2**32), 2**32 - 1), seed=seed)
     return record(dropout, input, mask, 1 / (1 - float(p)) if p < 1 else 0.0)
 
 
 spelled("torch.dropout")(lambda input, p, train: record_dropout(input, p, train))
 
 
-def _fill(name: str, seed: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    zero, one = (torch.full((), value, dtype=torch.float64, device=seed.device) for value in (0, 1))
-    return torch.ops.nvops._seeded_fill(seed, zero, one, name, shape, dtype, dtype)
+def _standard_noise(distribution: str, stream: torch.dtype) -> Op:
+    """Noise with α = 0 and β = 1, from the stream of this type, before it is rounded to 16 bits."""
+    name, dtype = f"{distribution}{torch.finfo(stream).bits}", computed_in(stream)
+
+    @indexed(f"draws.{name}", name=name, types=lambda *_: dtype)
+    def noise(seed: Tensor, shape: Sequence[int], device: torch.device) -> Tensor:
+        zero, one = (torch.full((), value, dtype=torch.float64, device=device) for value in (0, 1))
+        return torch.ops.nvops._seeded_fill(seed, zero, one, f"fill_{distribution}", shape, dtype, stream)
+
+    return noise
 
 
-@_random(None, types=of_detail)
-def uniform(seed: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    return _fill("fill_uniform", seed, shape, dtype)
+# By the bytes of an element: the two 16-bit types share a stream.
+_STREAMS = (torch.bfloat16, torch.float32, torch.float64)
+UNIFORM = {stream.itemsize: _standard_noise("uniform", stream) for stream in _STREAMS}
+NORMAL = {stream.itemsize: _standard_noise("normal", stream) for stream in _STREAMS}
 
 
-@_random(None, types=of_detail)
-def normal(seed: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    return _fill("fill_normal", seed, shape, dtype)
+def _noise_like(ops: dict[int, Op], input: Value, dtype: torch.dtype, device: Any) -> Value:
+    check_device("noise", input, device)
+    if not dtype.is_floating_point:
+        raise RuntimeError(f"noise must be of a floating-point type, not {dtype}")
+    seed = torch.full((), noise_seeds.source(), device=input.device) if noise_seeds.source else None
+    return _drawn(ops[dtype.itemsize], input, seed=seed)
 
 
-def _noise(op: Op) -> Callable[..., Value]:
-    def spelling(input: Value, *, dtype: torch.dtype | None = None, device: Any = None) -> Value:
-        check_device("noise", input, device)
-        if not (dtype := dtype or input.dtype).is_floating_point:
-            raise RuntimeError(f"{op.name} noise must be of a floating-point type, not {dtype}")
-        seed = torch.full((), noise_seeds.source(), device=input.device) if noise_seeds.source else None
-        return _drawn(op, input, dtype, seed=seed)
-
-    return spelling
+@spelled("rand_like")
+def _rand_like(input: Value, *, dtype: torch.dtype | None = None, device: Any = None) -> Value:
+    dtype = dtype or input.dtype
+    noise = _noise_like(UNIFORM, input, dtype, device)
+    if dtype in HALVES:  # it must not round up to 1
+        noise = record(minimum, noise, 1 - torch.finfo(dtype).eps / 2)
+    return to_dtype(noise, dtype)
 
 
-spelled("rand_like")(_noise(uniform))
-spelled("randn_like")(_noise(normal))
+@spelled("randn_like")
+def _randn_like(input: Value, *, dtype: torch.dtype | None = None, device: Any = None) -> Value:
+    dtype = dtype or input.dtype
+    return to_dtype(_noise_like(NORMAL, input, dtype, device), dtype)

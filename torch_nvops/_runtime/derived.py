@@ -48,7 +48,9 @@ def _dispatch(
     if torch.compiler.is_compiling() or not code.slots or any(is_legacy_batched(tensors[slot]) for slot in code.slots):
         return by_formulas(code, tensors, numbers, shapes, device, PUBLIC)
     program, *positions = raised(code, dtypes)
-    leaves = ([source(code, code.instructions[p], tensors, numbers, shapes) for p in each] for each in positions)
+    leaves = (
+        [source(code, code.instructions[p], tensors, numbers, shapes, device) for p in each] for each in positions
+    )
     return torch.ops.nvops._fused.default(program.text, *leaves)
 
 

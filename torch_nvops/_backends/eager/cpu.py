@@ -80,7 +80,7 @@ def _reader(task: Task, code: Code) -> tuple[list[Buffer], Callable[[Sequence[An
 
     def read(tensors: Sequence[Any], numbers: Sequence[Any]) -> list[Tensor]:
         with backend("eager"):  # backward may run on another thread, and noise asks again
-            found = [source(code, each, tensors, numbers, task.input_shapes) for each in leaves]
+            found = [source(code, each, tensors, numbers, task.input_shapes, task.device) for each in leaves]
         return [unpack(t, buffer) if buffer.packed else t for t, buffer in zip(found, buffers, strict=True)]
 
     return buffers, read

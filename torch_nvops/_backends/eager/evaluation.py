@@ -38,14 +38,19 @@ def moved(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def source(
-    code: Code, instruction: Instruction, tensors: Tensors, numbers: Sequence[Any], shapes: Sequence[Shape]
+    code: Code,
+    instruction: Instruction,
+    tensors: Tensors,
+    numbers: Sequence[Any],
+    shapes: Sequence[Shape],
+    device: torch.device,
 ) -> Any:
-    """The tensor or number that a leaf stands for; or the whole of a random instruction's noise."""
-    op, operands, dtype, detail, _ = instruction
+    """The tensor or number that a leaf stands for; or the whole of an index or of noise."""
+    op, operands, _, detail, _ = instruction
     if op.kind is Kind.RANDOM:
         assert op.formula
-        given = [source(code, code.instructions[operand], tensors, numbers, shapes) for operand in operands]
-        return op.formula(*given, noise_shape(instruction, shapes), dtype)
+        given = [source(code, code.instructions[operand], tensors, numbers, shapes, device) for operand in operands]
+        return op.formula(*given, noise_shape(instruction, shapes), device)
     return tensors[detail] if op in (TENSOR, BITS) else numbers[detail] if op is NUMBER else detail
 
 
@@ -75,12 +80,12 @@ def by_formulas(
     for position, (each, dying) in enumerate(zip(code.instructions, _last_uses(code), strict=True)):
         op, operands, dtype, detail, _ = each
         if op in (NUMBER, CONSTANT):
-            number = source(code, each, tensors, numbers, shapes)
+            number = source(code, each, tensors, numbers, shapes, device)
             values[position] = as_tensor(number, dtype, device)
             if isinstance(number, int | float):
                 floats[position] = _rounded(number, dtype)
         elif op.kind in (Kind.LEAF, Kind.RANDOM):
-            values[position] = source(code, each, tensors, numbers, shapes)
+            values[position] = source(code, each, tensors, numbers, shapes, device)
         else:
             given: list[Any] = [values[operand] for operand in operands]
             if op.takes_floats:

@@ -12,7 +12,9 @@ import torch
 
 from ..._ir.graph import Code, Graph, Instruction, Node
 from ..._ir.op import CONSTANT, OPS, TENSOR, Kind, Op
+from ..._ops.index import index
 from .columns import difference, indices_in, intersection, select
+from .steps import with_indices
 
 MAX_PIECES = 32  # of one value. Each is compiled on its own.
 _TAKE, _PLACE, _SUM, _WHERE = OPS["take"], OPS["place"], OPS["row_sum"], OPS["where"]
@@ -20,7 +22,7 @@ _COMBINERS = {_SUM: OPS["add"], OPS["row_max"]: OPS["maximum"]}
 
 
 class Source(NamedTuple):
-    """A piece of an input, or of noise."""
+    """A piece of an input, or of the index."""
 
     instruction: Instruction
     columns: range
@@ -113,16 +115,13 @@ class _Builder:
     def piece(self, position: int, instruction: Instruction, columns: range, made: list[tuple[Node, range]]) -> Node:
         op, _, dtype, detail, _ = instruction
         operands = [node for node, _ in made]
-        if op is TENSOR:
+        if op in (TENSOR, index):
             return self.read(Source(instruction, columns), dtype, len(columns))
         if op.kind is Kind.VIEW:
             return operands[0] if operands else self.graph.add(CONSTANT, (), dtype, 0)
         if op.kind is Kind.REDUCTION:
             carried = self.read(Carried(position, _identity(op, dtype)), dtype, 1)
             return _COMBINERS[op](self.reduced(op, dtype, made), carried)
-        if op.kind is Kind.RANDOM:  # each piece has its own slot for the seed
-            seed = self.read(Source(instruction, columns), torch.int64, 1)
-            return self.graph.add(op, [seed, *operands[1:]], dtype, detail, len(columns))
         return self.graph.add(op, operands, dtype, detail)
 
 
@@ -133,6 +132,7 @@ def _identity(op: Op, dtype: torch.dtype) -> float:
 @lru_cache(maxsize=1024)
 def cut(code: Code, totals: tuple[bool, ...]) -> Pieces | None:
     """`totals` marks the results that are summed along their rows too. None, if there would be too many pieces."""
+    code = with_indices(code)
     partitions: list[list[range]] = []
     for instruction in code.instructions:
         partitions.append(_partition(instruction, [partitions[operand] for operand in instruction.operands]))

@@ -19,7 +19,7 @@ from .blocks import SMALL_BLOCK, power_below
 from .launch import TRITON_TYPES, Kernel, Pointer, index_type, load, served_counts, typed
 from .launcher import PartialSums, launcher_of
 from .registers import fit
-from .steps import unroll
+from .steps import UNUSED_POINTER, unroll
 from .sums import finisher
 from .tiling import Goals, Use, is_plain, walks
 from .walk import BATCH, COLUMNS, LANES, ROWS, Partials, Walk
@@ -41,10 +41,9 @@ TUNING = Tuning()
 
 
 class _Source(NamedTuple):
-    slot: int
+    slot: int | None  # an index has none
     content: str
-    buffer: Buffer  # for a draw, the tensor that it stands for
-    is_drawn: bool = False
+    buffer: Buffer  # for an index, bytes whose offsets are its values
 
 
 class _Grid(NamedTuple):
@@ -60,8 +59,8 @@ class _Grid(NamedTuple):
 def _source(task: Task, read: Instruction) -> _Source:
     if read.op.kind is not Kind.RANDOM:
         return _Source(read.detail, "values" if read.op is TENSOR else "bits", task.inputs[read.detail])
-    shape, seed_slot = task.noise_shape(read), task.code.instructions[read.operands[0]].detail
-    return _Source(seed_slot, read.op.name, Buffer(read.dtype, shape, dense(shape)), is_drawn=True)
+    shape = task.noise_shape(read)
+    return _Source(None, "index", Buffer(torch.uint8, shape, dense(shape), aligned=False))
 
 
 def _block(task: Task, sources: list[_Source], most_per_thread: int) -> tuple[int, int]:
@@ -73,11 +72,12 @@ def _block(task: Task, sources: list[_Source], most_per_thread: int) -> tuple[in
     writes_bytes = any(output.dtype.itemsize == 1 and not output.packed for output in task.outputs)
     per_thread = 2 if 8 in sizes else 16 if writes_bytes else TUNING.bytes_per_thread // max([2, *sizes])
 
-    seeds = 8 * sum(source.is_drawn for source in sources)
-    each = sum(source.buffer.dtype.itemsize for source in sources if not source.is_drawn)
+    in_memory = [source.buffer for source in sources if source.slot is not None]
+    scalars = sum(buffer.dtype.itemsize for buffer in in_memory if not buffer.shape)
+    each = sum(buffer.dtype.itemsize for buffer in in_memory if buffer.shape)
     each += sum((computed_in(b.dtype) if task.is_summed(b) else b.dtype).itemsize for b in task.outputs)
-    per_thread = min(per_thread, most_per_thread, power_below((SMALL_BLOCK // 32 - seeds) // each))
-    warps = min(TUNING.warps, power_below(SMALL_BLOCK // (32 * (seeds + each * per_thread))))
+    per_thread = min(per_thread, most_per_thread, power_below((SMALL_BLOCK // 32 - scalars) // each))
+    warps = min(TUNING.warps, power_below(SMALL_BLOCK // (32 * (scalars + each * per_thread))))
     return warps, 32 * warps * per_thread
 
 
@@ -90,8 +90,7 @@ def _operand(walk: Walk, use: Use, is_output: bool) -> tuple[Operand, Strides]:
         return Operand("sums", "dense", fixed, summed_over), walk.partials(use.strides).outer_strides
     access, strides = ("scalar", ()) if use.content == "values" and not any(use.strides) else walk.access(use.strides)
     if not is_output:
-        drawn_as = TRITON_TYPES[use.dtype] if use.content in ("uniform", "normal") else None
-        return Operand(use.content, access, fixed, drawn_as=drawn_as), strides
+        return Operand(use.content, access, fixed), strides
     in_pairs = use.content == "values" and use.dtype.itemsize == 1 and access == "dense" and along < 0
     return Operand(use.content.removeprefix("written "), access, in_pairs=in_pairs), strides
 
@@ -130,7 +129,8 @@ def prepare(task: Task) -> Sizer:
     unrolled = unroll(task.code, dtypes)
     sources = [_source(task, read) for read in unrolled.reads]
     reads, number_types = len(sources), tuple(TRITON_TYPES[number.dtype] for number in unrolled.numbers)
-    body, most_per_thread, is_long = fit(Body(number_types, unrolled.steps, unrolled.results), reads)
+    varies = [source.buffer.shape != () for source in sources]
+    body, most_per_thread, is_long = fit(Body(number_types, unrolled.steps, unrolled.results), varies)
     warps, block = _block(task, sources, most_per_thread)
 
     sizes, uses = _uses(task, sources)
@@ -146,7 +146,7 @@ def prepare(task: Task) -> Sizer:
     largest = max(elements, *(reach(sizes, use.strides) for use in uses))
     counts, index = served_counts(elements, largest), index_type(max(largest, walk.padded * loops))
 
-    pointers = [Pointer(torch.int64, aligned=False) if each.is_drawn else _pointer(each.buffer) for each in sources]
+    pointers = [_pointer(each.buffer) for each in sources]
     pointers += [
         Pointer(uses[i].dtype) if i in unfinished else _pointer(each) for i, each in enumerate(task.outputs, reads)
     ]
@@ -165,7 +165,8 @@ def prepare(task: Task) -> Sizer:
     integers = typed((strides, dividers, elements, *walk.rows_and_loop()), index)
     arguments = tuple(pointers), tuple(number.dtype for number in unrolled.numbers), *integers
     launch = load(Kernel(pointwise, arguments, (specialisation,), warps, is_long), device)
-    run = launcher_of(launch, [*(len(dtypes) + source.slot for source in sources), *range(len(dtypes))], unrolled)
+    inputs = [UNUSED_POINTER if source.slot is None else len(dtypes) + source.slot for source in sources]
+    run = launcher_of(launch, [*inputs, *range(len(dtypes))], unrolled)
     is_always_plain, is_cut = is_plain(sizes, uses), ragged == "end"
 
     def plain_sizer(count: int) -> Launcher | None:

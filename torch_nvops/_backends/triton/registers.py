@@ -1,6 +1,7 @@
 """Keeps a long program within a thread's registers: by the order of its steps, and by giving a thread few elements."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -22,9 +23,10 @@ class Fitted(NamedTuple):
     is_long: bool
 
 
-def fit(body: Body, reads: int) -> Fitted:
-    steps = dict(enumerate(body.steps, reads + len(body.number_types)))
-    sizes = [1] * reads + [0] * len(body.number_types)  # in registers. What depends only on numbers takes none.
+def fit(body: Body, varies: Sequence[bool]) -> Fitted:
+    """`varies` says, for each read, whether it differs from element to element."""
+    steps = dict(enumerate(body.steps, len(varies) + len(body.number_types)))
+    sizes = [*map(int, varies)] + [0] * len(body.number_types)  # in registers. What all elements share takes none.
     for step in steps.values():
         sizes.append(any(sizes[each] for each in step.operands) * (2 if step.dtype.primitive_bitwidth == 64 else 1))
     order, peak = _schedule(steps, sizes, body.results)

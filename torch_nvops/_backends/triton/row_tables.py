@@ -32,7 +32,7 @@ class Tables:
 
     def read(self, tensor: int, columns: range, instruction: Instruction) -> Read:
         operand, in_tile = self.operands[tensor], self.tiles.columns(len(columns))
-        content = "values" if instruction.op is TENSOR else instruction.op.name
+        content = "values" if instruction.op is TENSOR else "index"
         if content == "values" and (pairs := operand.pairs(columns)):
             content, columns, in_tile = ("evens", "odds")[columns.start % 2], pairs, 2 * in_tile
         piece = self.piece(tensor, columns, in_tile, operand.access(columns))

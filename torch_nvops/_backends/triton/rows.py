@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from ..._ir.dtypes import computed_in
-from ..._ir.graph import Code, Instruction
+from ..._ir.graph import Instruction
 from ..._ir.op import TENSOR
 from ..._ir.shapes import dense, reach
 from ...triton_kernels.rows import Carry, Read, Rows, rows
@@ -19,14 +19,11 @@ from .pieces import Carried, Inside, Pieces, Source, cut
 from .row_tables import Tables, passes_of
 from .row_tiling import Footprint, Tiling, tiling
 from .row_walk import Operand, RowWalk, width_of
-from .steps import Unrolled, unroll
+from .steps import UNUSED_POINTER, Unrolled, unroll
 
-Places = dict[Instruction, int]  # of the inputs and the noise among the kernel's tensors, where the outputs come first
-
-
-def _slot_of(code: Code, read: Instruction) -> int:
-    """That of an input, or of the seed of noise."""
-    return int((read if read.op is TENSOR else code.instructions[read.operands[0]]).detail)
+Places = dict[
+    Instruction, int
+]  # of the inputs and the indices among the kernel's tensors, where the outputs come first
 
 
 def _buffer_of(task: Task, read: Instruction) -> Buffer:
@@ -37,10 +34,10 @@ def _buffer_of(task: Task, read: Instruction) -> Buffer:
 
 
 def _tiling(pieces: Pieces, places: Places, operands: list[Operand], sums: dict[int, bool]) -> Tiling:
-    footprints = [
-        Footprint(len(columns), instruction.dtype, fixed=operands[places[instruction]].is_fixed)
-        for instruction, columns in pieces.sources
-    ]
+    footprints = []
+    for instruction, columns in pieces.sources:
+        dtype = instruction.dtype if instruction.op is TENSOR else torch.bool  # an index takes no memory
+        footprints.append(Footprint(len(columns), dtype, fixed=operands[places[instruction]].is_fixed))
     for i, columns in pieces.targets:
         dtype, length = operands[i].buffer.dtype, len(columns) if columns else 1
         footprints.append(Footprint(length, computed_in(dtype) if i in sums else dtype, summed=i in sums))
@@ -54,7 +51,7 @@ def _specialisation(
     tiles, reads, carries = tables.tiles, [], dict[int, Carry]()
     for place, instruction in enumerate(unrolled.reads):
         dtype = TRITON_TYPES[instruction.dtype]
-        match pieces.reads[_slot_of(pieces.code, instruction)]:
+        match pieces.reads[instruction.detail]:
             case Source(original, columns):
                 reads.append(tables.read(places[original], columns, original))
             case Inside(length):
@@ -96,15 +93,16 @@ def _prepare(task: Task, pieces: Pieces, sums: dict[int, bool]) -> Sizer:
     tables = Tables(grid.operands, tiles)
     specialisation = _specialisation(pieces, unrolled, places, tables, sums, index)
     table = tuple(place for _, place in tables.pieces), tuple(length for _, length in tables.extents)
-    seeds = {t for read, t in places.items() if read.op is not TENSOR}
-    wide = {piece.tensor for piece in specialisation.pieces if piece.access == "wide"} - seeds
+    indices = {t for read, t in places.items() if read.op is not TENSOR}
+    wide = {piece.tensor for piece in specialisation.pieces if piece.access == "wide"} - indices
     arguments = (
         tuple(Pointer(each.dtype, t in wide) for t, each in enumerate(buffers)),
         tuple(number.dtype for number in unrolled.numbers),
         *typed((table, grid.strides, walk.dividers, grid.dividers, count, grid.hop, tiles.chunks), index),
     )
     launch = load(Kernel(rows, arguments, (specialisation,), tiles.warps, all_registers=tiles.is_heavy), task.device)
-    run = launcher_of(launch, [*range(first), *(first + _slot_of(task.code, read) for read in places)], unrolled)
+    inputs = [first + read.detail if read.op is TENSOR else UNUSED_POINTER for read in places]
+    run = launcher_of(launch, [*range(first), *inputs], unrolled)
 
     def sizer(height: int) -> Launcher | None:
         if height not in heights:

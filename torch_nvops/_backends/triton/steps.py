@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 
 from ... import triton_kernels
-from ..._ir.graph import Code, Instruction, picker
+from ..._ir.graph import Code, Graph, Instruction, Node, picker
 from ..._ir.op import BITS, CONSTANT, NUMBER, OPS, TENSOR, Kind
+from ..._ops.index import index
 from ..._ops.rows import row_sum
 from ...triton_kernels.row_reductions import odd_row_sum
 from ...triton_kernels.steps import Statement
@@ -23,16 +24,29 @@ KERNELS: dict[str, Any] = {
     for name in (op.kernel, op.short_kernel)
     if name
 }
+UNUSED_POINTER = 0  # an index has no memory, so the first result stands in its place among the pointers
 _PYTHON_TYPES = {torch.bool: int, torch.int64: int}
 
 
 class Unrolled(NamedTuple):
-    reads: list[Instruction]  # tensors, bit masks and random draws
+    reads: list[Instruction]  # tensors, bit masks and indices
     numbers: list[Instruction]  # constants too: as arguments they cost nothing, and need no case of their own
     steps: tuple[Statement, ...]
     results: tuple[int, ...]
     constants: list[Any]
     pick_numbers: Callable[[Sequence[Any]], Sequence[Any]]  # the kernel's, from `[*constants, *the call's numbers]`
+
+
+def with_indices(code: Code) -> Code:
+    """Noise as ordinary steps: each takes the index as its first operand, in the place of a detail."""
+    graph, nodes = Graph(), list[Node]()
+    for op, positions, dtype, detail, width in code.instructions:
+        operands = [nodes[position] for position in positions]
+        if op.kind is Kind.RANDOM and op is not index and detail is not None:
+            operands.insert(0, graph.add(index, (), torch.int64, detail, width))
+            detail = None
+        nodes.append(graph.add(op, operands, dtype, detail, width))
+    return graph.extract([nodes[result].position for result in code.results], is_exact=code.is_exact)
 
 
 def kernels_of(code: Code, dtypes: tuple[torch.dtype, ...]) -> dict[int, Any]:
@@ -49,18 +63,15 @@ def kernels_of(code: Code, dtypes: tuple[torch.dtype, ...]) -> dict[int, Any]:
 @lru_cache(maxsize=1024)
 def unroll(code: Code, dtypes: tuple[torch.dtype, ...]) -> Unrolled:
     """For code without views."""
+    code = with_indices(code)
     instructions, kernels = code.instructions, kernels_of(code, dtypes)
-    draws = [p for p, each in enumerate(instructions) if each.op.kind is Kind.RANDOM]
-    seeds = {instructions[p].operands[0] for p in draws}
-    reads = [p for p, each in enumerate(instructions) if (each.op in (TENSOR, BITS) and p not in seeds) or p in draws]
+    reads = [p for p, each in enumerate(instructions) if each.op in (TENSOR, BITS, index)]
     numbers = [p for p, each in enumerate(instructions) if each.op in (NUMBER, CONSTANT)]
     place = {position: i for i, position in enumerate(reads + numbers)}
     steps: list[Statement] = []
     for position, kernel in kernels.items():
         op, operands, dtype, *_ = instructions[position]
         assert op.kind is not Kind.VIEW
-        if position in draws:
-            operands = (position, *operands[1:])  # the kernel reads its random bits as if they were a tensor
         steps.append(Statement(kernel, tuple(place[operand] for operand in operands), TRITON_TYPES[dtype]))
         place[position] = len(reads) + len(numbers) + len(steps) - 1
     given = [instructions[p] for p in numbers]

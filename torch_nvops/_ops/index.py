@@ -1,0 +1,37 @@
+"""The index of an element, as a leaf of a program.
+
+It is read like a tensor, but has no memory: a kernel knows it from where it is. LINSPACE is arithmetic on the index,
+noise is a function of it, and picking one column of each row is a comparison with it:
+
+    index like a (2, 3) tensor    [[0, 1, 2], [3, 4, 5]]
+    columns_of(x)                 [0, 1, 2], in every row
+"""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .._ir.graph import Node
+from .._ir.op import Kind
+from .records import primitive
+
+# Makes an operation that depends on the index. The first operand of its step gives only the shape in which the elements
+# are numbered. Its formula gets the other operands, then that shape and the device.
+indexed = partial(
+    primitive, kind=Kind.RANDOM, reads_first=False, operands_as=lambda types, _: [torch.int64] * len(types)
+)
+
+
+@indexed(None, types=lambda *_: torch.int64)
+def index(shape: Sequence[int], device: torch.device) -> Tensor:
+    """Each element's place in row-major order."""
+    return torch.arange(math.prod(shape), device=device).view(shape)
+
+
+def columns_of(x: Node) -> Node:
+    """The index within a row of x. It takes its shape from no input, so it is the same in every row."""
+    no_inputs, by_rows = (), True
+    return x.graph.add(index, (), torch.int64, (no_inputs, by_rows), x.width)
