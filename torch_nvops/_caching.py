@@ -1,0 +1,35 @@
+"""The package's one kind of table that must not grow without end."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+Key = TypeVar("Key")
+Item = TypeVar("Item")
+
+
+class Cache(OrderedDict[Key, Item]):
+    """A dict that forgets its oldest entry when it is full. A hit costs what it costs in any dict.
+
+    >>> squares = Cache(2, lambda n: n * n)
+    >>> squares[2], squares[3], squares[4], list(squares)
+    (4, 9, 16, [3, 4])
+    """
+
+    def __init__(self, capacity: int, make: Callable[[Key], Item] | None = None) -> None:
+        """With `make`, a missing entry is made from its key."""
+        self.capacity = capacity
+        self.make = make
+
+    def __missing__(self, key: Key) -> Item:
+        if self.make is None:
+            raise KeyError(key)
+        return self.put(key, self.make(key))
+
+    def put(self, key: Key, item: Item) -> Item:
+        self[key] = item
+        if len(self) > self.capacity:
+            with suppress(KeyError):  # another thread may have emptied it meanwhile
+                self.popitem(last=False)
+        return item
