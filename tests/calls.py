@@ -1,6 +1,7 @@
 """Calls of every spelling, made from the names of its arguments, and their comparison with torch's own."""
 
 # ruff: noqa: RUF024 (the lists of choices are shared, and never changed)
+import collections
 import inspect
 import math
 import warnings
@@ -10,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 import torch_nvops as nv
+from torch_nvops._ops import SPELLINGS
 
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 DTYPES = [*FLOATS, torch.int64, torch.int32, torch.uint8, torch.bool]
@@ -217,3 +219,24 @@ def differences(name, call, run, tensors, reference=None):
             at = tuple((~agrees).nonzero()[0].tolist())
             given = [each.expand(SIZE, SIZE)[at].item() for each in tensors] if len(at) == 2 else at
             yield f"{f'gradient {i}' if i else 'value'} at {given} is {actual[at].item()}, not {expected[at].item()}"
+
+
+# These take arguments of other kinds, and have tests of their own.
+ELSEWHERE = """cat concat concatenate stack dropout rand_like randn_like to type_as layout is_nested is_sparse
+    len element_size is_complex is_cuda is_cpu ndim dim size numel is_floating_point"""
+
+
+def spellings():
+    """Each function of torch's in the table, and whether it is the first to be recorded in its way."""
+    seen = set()
+    for function, spelling in SPELLINGS.items():
+        is_ours = "nvops" in f"{function} {getattr(function, '__module__', '')}"
+        if not (is_ours or spelling.aliases or spelling.name.strip("_") in ELSEWHERE.split()):
+            way = inspect.unwrap(spelling.record), spelling.writes
+            yield function, spelling, way not in seen
+            seen.add(way)
+
+
+BY_NAME = collections.defaultdict(list)
+for each in spellings():
+    BY_NAME[each[1].name.strip("_")].append(each)

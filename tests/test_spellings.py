@@ -1,7 +1,5 @@
 """Inside a fused function, torch's spellings keep torch's meaning: values, types, gradients and kinks."""
 
-import collections
-import inspect
 import itertools
 import math
 
@@ -12,30 +10,10 @@ from torch import nn
 from torch.testing import assert_close
 
 import torch_nvops as nv
-from torch_nvops._ops import SPELLINGS
 
-from .calls import DTYPES, bound, calls_of, differences
+from .calls import BY_NAME, DTYPES, bound, calls_of, differences
 
 POINTS = [-30, -6, -3, -2.5, -1, -0.5, -0.25, 0, 0.25, 0.5, 1, 1.5, 2, 3, 6, 30]
-# These take arguments of other kinds, and have tests of their own.
-ELSEWHERE = """cat concat concatenate stack dropout rand_like randn_like to type_as layout is_nested is_sparse
-    len element_size is_complex is_cuda is_cpu ndim dim size numel is_floating_point"""
-
-
-def spellings():
-    """Each function of torch's in the table, and whether it is the first to be recorded in its way."""
-    seen = set()
-    for function, spelling in SPELLINGS.items():
-        is_ours = "nvops" in f"{function} {getattr(function, '__module__', '')}"
-        if not (is_ours or spelling.aliases or spelling.name.strip("_") in ELSEWHERE.split()):
-            way = inspect.unwrap(spelling.record), spelling.writes
-            yield function, spelling, way not in seen
-            seen.add(way)
-
-
-BY_NAME = collections.defaultdict(list)
-for each in spellings():
-    BY_NAME[each[1].name.strip("_")].append(each)
 
 
 def augmented(x, y):

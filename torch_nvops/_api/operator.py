@@ -33,6 +33,12 @@ def _kind(parameter: Any) -> type:
     return object if type(parameter) is int and parameter.bit_length() > 63 else type(parameter)
 
 
+def _read_if_free(parameter: Tensor) -> Tensor | float:
+    """Its one value, if reading that waits for no device."""
+    is_at_hand = type(parameter) in PLAIN_TYPES and parameter.is_cpu and not is_transforming()
+    return parameter.item() if is_at_hand and parameter.dim() == 0 else parameter
+
+
 @lru_cache(maxsize=4096)
 def _on_numbers(op: Op, dtype: torch.dtype, default: torch.dtype, *kinds: type) -> Program | None:
     """The program for parameters of these types, if they are Python's own numbers."""
@@ -95,7 +101,11 @@ class Operator:
         return given
 
     def _record(self, x: Value, *parameters: Any, **named: Any) -> Value:
-        return record(self.op, x, *self.bound(parameters, named))
+        parameters = self.bound(parameters, named)
+        result = record(self.op, x, *parameters)
+        if self.op.check:
+            self.op.check(result.dtype, *parameters)
+        return result
 
     def _as_formula(self, x: Tensor, *parameters: Any) -> Tensor:
         if not tensors_among(parameters):
@@ -116,6 +126,8 @@ class Operator:
             kinds = [SYMBOLIC.get(type(parameter), type(parameter)) for parameter in parameters]
             program = _on_numbers(self.op, x.dtype, torch.get_default_dtype(), *kinds)
         assert program is not None
+        if self.op.check:
+            self.op.check(program.dtypes[0], *parameters)
         return program, (x,), parameters
 
     def _call_on_tensors(self, *tensors: Tensor) -> Call:
@@ -123,7 +135,10 @@ class Operator:
         for position, name in enumerate(self.defaults, 1):
             check_joins(self.name, name, tensors[position], tensors[:position])
         types = [TENSOR_TYPES[tensor.dtype][tensor.dim() > 0] for tensor in tensors]
-        return one_step(self.op, types, torch.get_default_dtype()), tensors, ()
+        program = one_step(self.op, types, torch.get_default_dtype())
+        if self.op.check and not program.dtypes[0].is_floating_point:
+            self.op.check(program.dtypes[0], *map(_read_if_free, tensors[1:]))
+        return program, tensors, ()
 
     def _inplace_overload(self, x: Tensor, *parameters: Any) -> Tensor:
         return self._write(x, self._completed(parameters), x, inplace=True)
@@ -144,6 +159,8 @@ class Operator:
                 is_widened = self.op.widened_on and any(map(torch.is_autocast_enabled, self.op.widened_on))
                 is_dense = x.layout is torch.strided and not x.is_nested
                 if program and is_dense and not is_widened and (plan := direct_plan(program, (x,))):
+                    if self.op.check:
+                        self.op.check(program.dtypes[0], *parameters)
                     return run_directly(plan, (x,), parameters)[0]
             if type(x) is Proxy or Proxy in map(type, (*parameters, out)):
                 flags = {"inplace": inplace, "out": out} if inplace or out is not None else {}

@@ -5,10 +5,11 @@ from functools import lru_cache
 
 import torch
 
-from .dtypes import Type, Weight, category, computed_in
+from .dtypes import Type, category, computed_in
 from .graph import Code, Graph, Instruction, Node
 from .op import NUMBER, OPS, TENSOR, Kind
 from .program import Program, Step
+from .scalars import kept_wide
 from .shapes import Shape, broadcast
 
 
@@ -44,14 +45,7 @@ def _operand_dtypes(step: Step, types: Sequence[Type], program: Program) -> Sequ
     if program.rounding == "once" or step.op.kind is not Kind.ELEMENTWISE:
         return [computed_in(dtype)] * len(types)
     # Torch converts each operand to the result's type, but for those scalars that it keeps wide.
-    on_cpu = step.op.scalars_on_cpu if program.rounding == "torch on the CPU" else None
-    kept = [
-        on_cpu != "rounded"
-        if each.weight == Weight.NUMBER
-        else on_cpu == "kept" and (i, each.weight) == (1, Weight.ZERO_DIM)
-        for i, each in enumerate(types)
-    ]
-    return [computed_in(dtype) if is_kept else dtype for is_kept in kept]
+    return [computed_in(dtype) if is_kept else dtype for is_kept in kept_wide(program, step)]
 
 
 def _converted(graph: Graph, value: Node | int, own: Type, dtype: torch.dtype, step: Step) -> Node:

@@ -83,12 +83,15 @@ class Op:
     # Types and shapes
     types: TypeRule = floating
     operands_as: Callable[[Sequence[Type], torch.dtype], Sequence[torch.dtype]] | None = None  # or the result's dtype
+    check: Callable[..., None] | None = None  # (the result's dtype, *parameters): raises for numbers that cannot serve
     rounds_operands: bool = False  # it sees each operand as torch would have stored it
-    # Beside 16-bit tensors, torch keeps a number in float32 and rounds a tensor without dimensions. Some of its CPU
-    # kernels instead treat both in one way.
+    # Beside 16-bit tensors, torch keeps a number in float32 and rounds a tensor without dimensions. Some of its
+    # kernels instead treat both in one way: see `scalars.py`.
     scalars_on_cpu: Literal["rounded", "kept"] | None = None
+    scalars_on_gpu: Literal["rounded", "kept"] | None = None
     takes_bool: bool = False  # others compute on bool as on integers
     widened_on: tuple[str, ...] = ()  # the types of device where autocast runs it in float32
+    widened_by_float32: bool = False  # but only if an operand is float32 already, however few dimensions it has
     shape: Callable[[Sequence[Shape], Any], Shape] | None = None  # or the operands' shapes broadcast
     is_contiguous: bool = False  # others follow the strides of their operands
     reads_first: bool = True  # whether the first operand gives its values, or only its shape

@@ -15,6 +15,7 @@ from torch import Tensor
 from .dtypes import NUMBER_TYPES, SUPPORTED, TYPES, Type, Weight, computed_in
 from .graph import Code, reachable
 from .op import CONSTANT, NUMBER, OPS, TENSOR, Kind, Op
+from .scalars import as_on_gpu, reciprocal
 from .value import Value, check_length, result_type
 
 Rounding = Literal["once", "torch"]
@@ -142,8 +143,21 @@ def program_of(values: Sequence[Value], rounding: Rounding = "once") -> tuple[Pr
     tensors: list[Tensor] = []
     numbers: list[Any] = []
     results = _list(values, {}, steps, tensors, numbers)
-    is_on_cpu = rounding == "torch" and all(map(_is_cpu, tensors))
-    return _of_steps("torch on the CPU" if is_on_cpu else rounding, results, *steps), tensors, numbers
+    if rounding == "once":
+        return _of_steps(rounding, results, *steps), tensors, numbers
+    on_cpu = tuple(map(_is_cpu, tensors))
+    if all(on_cpu):
+        return _of_steps("torch on the CPU", results, *steps), tensors, numbers
+    program, inverted = _on_gpu(_of_steps(rounding, results, *steps), on_cpu)
+    for slot in inverted:
+        numbers[slot] = reciprocal(numbers[slot])
+    return program, tensors, numbers
+
+
+@lru_cache(maxsize=2048)
+def _on_gpu(program: Program, on_cpu: tuple[bool, ...]) -> tuple[Program, list[int]]:
+    steps, inverted = as_on_gpu(program.steps, on_cpu)
+    return _interned(tuple(steps), program.results, program.rounding, program.by_rows), inverted
 
 
 def one_step(op: Op, types: Sequence[Type], default: torch.dtype) -> Program:

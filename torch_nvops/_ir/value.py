@@ -132,6 +132,22 @@ _FLOAT = NUMBER_TYPES[float], ()
 _default_dtype, _is_autocast_enabled = torch.get_default_dtype, torch.is_autocast_enabled
 
 
+def _is_widened(op: Op, operands: Sequence[Any]) -> bool:
+    """Whether autocast would convert this step's 16-bit operands to float32."""
+    for device in filter(_is_autocast_enabled, op.widened_on):
+        dtypes = [each.dtype for each in operands if type(each) is Value and each.device.type == device]
+        if not op.widened_by_float32:
+            if any(dtype in HALVES for dtype in dtypes):
+                return True
+            continue
+        for dtype in dtypes:
+            if dtype == torch.float32:
+                return True
+            if dtype in HALVES and dtype != torch.get_autocast_dtype(device):
+                raise RuntimeError(f"{op.name}: autocast to {torch.get_autocast_dtype(device)} cannot promote {dtype}")
+    return False
+
+
 def record(op: Op, *operands: Any, detail: Any = None) -> Value:
     """One more step. An operand is a value, a tensor or a number."""
     key: tuple[Any, ...] = ()
@@ -152,10 +168,7 @@ def record(op: Op, *operands: Any, detail: Any = None) -> Value:
         return intercept(op, operands, detail)
     if depth >= MAX_STEPS:
         check_length(depth + 1)
-    is_widened = False
-    for device in op.widened_on:
-        if _is_autocast_enabled(device):
-            is_widened |= any(type(each) is Value and each.device.type == device for each in operands)
+    is_widened = bool(op.widened_on) and _is_widened(op, operands)
     try:
         result, shape = _result(op, detail, _default_dtype(), is_widened, *key)
     except TypeError:  # a symbolic size has no hash

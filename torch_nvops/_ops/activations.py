@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._ir.dtypes import INTEGERS, computed_in
 from .._ir.graph import Node
 from .._ir.op import Onnx, promoted
 from . import inductor
@@ -135,9 +136,23 @@ def _clip_pullback(g: Node, x: Node, alpha: Node, beta: Node) -> Gradients:
     return where((x > alpha) & (x < beta), g, 0), where(low, g, 0), where(high & ~low, g, 0)
 
 
+def _check_clip(dtype: torch.dtype, alpha: Any, beta: Any) -> None:
+    """An integer bound beyond the type's range does no harm, unless it is the result."""
+    if dtype not in INTEGERS:
+        return
+    limits = torch.iinfo(dtype)
+    is_alpha_known, is_beta_known = isinstance(alpha, int), isinstance(beta, int)
+    if is_alpha_known and alpha > limits.max:
+        raise RuntimeError(f"clip: alpha must fit in {dtype}, since it is the result, but is {alpha}")
+    if is_alpha_known and is_beta_known and alpha < limits.min and beta < limits.min:
+        raise RuntimeError(f"clip: alpha or beta must fit in {dtype}, but they are {alpha} and {beta}")
+
+
 @_activation(
     "activations.clip",
     types=promoted,
+    operands_as=lambda types, dtype: [computed_in(dtype)] * len(types),  # so that no bound wraps around
+    check=_check_clip,
     on_integers=_clipped,
     pullback=_clip_pullback,
     onnx=Onnx("Clip", 3, attributes=lambda alpha, beta: {} if alpha <= beta else None, otherwise=_clipped),

@@ -19,7 +19,14 @@ _binary = partial(primitive, types=promoted)
 _without_bool = refusing(lambda types, _: any(each.dtype == torch.bool for each in types), "use ^ or ~ on bool")
 
 
-@_binary("arithmetic.add", sign="+", scalars_on_cpu="rounded", pullback=lambda g, a, b: (g, g), onnx=Onnx("Add", 2))
+@_binary(
+    "arithmetic.add",
+    sign="+",
+    scalars_on_cpu="rounded",
+    scalars_on_gpu="kept",
+    pullback=lambda g, a, b: (g, g),
+    onnx=Onnx("Add", 2),
+)
 def add(input: Tensor, other: Tensor) -> Tensor:
     return input + other
 
@@ -28,6 +35,7 @@ def add(input: Tensor, other: Tensor) -> Tensor:
     "arithmetic.sub",
     sign="-",
     scalars_on_cpu="rounded",
+    scalars_on_gpu="kept",
     types=_without_bool,
     pullback=lambda g, a, b: (g, -g),
     onnx=Onnx("Sub", 2),
@@ -40,6 +48,7 @@ def sub(input: Tensor, other: Tensor) -> Tensor:
     "arithmetic.mul",
     sign="*",
     scalars_on_cpu="kept",
+    scalars_on_gpu="kept",
     spellings="mul multiply",
     pullback=lambda g, a, b: (g * b, g * a),
     onnx=Onnx("Mul", 2),
@@ -54,12 +63,19 @@ def mul(input: Tensor, other: Tensor) -> Tensor:
     is_exact=True,
     sign="/",
     scalars_on_cpu="kept",
+    scalars_on_gpu="rounded",  # that is the dividend: a divisor becomes a factor
     spellings="true_divide",
     pullback=lambda g, a, b: (g / b, -(g * (a / b / b))),
     onnx=Onnx("Div", 2),
 )
 def div(input: Tensor, other: Tensor) -> Tensor:
     return input / other
+
+
+@composition(sign="/", operands_as=lambda _, dtype: [dtype, torch.float64])
+def times_reciprocal(input: Node, other: Node) -> Node:
+    """How a GPU divides by a tensor that lies on the CPU."""
+    return input * (1 / other).to(input.dtype)
 
 
 @_binary(
@@ -86,7 +102,7 @@ def _without_factor(types: Sequence[Type], _: Any, default: torch.dtype) -> torc
     return promote(types[:-1], default)
 
 
-@composition(types=_without_factor)
+@composition(types=_without_factor, scalars_on_gpu="kept")
 def add_scaled(input: Node, other: Node, alpha: Node) -> Node:
     return fma(other, alpha, input)
 
@@ -125,7 +141,12 @@ def _div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Value:
     return record(div, input, other)
 
 
-@composition(types=refusing(lambda _, dtype: dtype == torch.bool, "expected numbers", _without_factor))
+@composition(
+    types=refusing(lambda _, dtype: dtype == torch.bool, "expected numbers", _without_factor),
+    scalars_on_gpu="kept",
+    autocast="addcmul",
+    widened_by_float32=True,
+)
 def addcmul(input: Node, tensor1: Node, tensor2: Node, value: Node) -> Node:
     return fma(value * tensor1, tensor2, input)
 
@@ -134,7 +155,11 @@ def _divides_integers(types: Sequence[Type], _: torch.dtype) -> bool:
     return not (types[1].dtype.is_floating_point or types[2].dtype.is_floating_point)
 
 
-@composition(types=refusing(_divides_integers, "tensor1 or tensor2 must be a float", _without_factor))
+@composition(
+    types=refusing(_divides_integers, "tensor1 or tensor2 must be a float", _without_factor),
+    autocast="addcdiv",
+    widened_by_float32=True,
+)
 def addcdiv(input: Node, tensor1: Node, tensor2: Node, value: Node) -> Node:
     return input + value * tensor1 / tensor2
 

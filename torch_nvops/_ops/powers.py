@@ -20,7 +20,8 @@ _PRODUCT_EXPONENTS = frozenset(range(-4, 9)) - {0}  # past these, the rounding e
 
 def _pow_pullback(g: Node, a: Node, b: Node) -> Gradients:
     # The two limits that torch defines, with the operand that would give 0·inf kept out of the unused branch.
-    by_base = b * pow(where(eq(b, 0) & eq(a, 0), 1, a), b - 1)
+    has_reciprocal = abs(a) >= torch.finfo(a.dtype).tiny  # that of a subnormal number overflows
+    by_base = b * pow(where(has_reciprocal | ne(b, 0), a, 1), b - 1)
     by_exponent = pow(a, b) * log(where(eq(a, 0) & (b >= 0), 1, a))
     return g * by_base, g * by_exponent
 
@@ -84,7 +85,13 @@ def _atan2_pullback(g: Node, y: Node, x: Node) -> Gradients:
     return scaled * x, -(scaled * y)
 
 
-@primitive("arithmetic.atan2", spellings="atan2 arctan2", pullback=_atan2_pullback)
+@primitive(
+    "arithmetic.atan2",
+    spellings="atan2 arctan2",
+    autocast="atan2",
+    widened_by_float32=True,
+    pullback=_atan2_pullback,
+)
 def atan2(input: Tensor, other: Tensor) -> Tensor:
     return torch.atan2(input, other)
 

@@ -3,10 +3,11 @@
 A spelling keeps torch's meaning, its argument names and its errors. It takes values, tensors and numbers.
 """
 
+import contextlib
 import functools
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
@@ -54,7 +55,8 @@ class Spelling:
     def in_place(self, name: str) -> "Spelling":
         @functools.wraps(self.record)
         def overwriting(input: Value, *args: Any, **kwargs: Any) -> Value:
-            return stored_in(input, self.record(input, *args, **kwargs), name)
+            with _without_autocast():
+                return stored_in(input, self.record(input, *args, **kwargs), name)
 
         return Spelling(name, overwriting, writes=True)
 
@@ -68,6 +70,19 @@ class Spelling:
 
 
 SPELLINGS: dict[Callable[..., Any], Spelling] = {}
+
+
+@contextlib.contextmanager
+def _without_autocast() -> Iterator[None]:
+    """Autocast leaves in-place operations alone."""
+    devices = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
+    for device in devices:
+        torch.set_autocast_enabled(device, False)
+    try:
+        yield
+    finally:
+        for device in devices:
+            torch.set_autocast_enabled(device, True)
 
 
 def stored_in(target: Value, value: Value, operation: str) -> Value:
