@@ -107,3 +107,8 @@ def bitwise_or(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @triton.jit
 def bitwise_xor(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return a ^ b
+
+
+@triton.jit
+def checked_index(index: tl.tensor, count: tl.tensor) -> tl.tensor:
+    return tl.where((index >= 0) & (index < count), index, -1)

@@ -23,7 +23,7 @@ _ADVICE = {
     "var_mean std_mean aminmax": "call the two reductions one by one",
     "flip roll pad repeat repeat_interleave tile": "join slices with torch.cat(..., -1) or torch.stack(..., -1)",
     "group_norm instance_norm batch_norm": "reshape so that each group is a row, and use F.layer_norm",
-    "cross_entropy nll_loss": "pass one-hot or soft targets, and write -(targets * x.log_softmax(-1)).sum(-1)",
+    "one_hot": "pick each row's column with gather, or pass the indices to F.cross_entropy",
     "softmin": "write softmax(-x, -1)",
     "empty_like new_zeros new_ones new_full new_empty new_tensor": "use torch.full_like, or a Python number",
     "bernoulli bernoulli_ uniform_ normal_ normal randint_like": "make it of torch.rand_like or torch.randn_like",

@@ -10,10 +10,12 @@ from .._ir.graph import Node
 from .._ir.op import Op, of_first
 from .._ir.value import Value, record, refuse
 from .activations import clip, softplus
-from .arithmetic import mul
+from .arithmetic import div, eq, mul
 from .records import Gradients, composition, refusing
 from .rows import mean_of_all, sum_of_all
+from .selection import where
 from .spelling import retyped, spelled
+from .unary import exp, log
 
 
 def _as_broadcast(types: Sequence[Type], _: Any, default: torch.dtype) -> torch.dtype:
@@ -65,6 +67,17 @@ def binary_cross_entropy_with_logits(input: Node, target: Node, pos_weight: Node
     return (1 - target) * softplus(input, 1, 1) + pos_weight * target * softplus(input, 1, -1)
 
 
+_of_two_floats = refusing(lambda types, _: not all(each.dtype.is_floating_point for each in types), "expected floats")
+
+
+@composition(autocast="kl_div", types=_of_two_floats)
+def kl_div(input: Node, target: Node, is_log_target: bool) -> Node:
+    """A target of 0 adds nothing."""
+    if is_log_target:
+        return exp(target) * (target - input)
+    return target * (log(where(eq(target, 0), 1, target)) - input)
+
+
 def _loss(op: Op, operands: list[Any], reduction: str, **others: Any) -> Value:
     for name, value in others.items():
         if value is not None:
@@ -72,9 +85,19 @@ def _loss(op: Op, operands: list[Any], reduction: str, **others: Any) -> Value:
     return _reduced(record(op, *operands), reduction)
 
 
-def _reduced(terms: Value, reduction: str) -> Value:
+def reduction_named(reduction: str, size_average: bool | None = None, reduce: bool | None = None) -> str:
+    """Torch's two older arguments overrule `reduction`. Either counts as true unless it is given."""
+    if size_average is not None or reduce is not None:
+        if reduce is not None and not reduce:
+            return "none"
+        return "mean" if size_average is None or size_average else "sum"
     if reduction not in ("none", "mean", "sum"):
         raise ValueError(f"reduction must be 'none', 'mean' or 'sum', not {reduction!r}")
+    return reduction
+
+
+def _reduced(terms: Value, reduction: str) -> Value:
+    reduction = reduction_named(reduction)
     return terms if reduction == "none" else mean_of_all(terms) if reduction == "mean" else sum_of_all(terms)
 
 
@@ -147,3 +170,21 @@ def _binary_cross_entropy_with_logits(
     terms = _loss(binary_cross_entropy_with_logits, operands, "none", size_average=size_average, reduce=reduce)
     dtype = record(binary_cross_entropy_with_logits, target, target, 1.0).dtype  # torch works in a copy of the target
     return _reduced(retyped(terms if weight is None else record(mul, terms, weight), dtype), reduction)
+
+
+@spelled("F.kl_div")
+def _kl_div(
+    input: Value,
+    target: Value,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    log_target: bool = False,
+) -> Value:
+    is_by_batch = reduction == "batchmean"
+    terms = record(kl_div, input, target, detail=bool(log_target))
+    reduction = reduction_named("sum" if is_by_batch else reduction, size_average, reduce)
+    result = _reduced(terms if reduction == "none" else retyped(terms, computed_in(terms.dtype)), reduction)
+    if is_by_batch and input.ndim:
+        result = record(div, result, input.shape[0])
+    return retyped(result, terms.dtype)

@@ -73,11 +73,17 @@ def mean(x: Node) -> Node:
     return row_sum(x) / x.width
 
 
-@reduction(types=floating, autocast="logsumexp")
-def logsumexp(x: Node) -> Node:
+def shifted_exponentials(x: Node) -> tuple[Node, Node]:
+    """A shift, which is the row's maximum unless that is infinite, and the sum of exp(x − shift)."""
     largest = detach(row_max(x))
     shift = where(isinf(largest), 0, largest)
-    return log(row_sum(exp(x - shift))) + shift
+    return shift, row_sum(exp(x - shift))
+
+
+@reduction(types=floating, autocast="logsumexp")
+def logsumexp(x: Node) -> Node:
+    shift, powers = shifted_exponentials(x)
+    return log(powers) + shift
 
 
 def _through_softmax(g: Node, x: Node) -> Node:

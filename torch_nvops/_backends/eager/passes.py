@@ -14,6 +14,7 @@ from ..._ops.casts import convert
 from ..._ops.selection import maximum, where
 from . import kernels
 from .kernels import COMPARISONS, Kernel, kernel_of
+from .labels import by_index
 from .rewriting import Rule, code_of, is_constant, is_number, like, match, nodes_of, operands_of, rewritten
 from .shortcuts import SHORTCUTS, Shortcut, above
 
@@ -168,6 +169,6 @@ def for_the_cpu(code: Code, dtypes: tuple[torch.dtype, ...], *, with_tables: boo
         return rewritten(for_the_cpu(code, dtypes, with_tables=False), _with_tables())
     nodes = nodes_of(code)
     code = _with_shortcuts(code_of([nodes[r].to(dtype) for r, dtype in zip(code.results, dtypes, strict=True)]))
-    for rule in (_without_bool, _in_kernels, _without_conversions):
+    for rule in (by_index, _without_bool, _in_kernels, _without_conversions):
         code = rewritten(code, rule)
     return code
