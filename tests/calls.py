@@ -69,6 +69,8 @@ CHOICES = {
     "addcmul.value": FACTORS,
     "addcdiv.value": FACTORS,
     "binary_cross_entropy_with_logits.target": [each._replace(is_probability=True) for each in TENSORS],
+    "kl_div.target": [each._replace(is_probability=True) for each in TENSORS],
+    "log_target": [False, True],
     "lerp.weight": [*TENSORS, 0.3, 1, 0],
     "min_val": [-1, 0, 0.3, -1e9],
     "max_val": [2, 0.5, 300, math.inf],
@@ -223,7 +225,8 @@ def differences(name, call, run, tensors, reference=None):
 
 # These take arguments of other kinds, and have tests of their own.
 ELSEWHERE = """cat concat concatenate stack dropout rand_like randn_like to type_as layout is_nested is_sparse
-    len element_size is_complex is_cuda is_cpu ndim dim size numel is_floating_point"""
+    len element_size is_complex is_cuda is_cpu ndim dim size numel is_floating_point
+    cross_entropy nll_loss gather take_along_dim"""
 
 
 def spellings():

@@ -21,7 +21,7 @@ from .gather import before_flattening, column_of, gather, log_normaliser, log_pr
 from .losses import reduction_named
 from .records import composition
 from .reshaping import reshaped
-from .rows import mean_of_all, reduction, row_sum, sum_of_all
+from .rows import mean_of_all, normalisation, reduction, row_sum, sum_of_all
 from .selection import where
 from .spelling import retyped, spelled
 
@@ -36,6 +36,17 @@ def soft_cross_entropy(x: Node, target: Node) -> Node:
     if x.width <= _HELD_WHOLE:
         return mass * log_sum + row_sum(target * (largest - x))
     return mass * log_sum + (mass * largest - row_sum(target * x))  # off by about an ulp of the largest logit
+
+
+@reduction(types=promoted)
+def uniform_cross_entropy(x: Node, weight: Node) -> Node:
+    """Against a target that is the same for every class, but for the weights."""
+    return soft_cross_entropy(x, weight) / x.width
+
+
+@normalisation()
+def smoothed(target: Node, smoothing: Node) -> Node:
+    return target * (1 - smoothing) + smoothing / target.width
 
 
 @composition(autocast="nll_loss", types=of_first)
@@ -140,9 +151,8 @@ def _with_class_indices(given: _Labelled, smoothing: float, reduction: str) -> V
     logits = retyped(given.rows, given.wide)
     losses = _negative_log_likelihood(given, record(log_probability, logits, given.labels))
     if smoothing > 0:  # without it, a logit of −inf must not meet a factor of 0
-        of_every_class = record(soft_cross_entropy, logits, given.weight or 1.0)
-        share = smoothing / logits.shape[-1]
-        losses = record(add, record(mul, losses, 1 - smoothing), record(mul, of_every_class, share))
+        of_every_class = record(uniform_cross_entropy, logits, given.weight or 1.0)
+        losses = record(add, record(mul, losses, 1 - smoothing), record(mul, of_every_class, smoothing))
     return _reduced_by_labels(given, losses, reduction)
 
 
@@ -155,7 +165,7 @@ def _with_probabilities(input: Value, target: Value, weight: Value | None, smoot
 
     logits, shares = (retyped(moved_last(each, dim), computed_in(dtype)) for each in (input, target))
     if smoothing > 0:
-        shares = record(add, record(mul, shares, 1 - smoothing), smoothing / input.shape[dim])
+        shares = record(smoothed, shares, smoothing)
     if weight is not None:
         shares = record(mul, shares, weight)
     losses = record(soft_cross_entropy, logits, shares)

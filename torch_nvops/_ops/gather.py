@@ -21,7 +21,7 @@ from .._ir.graph import Node
 from .._ir.op import of_first
 from .._ir.shapes import Shape, broadcast
 from .._ir.value import Value, leaf, record, refuse
-from .arithmetic import add, eq, isinf, lt
+from .arithmetic import eq, isinf
 from .index import columns_of
 from .records import primitive
 from .reshaping import PENDING, Permute, Reshape, pending, reshaped
@@ -82,6 +82,12 @@ def log_probability(x: Node, index: Node) -> Node:
     return _nan_if_out_of_range((_picked(x, index) - largest) - log_sum, index, x.width)
 
 
+@_picking(types=lambda *_: torch.int64, operands_as=lambda types, _: [each.dtype for each in types])
+def from_the_start(x: Node, index: Node) -> Node:
+    """A negative index counts from the end of x's rows."""
+    return where(index < 0, index + x.width, index)
+
+
 def column_of(rows: Value, index: Value, dtype: torch.dtype) -> Value:
     """For each row, the column that `index` names, as this type. The last dimension of `index` has size 1."""
     if rows.op is log_softmax:
@@ -140,6 +146,6 @@ def _take_along_dim(input: Value, indices: Value, dim: int | None = None) -> Val
         refuse("take_along_dim without dim", "name the dimension of the rows")
     _check_gather("take_along_dim", input, dim, indices)
     dim %= input.ndim
-    from_the_start = record(where, record(lt, indices, 0), record(add, indices, input.shape[dim]), indices)
-    picked = column_of(moved_last(input, dim), moved_last(from_the_start, dim), input.dtype)
+    rows = moved_last(input, dim)
+    picked = column_of(rows, record(from_the_start, rows, moved_last(indices, dim)), input.dtype)
     return reshaped(picked, (*picked.shape[:dim], 1, *picked.shape[dim:-1]))

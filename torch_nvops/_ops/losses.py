@@ -10,11 +10,11 @@ from .._ir.graph import Node
 from .._ir.op import Op, of_first
 from .._ir.value import Value, record, refuse
 from .activations import clip, softplus
-from .arithmetic import div, eq, mul
+from .arithmetic import eq, mul
 from .records import Gradients, composition, refusing
 from .rows import mean_of_all, sum_of_all
 from .selection import where
-from .spelling import retyped, spelled
+from .spelling import SPELLINGS, retyped, spelled
 from .unary import exp, log
 
 
@@ -181,10 +181,13 @@ def _kl_div(
     reduction: str = "mean",
     log_target: bool = False,
 ) -> Value:
-    is_by_batch = reduction == "batchmean"
     terms = record(kl_div, input, target, detail=bool(log_target))
-    reduction = reduction_named("sum" if is_by_batch else reduction, size_average, reduce)
-    result = _reduced(terms if reduction == "none" else retyped(terms, computed_in(terms.dtype)), reduction)
-    if is_by_batch and input.ndim:
-        result = record(div, result, input.shape[0])
-    return retyped(result, terms.dtype)
+    if reduction != "batchmean":
+        return _reduced(terms, reduction_named(reduction, size_average, reduce))
+    if size_average is not None or reduce is not None or input.shape != terms.shape:
+        refuse("kl_div's batchmean of a broadcast input, or with size_average or reduce", "sum, and divide it yourself")
+    if terms.ndim < 2:
+        return mean_of_all(terms)
+    wide = retyped(terms, computed_in(terms.dtype))
+    of_each_example = SPELLINGS[torch.sum](wide, tuple(range(1, terms.ndim)))
+    return retyped(mean_of_all(of_each_example), terms.dtype)

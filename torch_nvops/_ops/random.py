@@ -3,6 +3,7 @@
 import numbers
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from .._compat import is_transforming
 from .._ir.dtypes import HALVES, computed_in
 from .._ir.graph import Node
 from .._ir.op import Op, boolean, of_first
+from .._ir.seeds import seed_from
 from .._ir.value import Value, leaf, record
 from .casts import check_device, to_dtype
 from .index import indexed
@@ -37,8 +39,12 @@ def draw_seed(device: torch.device, generator: torch.Generator | None = None) ->
     return torch.empty((), dtype=torch.int64, device=device).random_(2**63 - 1, generator=generator)
 
 
-def _drawn(op: Op, like: Value, *numbers: int, seed: Any = None) -> Value:
-    seed = draw_seed(like.device) if seed is None else seed
+def _draw_noise_seed(device: torch.device) -> Tensor:
+    source = noise_seeds.source
+    return torch.full((), source(), device=device) if source else draw_seed(device)
+
+
+def _drawn(op: Op, like: Value, seed: Any, *numbers: int) -> Value:
     if is_transforming():  # under vmap it has a shape that no level sees whole, so it is made here, once
         assert op.formula
         return leaf(op.formula(seed, *numbers, like.shape, like.device))
@@ -70,7 +76,9 @@ def drops(x: Tensor | Value, p: Any, training: bool) -> bool:
 def record_dropout(input: Value, p: float = 0.5, training: bool = True, *, seed: Any = None) -> Value:
     if not drops(input, p, training):
         return input
-    mask = _drawn(keep, input, min(round(float(p) * 2**32), 2**32 - 1), seed=seed)
+    if seed is None:
+        seed = seed_from(partial(draw_seed, input.device), input.device)
+    mask = _drawn(keep, input, seed, min(round(float(p) * 2**32), 2**32 - 1))
     return record(dropout, input, mask, 1 / (1 - float(p)) if p < 1 else 0.0)
 
 
@@ -99,8 +107,8 @@ def _noise_like(ops: dict[int, Op], input: Value, dtype: torch.dtype, device: An
     check_device("noise", input, device)
     if not dtype.is_floating_point:
         raise RuntimeError(f"noise must be of a floating-point type, not {dtype}")
-    seed = torch.full((), noise_seeds.source(), device=input.device) if noise_seeds.source else None
-    return _drawn(ops[dtype.itemsize], input, seed=seed)
+    seed = seed_from(partial(_draw_noise_seed, input.device), input.device)
+    return _drawn(ops[dtype.itemsize], input, seed)
 
 
 @spelled("rand_like")
