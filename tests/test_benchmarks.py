@@ -135,7 +135,7 @@ def test_the_sweep_changes_the_kernel_and_puts_the_tuning_back():
 def test_every_tuning_constant_changes_what_some_probe_launches():
     turned = {knob for name in sweep.PROBES for mib in (16, 256) for knob in sweep.turned_by(name, mib * MIB)}
     assert turned == set(sweep.knobs())
-    assert {knob.module for knob in turned} >= {"pointwise", "sums", "row_tiling", "maxout", "fill"}
+    assert {knob.module for knob in turned} >= {"pointwise", "sums", "row_tiling", "maxout"}
 
 
 def test_the_sweep_times_each_value_of_a_knob(triton_device, launches):

@@ -11,10 +11,10 @@ import scipy.stats
 import torch
 
 import torch_nvops as nv
-from torch_nvops._api.fill.plan import write_random
-from torch_nvops._backends.eager import fill as eager_fill
+from torch_nvops._backends.eager import cpu
 
 from .conftest import TRITON_DEVICE, needs_gpu
+from .fill_parts import write_part
 from .layouts import LAYOUTS
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -157,7 +157,7 @@ def test_in_place_in_any_layout(device, layout, shape, dtype):
 def test_in_place_launches_one_kernel(launches, triton_device):
     tensor = torch.zeros(5, 6, device=triton_device).t()
     nv.normal_(tensor, 1, 2, seed=4)
-    assert [kernel.constants[0].access for kernel in launches] == ["scattered"]
+    assert len(launches) == 1
     assert torch.equal(tensor, nv.fill_normal((6, 5), 1, 2, seed=4, device=triton_device))
 
 
@@ -191,10 +191,9 @@ def test_a_parameter_may_lie_in_the_tensor_that_is_written(device):
 )
 def test_a_shard_has_the_values_of_the_whole(device, name, dtype, box, monkeypatch):
     whole = getattr(nv, name)((3, 5, 24), 1, 2, seed=9, dtype=dtype, device=device)
-    monkeypatch.setattr(eager_fill, "BLOCK", 30)
+    monkeypatch.setattr(cpu, "BLOCK", 30)
     shard = torch.zeros_like(whole[box])
-    part = whole.shape, tuple(each.start for each in box)
-    write_random(name, shard, 1.0, 2.0, torch.tensor(9, device=device), dtype, part)
+    write_part(shard, name, whole.shape, [each.start for each in box], torch.tensor(9, device=device), 1.0, 2.0)
     assert torch.equal(shard, whole[box])
 
 
@@ -314,10 +313,13 @@ def test_the_module_learns_its_parameters():
 
 @pytest.mark.parametrize("op", nv.FillOperation)
 def test_lengths_and_numbers_compile_one_kernel(launches, triton_device, op):
-    for n in (1, 2, 16, 17, 4096):
-        nv.fill((n,), op, n, 2 * n, seed=n if op else None, device=triton_device)
-    assert len(launches) == 5
-    assert len(set(launches)) == 1
+    """As for any operator, there is one for whole groups of 8 elements, and one for other lengths."""
+    for lengths in ((1, 2, 17), (8, 16, 4096)):
+        launches.clear()
+        for n in lengths:
+            nv.fill((n,), op, n, 2 * n, seed=n if op else None, device=triton_device)
+        assert len(launches) == 3
+        assert len(set(launches)) == 1
 
 
 @needs_gpu
@@ -325,6 +327,6 @@ def test_more_than_2_to_the_31_elements():
     count = 2**31 + 5
     tail = nv.fill_uniform((count,), seed=1, dtype=torch.float16, device="cuda")[-9:].cpu()
     expected = torch.empty_like(tail)
-    write_random("fill_uniform", expected, 0.0, 1.0, 1, tail.dtype, ((count,), (count - 9,)))
+    write_part(expected, "fill_uniform", (count,), (count - 9,), seed=1)
     assert torch.equal(tail, expected)
     assert nv.fill_linspace((count,), -(2**31), dtype=torch.float16, device="cuda")[-3:].tolist() == [2, 3, 4]

@@ -9,9 +9,10 @@ import triton
 import triton.language as tl
 
 import torch_nvops as nv
-from torch_nvops._api.fill.plan import write_random
 from torch_nvops._backends.eager.philox import philox
 from torch_nvops.triton_kernels.philox import philox as philox_on_device
+
+from .fill_parts import write_part
 
 WORD = 2**32
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -138,7 +139,7 @@ def test_released_values(device):
 @pytest.mark.parametrize("start", [2**31 - 8, 2**34 - 3, 2**40])
 def test_indices_beyond_32_bits(device, start):
     part = torch.empty(21, device=device)
-    write_random("fill_uniform", part, 0.0, 1.0, 7, part.dtype, ((2**41,), (start,)))
+    write_part(part, "fill_uniform", (2**41,), (start,), seed=7)
     assert torch.equal(part.cpu(), uniform(7, range(start, start + 21), torch.float32))
 
 

@@ -5,7 +5,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 from triton.language.target_info import is_cuda
 
-from .elementary import LOG2_E, at_least, at_most, fast_log2, fast_sqrt, negate, polynomial
+from .elementary import LOG2_E, fast_log2, fast_sqrt, negate, polynomial
 from .lanes import log2_ceiling
 from .philox import philox
 
@@ -18,33 +18,8 @@ LOG2_SERIES = tl.constexpr(tuple(LOG2_E.value / n for n in range(1, 6)))  # of â
 
 
 @triton.jit
-def rounded(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """As torch converts: to a 16-bit type by way of float32."""
-    return x.to(tl.float32).to(DTYPE) if DTYPE.primitive_bitwidth == 16 else x.to(DTYPE)
-
-
-@triton.jit
 def widened(x: tl.tensor) -> tl.tensor:
     return x if x.dtype.is_fp64() else x.to(tl.float32)
-
-
-@triton.jit
-def neighbour(x: tl.tensor, DIRECTION: tl.constexpr) -> tl.tensor:
-    """The next number of x's type: upwards for 1, downwards for âˆ’1."""
-    WIDTH: tl.constexpr = x.dtype.primitive_bitwidth
-    bits = x.to(tl.int16 if WIDTH == 16 else tl.int32 if WIDTH == 32 else tl.int64, bitcast=True)
-    sign = tl.full((), -(2 ** (WIDTH - 1)), bits.dtype)
-    ordered = tl.where(bits < 0, sign - bits, bits) + DIRECTION
-    return tl.where(ordered < 0, sign - ordered, ordered).to(x.dtype, bitcast=True)
-
-
-@triton.jit
-def bounds(alpha: tl.tensor, beta: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
-    """The first and last numbers of a type that a uniform fill may give. No limits, if none lies in [alpha, beta)."""
-    nearest = rounded(alpha, DTYPE)
-    low = tl.where(widened(nearest) < alpha, widened(neighbour(nearest, 1)), widened(nearest))
-    high = tl.maximum(widened(neighbour(rounded(beta, DTYPE), -1)), low)
-    return tl.where(low < beta, low, float("-inf")), tl.where(low < beta, high, float("inf"))
 
 
 @triton.jit
@@ -80,28 +55,6 @@ def polar(first: tl.tensor, second: tl.tensor, SHORT: tl.constexpr) -> tl.tuple:
         else:
             cosine, sine = tl.cos(angle), tl.sin(angle)
     return radius, cosine, sine
-
-
-@triton.jit
-def normal(words: tl.tuple, alpha: tl.tensor, beta: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
-    values = ()
-    for i in tl.static_range(0, len(words), 2):
-        radius, cosine, sine = polar(words[i], words[i + 1], DTYPE.primitive_bitwidth == 16)
-        mean, scale = alpha.to(radius.dtype), (beta * SQRT_2_LN_2).to(radius.dtype) * radius
-        values = values + (tl.fma(scale, cosine, mean).to(DTYPE), tl.fma(scale, sine, mean).to(DTYPE))
-    return values
-
-
-@triton.jit
-def uniform(words: tl.tuple, alpha: tl.tensor, beta: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
-    low, high = bounds(alpha, beta, DTYPE)
-    DIGITS: tl.constexpr = low.dtype.fp_mantissa_width + 1
-    start, step = alpha.to(low.dtype), ((beta - alpha) * 2.0**-DIGITS).to(low.dtype)
-    values = ()
-    for i in tl.static_range(len(words)):
-        leading = (words[i] >> (low.dtype.primitive_bitwidth - DIGITS)).to(low.dtype)
-        values = values + (at_most(at_least(tl.fma(step, leading, start), low), high).to(DTYPE),)
-    return values
 
 
 @triton.jit

@@ -8,7 +8,7 @@ import torch
 from onnxscript import opset18 as op
 
 from .._api.fill import fill_linspace
-from .._backends.fill_task import exact_type
+from .._ops.fills import exact_type
 from .values import Size, Value, cast, constant, is_value, result_type, scalar, typed, vector, wide
 
 _LARGEST_CONSTANT = 2**20  # elements

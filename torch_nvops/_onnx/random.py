@@ -10,10 +10,15 @@ from onnx_ir import DataType
 from onnxscript import opset18 as op
 
 from .._api.fill.arguments import NORMAL, UNIFORM, signed
-from .._api.fill.plan import write_random
-from .._backends.eager.fill import bounds
+from .._api.fill.steps import random_like
+from .._fuse.evaluate import evaluate
+from .._ir.value import record
+from .._ops.fills import as_uniform
+from .._ops.index import shaped
+from .._ops.random import stream_of
 from .values import Size, Value, cast, constant, dtype_of, is_value, result_type, scalar, typed, vector, wide
 
+_CPU = torch.device("cpu")
 _FINE = 2.0**-20  # the weight of the draw that gives a float64 value its low bits
 
 
@@ -43,6 +48,15 @@ def _scaled(name: str, noise: Value, alpha: Any, beta: Any) -> Value:
     return typed(op.Add(offset, op.Mul(noise, scale if name == NORMAL else op.Sub(scale, offset))), dtype_of(noise))
 
 
+def _bounds(alpha: float, beta: float, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    """What a uniform fill makes of the least and the greatest noise that a runtime could draw."""
+    beyond = torch.tensor([-math.inf, math.inf], dtype=wide(dtype), device="cpu")
+    if alpha == beta:
+        return beyond[0], beyond[1]
+    (limits,) = evaluate([record(as_uniform, beyond, float(alpha), float(beta), detail=dtype)])
+    return limits[0].to(wide(dtype)), limits[1].to(wide(dtype))
+
+
 def _drawn(name: str, shape: Sequence[Size], alpha: float, beta: float, dtype: torch.dtype) -> Value:
     if dtype == torch.float64:
         values = _scaled(name, _standard_float64(name, shape), alpha, beta)
@@ -51,32 +65,34 @@ def _drawn(name: str, shape: Sequence[Size], alpha: float, beta: float, dtype: t
     else:
         values = _node(name, shape, alpha, beta)
     if name == UNIFORM:  # the node's own rounding can give beta, and so can a cast to 16 bits
-        low, high = torch.tensor([alpha, beta], dtype=torch.float64)
-        values = op.Clip(values, *map(constant, bounds(low, high, dtype)))
+        values = op.Clip(values, *map(constant, _bounds(alpha, beta, dtype)))
     return typed(values, wide(dtype))
 
 
-def _stored(
-    name: str, shape: Sequence[Size], alpha: float, beta: float, seed: int, dtype: torch.dtype, drawn_as: torch.dtype
-) -> Value:
-    """No node gives our stream, so the file holds the values."""
+def _static_seed(name: str, shape: Sequence[Size], seed: int) -> int:
+    """No node gives our stream, so the file holds the values of a fill that has a seed."""
     if any(map(is_value, (*shape, seed))):
         raise ValueError(
             f"onnx.export: {name} with a seed is stored as a constant, so its shape and seed must be static"
         )
-    values = torch.empty(shape, dtype=dtype, device="cpu")
-    write_random(name, values, float(alpha), float(beta), signed(seed), drawn_as)
-    return constant(values)
+    return signed(seed)
+
+
+def _standard(name: str, shape: Sequence[Size], seed: int | None, dtype: torch.dtype) -> Value:
+    """The noise behind a fill of this type, before it is scaled and rounded."""
+    if seed is None:
+        return _drawn(name, shape, 0, 1, wide(dtype))
+    seed, stream = _static_seed(name, shape, seed), stream_of(name.removeprefix("fill_"), dtype)
+    return constant(evaluate([record(stream.whole, shaped(shape, _CPU), seed)])[0])
 
 
 def _fill(name: str, shape: Sequence[Size], alpha: Any, beta: Any, seed: Any, dtype: torch.dtype) -> Value:
     if is_value(alpha) or is_value(beta):
-        work = wide(dtype)
-        noise = _drawn(name, shape, 0, 1, work) if seed is None else _stored(name, shape, 0, 1, seed, work, dtype)
-        return cast(_scaled(name, noise, alpha, beta), dtype)
+        return cast(_scaled(name, _standard(name, shape, seed, dtype), alpha, beta), dtype)
     if seed is None:
         return cast(_drawn(name, shape, alpha, beta, dtype), dtype)
-    return _stored(name, shape, alpha, beta, seed, dtype, dtype)
+    seed = _static_seed(name, shape, seed)
+    return constant(random_like(shaped(shape, _CPU), name, float(alpha), float(beta), seed, dtype))
 
 
 def uniform(shape: Sequence[Size], alpha: Any = 0, beta: Any = 1, seed: Any = None, dtype: int = -1, **_: Any) -> Value:

@@ -4,20 +4,20 @@ import numbers
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._compat import is_transforming
-from .._ir.dtypes import HALVES, computed_in
+from .._ir.dtypes import HALVES
 from .._ir.graph import Node
 from .._ir.op import Op, boolean, of_first
 from .._ir.seeds import seed_from
-from .._ir.value import Value, leaf, record
+from .._ir.value import Value, record
 from .casts import check_device, to_dtype
-from .index import indexed
-from .records import composition
+from .index import indexed, numbered_like
+from .records import composition, primitive
 from .selection import minimum, where, with_mask_at
 from .spelling import spelled
 
@@ -42,13 +42,6 @@ def draw_seed(device: torch.device, generator: torch.Generator | None = None) ->
 def _draw_noise_seed(device: torch.device) -> Tensor:
     source = noise_seeds.source
     return torch.full((), source(), device=device) if source else draw_seed(device)
-
-
-def _drawn(op: Op, like: Value, seed: Any, *numbers: int) -> Value:
-    if is_transforming():  # under vmap it has a shape that no level sees whole, so it is made here, once
-        assert op.formula
-        return leaf(op.formula(seed, *numbers, like.shape, like.device))
-    return record(op, like, seed, *numbers)
 
 
 @indexed("draws.keep", types=boolean)
@@ -78,43 +71,66 @@ def record_dropout(input: Value, p: float = 0.5, training: bool = True, *, seed:
         return input
     if seed is None:
         seed = seed_from(partial(draw_seed, input.device), input.device)
-    mask = _drawn(keep, input, seed, min(round(float(p) * 2**32), 2**32 - 1))
+    mask = numbered_like(input, keep, seed, min(round(float(p) * 2**32), 2**32 - 1))
     return record(dropout, input, mask, 1 / (1 - float(p)) if p < 1 else 0.0)
 
 
 spelled("torch.dropout")(lambda input, p, train: record_dropout(input, p, train))
 
 
-def _standard_noise(distribution: str, stream: torch.dtype) -> Op:
-    """Noise with α = 0 and β = 1, from the stream of this type, before it is rounded to 16 bits."""
-    name, dtype = f"{distribution}{torch.finfo(stream).bits}", computed_in(stream)
+class Stream(NamedTuple):
+    """Noise with α = 0 and β = 1, before it is rounded to 16 bits. docs/fills.md defines it for good."""
+
+    distribution: str
+    lanes: int  # the elements that one call of Philox makes
+    dtype: torch.dtype
+    whole: Op  # for each element of a shape, from a seed
+    at: Op  # from an index and a seed
+
+
+def _stream(name: str, distribution: str, bits: int) -> Stream:
+    dtype = torch.float64 if bits == 64 else torch.float32
 
     @indexed(f"draws.{name}", name=name, types=lambda *_: dtype)
-    def noise(seed: Tensor, shape: Sequence[int], device: torch.device) -> Tensor:
-        zero, one = (torch.full((), value, dtype=torch.float64, device=device) for value in (0, 1))
-        return torch.ops.nvops._seeded_fill(seed, zero, one, f"fill_{distribution}", shape, dtype, stream)
+    def whole(seed: Tensor | int, shape: Sequence[int], device: torch.device) -> Tensor:
+        seed = seed if isinstance(seed, Tensor) else torch.full((), seed, device=device)
+        return torch.ops.nvops._noise(seed, name, shape)
 
-    return noise
+    @primitive(f"draws.{name}", name=f"{name}_of_integers", pullback=lambda *_: (None, None))
+    def of_integers(index: Tensor, seed: Tensor) -> Tensor:
+        return torch.ops.nvops._noise_at(index, seed, name)
+
+    @composition(name=f"{name}_at", types=lambda *_: dtype, operands_as=lambda *_: [torch.int64] * 2)
+    def at(index: Node, seed: Node) -> Node:
+        return index.graph.add(of_integers, [index, seed], dtype)
+
+    return Stream(distribution, 128 // bits, dtype, whole, at)
 
 
-# By the bytes of an element: the two 16-bit types share a stream.
-_STREAMS = (torch.bfloat16, torch.float32, torch.float64)
-UNIFORM = {stream.itemsize: _standard_noise("uniform", stream) for stream in _STREAMS}
-NORMAL = {stream.itemsize: _standard_noise("normal", stream) for stream in _STREAMS}
+STREAMS = {
+    f"{distribution}{bits}": _stream(f"{distribution}{bits}", distribution, bits)
+    for distribution in ("uniform", "normal")
+    for bits in (16, 32, 64)
+}
 
 
-def _noise_like(ops: dict[int, Op], input: Value, dtype: torch.dtype, device: Any) -> Value:
+def stream_of(distribution: str, dtype: torch.dtype) -> Stream:
+    """The two 16-bit types share one."""
+    return STREAMS[f"{distribution}{8 * dtype.itemsize}"]
+
+
+def _noise_like(distribution: str, input: Value, dtype: torch.dtype, device: Any) -> Value:
     check_device("noise", input, device)
     if not dtype.is_floating_point:
         raise RuntimeError(f"noise must be of a floating-point type, not {dtype}")
     seed = seed_from(partial(_draw_noise_seed, input.device), input.device)
-    return _drawn(ops[dtype.itemsize], input, seed)
+    return numbered_like(input, stream_of(distribution, dtype).whole, seed)
 
 
 @spelled("rand_like")
 def _rand_like(input: Value, *, dtype: torch.dtype | None = None, device: Any = None) -> Value:
     dtype = dtype or input.dtype
-    noise = _noise_like(UNIFORM, input, dtype, device)
+    noise = _noise_like("uniform", input, dtype, device)
     if dtype in HALVES:  # it must not round up to 1
         noise = record(minimum, noise, 1 - torch.finfo(dtype).eps / 2)
     return to_dtype(noise, dtype)
@@ -123,4 +139,4 @@ def _rand_like(input: Value, *, dtype: torch.dtype | None = None, device: Any = 
 @spelled("randn_like")
 def _randn_like(input: Value, *, dtype: torch.dtype | None = None, device: Any = None) -> Value:
     dtype = dtype or input.dtype
-    return to_dtype(_noise_like(NORMAL, input, dtype, device), dtype)
+    return to_dtype(_noise_like("normal", input, dtype, device), dtype)

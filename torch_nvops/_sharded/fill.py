@@ -7,7 +7,7 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from .._api.fill.arguments import LINSPACE, FillCall
 from .._api.fill.operators import lowered
-from .._api.fill.plan import write_random
+from .._api.fill.steps import write_random
 from .._ops.random import draw_seed
 from .._runtime.destination import is_writable
 from .._runtime.lookup import needs_of
@@ -50,11 +50,10 @@ def overwrite_sharded(tensor: Tensor, fill: FillCall) -> Tensor:
     # copy_ knows how to split a sum into terms, to pass a gradient on and to be traced.
     if is_partial or needs_of([tensor, *parameters]) or not is_writable(shard):
         return tensor.copy_(_replicated(fill, mesh))
-    name, shape, alpha, beta, seed, *_ = _agreed(fill, mesh)
-    assert seed is not None
+    fill = _agreed(fill, mesh)
     # A parameter may be a view of the shard.
-    alpha, beta = (each.clone() if isinstance(each, Tensor) else each for each in (alpha, beta))
+    alpha, beta = (each.clone() if isinstance(each, Tensor) else each for each in (fill.alpha, fill.beta))
     for view, offsets in boxes(tensor, shard):
-        write_random(name, view, alpha, beta, seed, view.dtype, (shape, offsets))
+        write_random(fill._replace(alpha=alpha, beta=beta), view, offsets)
     torch.autograd.graph.increment_version([tensor, shard])
     return tensor

@@ -1,6 +1,5 @@
 """The fills in `torch.ops.nvops`, and the ways from a checked fill to its result."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,20 +8,21 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling, is_exporting
 
-from ..._backends.eager.evaluation import as_tensor, moved
-from ..._backends.eager.fill import linspace
-from ..._backends.fill_task import exact_type
-from ..._compat import OpOverload, below_autograd, hidden_from_dynamo, is_direct, is_watched
+from ..._backends.eager.evaluation import as_tensor
+from ..._compat import OpOverload, below_autograd, hidden_from_dynamo, is_direct, is_transforming, is_watched
 from ..._ir.dtypes import FLOATS, check_tensor
+from ..._ir.program import program_of
+from ..._ops.fills import exact_type
 from ..._ops.random import draw_seed
+from ..._runtime.autograd import run_dispatched
 from ..._runtime.destination import check_target, is_writable
 from ..._runtime.library import LIBRARY, define, define_composite
-from ..._runtime.lookup import needs_of
+from ..._runtime.lookup import needs_of, plan_for
 from ..._runtime.sharding import load_sharding_rules, on_dtensors
+from .. import noise  # noqa: F401 (it registers the operators that make noise)
 from ..enums import FillOperation, operator_name
 from .arguments import LINSPACE, NORMAL, UNIFORM, FillCall, check_unfused, checked
-from .plan import write
-from .pure import SEEDED
+from .steps import record_random, step_of, write_random
 
 _PARAMETERS = {
     "": "Scalar alpha=0, Scalar beta=1",
@@ -34,16 +34,23 @@ _SOURCE = "SymInt? seed=None, Generator? generator=None"
 _PLACE = "ScalarType? dtype=None, Device? device=None"
 _RANDOM = torch.Tag.nondeterministic_seeded
 _OPERATORS: dict[str, OpOverload] = {}
+_HAVE_FLOAT64 = ("cpu", "cuda", "meta")  # any other device gets a copy of the CPU's fill
 
 
 def _is_direct(fill: FillCall) -> bool:
     """Whether the call may go straight to its kernel."""
-    tensors = fill.tensors()
-    return not is_compiling() and is_direct(tensors) and not (tensors and needs_of(tensors))
+    return not is_compiling() and is_direct(fill.tensors())
 
 
+@hidden_from_dynamo
 def _computed(fill: FillCall) -> Tensor:
-    return write(fill, fill.empty())
+    if fill.device.type not in _HAVE_FLOAT64:
+        seed = fill.seed
+        if seed is None and fill.name != LINSPACE:
+            seed = int(draw_seed(fill.device, fill.generator))
+        return _computed(fill._replace(device=torch.device("cpu"), seed=seed)).to(fill.device)
+    function, args = step_of(fill)
+    return function(*args)
 
 
 def _as_tensor(value: Any, fill: FillCall) -> Tensor:
@@ -86,8 +93,7 @@ def _overwrite(tensor: Tensor, fill: FillCall) -> Tensor:
         return on_dtensors.overwrite(tensor, fill)
     if not is_writable(tensor, *fill.tensors()) or needs_of([tensor, *fill.tensors()]):
         return tensor.copy_(create(fill))
-    write(fill, tensor)
-    torch.autograd.graph.increment_version(tensor)
+    write_random(fill, tensor)
     return tensor
 
 
@@ -99,17 +105,32 @@ def overwrite(operation: str, tensor: Tensor, *arguments: Any) -> Tensor:
     return _overwrite(tensor, fill)
 
 
+def _seeded_fill(*args: Any) -> Tensor:
+    program, tensors, numbers = program_of([record_random(*args)])
+    return plan_for(program, tensors).forward(tensors, numbers)[0]
+
+
+def _seeded_fill_with_autograd(*args: Any) -> Tensor:
+    return run_dispatched(*program_of([record_random(*args)]), _SEEDED_FILL, args)[0]
+
+
+# `random_like`, in a form that a compiler cannot see into. It would drop the roundings that find a uniform's bounds.
+_SEEDED_FILL = define(
+    "_seeded_fill(Tensor like, str name, Tensor alpha, Tensor beta, Tensor seed, ScalarType dtype) -> Tensor",
+    _seeded_fill,
+    meta=lambda like, name, alpha, beta, seed, dtype: like.new_empty(like.shape, dtype=dtype),
+    autograd=_seeded_fill_with_autograd,
+)
+
+
 def lowered(fill: FillCall) -> Tensor:
     """The fill in operations that can be differentiated, batched and compiled, with no number baked in."""
-    alpha, beta = (
-        moved(_as_tensor(each, fill), fill.device).to(exact_type(fill.dtype)) for each in (fill.alpha, fill.beta)
-    )
-    if fill.name == LINSPACE:
-        sizes = fill.shape if beta.numel() > 1 else (math.prod(fill.shape),)
-        return linspace(alpha.reshape(()), beta.reshape(-1), [(0, n) for n in sizes]).view(fill.shape).to(fill.dtype)
-    seed = draw_seed(fill.device, fill.generator) if fill.seed is None else fill.seed
-    seed = seed if isinstance(seed, Tensor) else as_tensor(seed, torch.int64, fill.device)
-    return SEEDED(seed, alpha.reshape(()), beta.reshape(()), fill.name, fill.shape, fill.dtype, fill.dtype)
+    seed = fill.seed
+    if seed is not None and not isinstance(seed, Tensor):
+        seed = as_tensor(seed, torch.int64, fill.device)
+    alpha, beta = _as_tensor(fill.alpha, fill), _as_tensor(fill.beta, fill)
+    function, args = step_of(fill._replace(alpha=alpha, beta=beta, seed=seed))
+    return function(*args) if fill.name == LINSPACE or is_transforming() else _SEEDED_FILL(*args)
 
 
 def _given(operation: str, name: str, shape: Any, alpha: Any = 0, beta: Any = 1, **named: Any) -> FillCall:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..._compat import without_autograd
 from ..._ir.dtypes import computed_in
-from ..._ir.graph import Code, picker
+from ..._ir.graph import Code, Instruction, picker
 from ..._ir.op import TENSOR, Kind
 from ..._ir.shapes import Shape, Strides, coalesce, dense, expanded
 from .. import backend
@@ -19,11 +19,15 @@ from ..task import Buffer, Runner, Task
 from .bits import pack, unpack
 from .calls import Calls, parts_of
 from .evaluation import source
+from .noise import MAKERS, Box
 from .pages import with_huge_pages
 from .passes import for_the_cpu
 
 BLOCK = 2**18  # elements for each two threads. Smaller blocks fit a nearer cache, but lose more to Python.
 TABLES_FROM = 2**17  # elements; fewer would not repay making a table
+
+Makers = dict[int, Callable[[Box], Tensor]]  # by place among the inputs
+Reader = Callable[[Sequence[Any], Sequence[Any]], tuple[Sequence[Tensor], Makers]]
 
 
 def _blocks(view: Tensor, sizes: Sequence[int], block: int) -> Iterator[Tensor]:
@@ -56,17 +60,32 @@ def _are_usual(task: Task, inputs: Sequence[Buffer], targets: Sequence[Buffer]) 
     return is_row_major and all(len(each.shape) == len(task.shape) or task.is_summed(each) for each in targets)
 
 
-def _run_blocks(calls: Calls, views: list[Tensor], rest: list[Any], sizes: Sequence[int], block: int) -> None:
+def _made(parts: Sequence[Tensor], makers: Makers) -> list[Tensor]:
+    """The parts, with values in the place of those that only say which indices they cover."""
+    made = list(parts)
+    for place, make in makers.items():
+        part = parts[place]
+        made[place] = make(Box(int(part.storage_offset()), tuple(part.shape), part.stride()))
+    return made
+
+
+def _run_blocks(
+    calls: Calls, views: list[Tensor], makers: Makers, rest: list[Any], sizes: Sequence[int], block: int
+) -> None:
     """Blocks of one shape share their temporaries."""
     by_length: dict[int, list[Any]] = {}
     for parts in zip(*(_blocks(view, sizes, block) for view in views), strict=True):
         registers = by_length.setdefault(max(map(len, parts)), [*parts, *rest])
-        registers[: len(parts)] = parts
+        registers[: len(parts)] = _made(parts, makers) if makers else parts
         calls.run(registers)
 
 
-def _reader(task: Task, code: Code) -> tuple[list[Buffer], Callable[[Sequence[Any], Sequence[Any]], Sequence[Tensor]]]:
-    """The code's inputs, and what gets them from a call's tensors and numbers. Bits are unpacked, and noise is made."""
+def _reader(task: Task, code: Code) -> tuple[list[Buffer], Reader]:
+    """The code's inputs, and what gets them from a call's tensors and numbers. Bits are unpacked.
+
+    An index or noise is made block by block. Until then it is a meta tensor, which is cut like the others: a part's
+    offset and strides then say which indices it has.
+    """
     leaves = [code.instructions[position] for position in parts_of(code).inputs]
     buffers = [
         Buffer(each.dtype, shape := task.noise_shape(each), dense(shape))
@@ -76,12 +95,24 @@ def _reader(task: Task, code: Code) -> tuple[list[Buffer], Callable[[Sequence[An
     ]
     if all(each.op is TENSOR for each in leaves):
         pick = picker([each.detail for each in leaves])
-        return buffers, lambda tensors, _: pick(tensors)
+        return buffers, lambda tensors, _: (pick(tensors), {})
 
-    def read(tensors: Sequence[Any], numbers: Sequence[Any]) -> list[Tensor]:
-        with backend("eager"):  # backward may run on another thread, and noise asks again
-            found = [source(code, each, tensors, numbers, task.input_shapes, task.device) for each in leaves]
-        return [unpack(t, buffer) if buffer.packed else t for t, buffer in zip(found, buffers, strict=True)]
+    def read(tensors: Sequence[Any], numbers: Sequence[Any]) -> tuple[list[Tensor], Makers]:
+        def value_of(instruction: Instruction) -> Any:
+            return source(code, instruction, tensors, numbers, task.input_shapes, task.device)
+
+        found: list[Tensor] = []
+        makers: Makers = {}
+        for each, buffer in zip(leaves, buffers, strict=True):
+            if each.op in MAKERS:
+                operands = [value_of(code.instructions[operand]) for operand in each.operands]
+                makers[len(found)] = partial(MAKERS[each.op], *operands)
+                found.append(torch.empty(buffer.shape, device="meta"))
+                continue
+            with backend("eager"):  # backward may run on another thread, and dropout's mask asks again
+                tensor = value_of(each)
+            found.append(unpack(tensor, buffer) if buffer.packed else tensor)
+        return found, makers
 
     return buffers, read
 
@@ -116,14 +147,15 @@ def prepare(task: Task) -> Runner:
             if domain:
                 for result in itertools.compress(results, summed):
                     result.zero_()
-            views = [*read(tensors, numbers), *results, *domain]
+            sources, makers = read(tensors, numbers)
+            views = [*sources, *results, *domain]
             if layouts:
                 views = [view.as_strided(*layout) for view, layout in zip(views, layouts, strict=True)]
             if is_whole:
-                calls.run(views + calls.registers(numbers))
+                calls.run(_made(views, makers) + calls.registers(numbers))
             else:
                 block = BLOCK * -(-torch.get_num_threads() // 2)
-                _run_blocks(calls, views, calls.registers(numbers), sizes, -(-block // width))
+                _run_blocks(calls, views, makers, calls.registers(numbers), sizes, -(-block // width))
             if is_finished:
                 return results
             return [pack(t, b) if b.packed else t.to(b.dtype) for t, b in zip(results, task.outputs, strict=True)]

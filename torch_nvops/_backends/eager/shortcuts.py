@@ -21,6 +21,7 @@ from ..._ir.op import NUMBER, TENSOR, Op
 from ..._ops import activations as nv
 from ..._ops import functional
 from ..._ops.arithmetic import eq
+from ..._ops.fills import affine
 from ..._ops.selection import maximum, where
 from ..._ops.unary import FAR, erfc, exp2
 from .evaluation import by_formulas
@@ -106,6 +107,9 @@ def _backward(operator: Any, arguments: Callable[..., tuple[Any, ...]] | None = 
 def _moderate(*numbers: float) -> bool:
     """Whether products with these neither overflow nor bring an underflow to light."""
     return all(2**-10 < abs(each) < 2**10 for each in numbers)
+
+
+shortcut(lambda x, a, b: affine(x, a, b), lambda x, a, b: x * a + b, dtypes=_BOTH)
 
 
 # Piecewise linear
