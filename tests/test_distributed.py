@@ -20,7 +20,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import torch_nvops as nv
-from torch_nvops._backends.eager import fill as eager_fill
+from torch_nvops._backends.eager import noise as eager_noise
 
 from . import architectures, conftest
 from .operators import OPERATORS
@@ -318,7 +318,7 @@ def test_seeded_fills_give_the_values_of_one_device(backend):
 @on_ranks
 def test_a_rank_fills_only_its_own_part():
     x = placed(torch.zeros(64, 64), Shard(1))
-    with nv.backend("eager"), mock.patch.object(eager_fill, "philox", wraps=eager_fill.philox) as philox:
+    with nv.backend("eager"), mock.patch.object(eager_noise, "philox", wraps=eager_noise.philox) as philox:
         nv.normal_(x, seed=1)
     assert 4 * sum(call.args[1].size for call in philox.call_args_list) == x.numel() // SIZE
     with CommDebugMode() as communication:
@@ -472,7 +472,7 @@ def test_a_seeded_rank_computes_only_its_shard():
     with CommDebugMode() as communication, nv.seeded(4):
         nn.init.kaiming_uniform_(weight)
     assert communication.get_total_counts() == 0
-    with nv.seeded(4), mock.patch.object(eager_fill, "philox", wraps=eager_fill.philox) as philox:
+    with nv.seeded(4), mock.patch.object(eager_noise, "philox", wraps=eager_noise.philox) as philox:
         nn.init.kaiming_uniform_(weight)
     assert sum(4 * call.args[1].size for call in philox.call_args_list) == weight.numel() // SIZE
 
