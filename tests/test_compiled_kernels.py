@@ -83,6 +83,7 @@ ROW_PROGRAMS = {
     "rows: looped": of_recipe(recipes.soft_cross_entropy, 262144),
     "rows: modulated": of_recipe(recipes.ada_layer_norm, 1024, "torch"),
     "rows: softmax": of_recipe(recipes.capped_softmax, 1024),
+    "rows: padded softmax": of_recipe(recipes.capped_softmax, 4224),  # no width is padded more
     "rows: halves": of_recipe(recipes.norm_and_rope, 128, "torch"),
     "rows: pairs": of_recipe(recipes.paired_gate, 512),
     "rows: noise": (nv.fuse(noisy_softmax), [ROWS]),
@@ -114,8 +115,9 @@ def widths_of(name, dtype, target="sm_90"):
 
 def instructions_an_element(name):
     """For forward and backward. Whole rows have no loop, and so each instruction runs once."""
+    width = CALLS[name][1][0][-1]
     return [
-        disassemble(compile_for(kernel, "sm_90")).instructions * 32 * kernel.warps / (kernel.constants[0].rows * 1024)
+        disassemble(compile_for(kernel, "sm_90")).instructions * 32 * kernel.warps / (kernel.constants[0].rows * width)
         for kernel in kernels_of(name, BF16)
     ]
 
@@ -257,10 +259,11 @@ def test_the_row_kernel_compiles_for_other_types_and_gpus(compiler, dtype, targe
     assert set(compiler(spills_of, "rows: modulated", dtype, target)) == {0}
 
 
-def test_a_capped_softmax_takes_at_most_7_instructions_a_byte(compiler):
-    forward, backward = compiler(instructions_an_element, "rows: softmax")
-    assert forward <= 7 * 4
-    assert backward <= 7 * 6
+@pytest.mark.parametrize(("name", "a_byte"), [("rows: softmax", 7), ("rows: padded softmax", 8)])
+def test_a_capped_softmax_takes_few_instructions_a_byte(compiler, name, a_byte):
+    forward, backward = compiler(instructions_an_element, name)
+    assert forward <= a_byte * 4
+    assert backward <= a_byte * 6
 
 
 def test_neighbouring_pairs_keep_wide_accesses(compiler):

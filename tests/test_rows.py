@@ -81,7 +81,7 @@ def check(function, inputs, layout=contiguous):
 @pytest.fixture
 def small_chunks(monkeypatch, triton_device):
     """Rows of a few dozen then take the paths of very wide ones."""
-    monkeypatch.setattr(row_tiling, "TUNING", row_tiling.Tuning(widest=16, spread_columns=16))
+    monkeypatch.setattr(row_tiling, "TUNING", row_tiling.Tuning(widest=16, chunk=8, spread_columns=16))
     forget_plans()
     yield triton_device
     forget_plans()
@@ -91,6 +91,17 @@ def small_chunks(monkeypatch, triton_device):
 @pytest.mark.parametrize(("width", "dtype"), [(64, BF16), (40, FP64), (301, FP32)], ids=str)
 def test_recipes(device, recipe, width, dtype):
     check(recipe, leaves(RECIPES[recipe](2, 3, width), device, dtype))
+
+
+@each_recipe
+def test_recipes_in_slabs(triton_device, recipe):
+    """Three slabs of 256, of which the last is partly padding."""
+    check(recipe, leaves(RECIPES[recipe](1, 3, 576), triton_device, BF16))
+
+
+@pytest.mark.parametrize("name", ["amax", "std", "column", "shift", "chunk", "odds alone", "reduced after", "total"])
+def test_reductions_and_views_in_slabs(triton_device, name):
+    check((REDUCTIONS | VIEWS)[name], leaves([(2, 1056)], triton_device))
 
 
 @each_recipe
@@ -137,7 +148,7 @@ def test_each_operand_is_summed_over_its_own_dimensions(device):
 def test_a_block_sums_many_tiles(small_chunks, monkeypatch):
     monkeypatch.setattr(row_tiling, "ENOUGH_BLOCKS", 2)
     monkeypatch.setattr(row_tiling, "SMALL_BLOCK", 0)
-    row_tiling.TUNING.summing_threads, row_tiling.TUNING.bytes_per_thread = 1, 8
+    row_tiling.TUNING.bytes_per_thread = 8
     for width in (16, 24):
         check(recipes.llama_norm, leaves([(11, width), (width,)], small_chunks))
 
@@ -215,7 +226,16 @@ def test_rounding_as_torch_does(device, recipe):
     assert (nv.fuse(recipe, rounding="torch")(x, *others) != recipe(x, *others)).sum() <= (recipe is not recipes.rope)
 
 
-@pytest.mark.parametrize("width", [72, 1001])
+@pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)
+def test_a_row_over_one_number_has_torchs_bits(device, dtype):
+    every_value = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).to(device)
+    divisors = torch.tensor([30, -0.37, 3e4, 1e-7, 1e-39, 3e38, 0, INF, NAN], device=device).to(dtype)[:, None]
+    x = every_value.view(8, 1, 8192).expand(8, len(divisors), 8192)
+    quotient, _ = nv.fuse(lambda x, by: (x / by, x.amax(-1)), rounding="torch")(x, divisors)
+    assert_close(quotient, x / divisors, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("width", [72, 1001, 1152])
 def test_a_rows_bits_are_its_own(device, width):
     function = nv.fuse(lambda x, w: F.layer_norm(x, (width,), w).softmax(-1))
     (x, weight), upstream = leaves([(9, width), (width,)], device), torch.randn(9, width, device=device)
@@ -299,20 +319,26 @@ def test_every_launch_fills_a_gpu_or_is_small(recipe, shape):
     assert_fills_a_gpu(step_of(recipe, *shape))
 
 
+@pytest.mark.parametrize("shape", [(1, 16384, 4096), (64, 256, 1152), (5, 4000, 768), (48, 512, 8192)], ids=str)
+@pytest.mark.parametrize("recipe", [recipes.llama_norm, recipes.ada_layer_norm])
+def test_long_lived_blocks_come_in_full_waves(recipe, shape):
+    backward = step_of(recipe, *shape)[1]
+    wave = 132 * backward.kernel.resident
+    assert backward.blocks <= wave or backward.blocks / (math.ceil(backward.blocks / wave) * wave) >= 0.85
+
+
 def test_partial_sums_stay_small():
     _, backward, *sums = step_of(recipes.ada_layer_norm, 64, 1024, 1024)
     partials = sum(map(bytes_of, sums))  # written once and read once
     assert 2 * partials <= 0.04 * (bytes_of(backward) - partials)
 
 
-def test_a_sum_has_the_same_bits_whole_and_in_chunks(triton_device, monkeypatch):
-    """How many tensors a program has decides which it gets, and `nv.recompute` runs a part of a program."""
-    total, rows = nv.fuse(lambda x: x.sum(-1)), [torch.randn(4, width, device=triton_device) for width in (8192, 5001)]
-    whole = list(map(total, rows))
-    monkeypatch.setattr(row_tiling, "_REGISTER_FILE", 0)
-    forget_plans()
-    assert_close(list(map(total, rows)), whole, rtol=0, atol=0)
-    forget_plans()
+@pytest.mark.parametrize("width", [8192, 5001, 1152])
+def test_a_sum_has_the_same_bits_in_any_program(triton_device, width):
+    """`nv.recompute` runs a part of a program."""
+    x, *others = torch.randn(10, 2, width, device=triton_device)
+    among_many, _ = nv.fuse(lambda x, *others: (x.sum(-1), sum(others, x)))(x, *others)
+    assert torch.equal(nv.fuse(lambda x: x.sum(-1))(x), among_many)
 
 
 def test_row_counts_cause_no_compiles_and_widths_few():

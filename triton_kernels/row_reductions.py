@@ -6,8 +6,9 @@ row is summed as a tree of those, and its bits depend on its width alone.
 
 import triton
 import triton.language as tl
+from triton.language import target_info
 
-from .arithmetic import maximum
+from .arithmetic import div, maximum
 from .lanes import log2_ceiling
 
 WARP_LEVELS = tl.constexpr(8)  # levels of the tree: 8 columns in each of 32 threads
@@ -63,3 +64,22 @@ def odd_row_sum(x: tl.tensor) -> tl.tensor:
 def row_max(x: tl.tensor) -> tl.tensor:
     """`tl.max` would drop a NaN."""
     return _in_any_layout(tl.reduce(x, 1, maximum, keep_dims=True))
+
+
+@triton.constexpr_function
+def _has_fast_float64() -> bool:
+    target = target_info.current_target()
+    return target is not None and target.arch in (80, 90, 100)  # the A100, H100 and B200
+
+
+@triton.jit
+def divided_by_row(x: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    """The bits of `div`, in 3 instructions for its 14, where x and the result have 16 bits and a row has one divisor.
+
+    No quotient of float32 lies within 2⁻⁴⁹ of a tie, and this product is off by 2⁻⁵² at most. The exception is an exact
+    tie below 2⁻¹³⁸, which is 0 in 16 bits either way.
+    """
+    if _has_fast_float64():
+        return (x.to(tl.float64) * (1 / divisor.to(tl.float64))).to(tl.float32)
+    else:
+        return div(x, divisor)

@@ -22,8 +22,10 @@ from .steps import Body, evaluate, tiles_of
 class Extent:
     """What pieces of one length share."""
 
-    columns: int  # of a tile
-    ends: str  # where the length may end: with a "tile", with a "group" of 8 columns, or "anywhere"
+    columns: int  # of a slab
+    slabs: int  # in a chunk
+    full_slabs: int  # those that come first and have no padding, in every chunk
+    ends_with_group: bool  # the length is a multiple of 8
 
 
 @dataclass(frozen=True)
@@ -41,12 +43,14 @@ class Read:
     # From an extent: which columns are "inside". From the reductions: what one has "carried" over from earlier chunks.
     content: str
     source: int
-    dtype: tl.dtype
+    slab: int = 0
+    is_fixed: bool = False  # it is the same in all of a block's rows, as a weight is
 
 
 @dataclass(frozen=True)
 class Write:
     piece: int
+    slab: int
     results: tuple[int, ...]  # one, or the evens and the odds
     summed: bool  # over the block's rows
 
@@ -70,33 +74,37 @@ class Rows:
     passes: tuple[Body, ...]  # the last one's results are written; the others' are the carries, brought up to date
     looped: bool  # a block visits every chunk of its rows
     spread: bool  # each chunk has its own block
-    summing: bool
+    keeps_weights: bool  # a block visits many tiles, and reads only once what is fixed
+    summing: bool  # a block visits many tiles, and sums some outputs over them
     index_type: tl.dtype
 
 
 @triton.jit
-def columns_in(chunk: tl.tensor, lengths: tl.tuple, K: tl.constexpr, e: tl.constexpr) -> tl.tuple:
-    """The columns of a tile of extent e, and which of them exist."""
+def columns_in(chunk: tl.tensor, lengths: tl.tuple, K: tl.constexpr, e: tl.constexpr, SLAB: tl.constexpr) -> tl.tuple:
+    """The columns of a slab of extent e, and which of them exist."""
     EXTENT: tl.constexpr = K.extents[e]
-    column = chunk * EXTENT.columns + tl.arange(0, EXTENT.columns)[None, :]
-    if EXTENT.ends == "tile":
+    column = (chunk * EXTENT.slabs + SLAB) * EXTENT.columns + tl.arange(0, EXTENT.columns)[None, :]
+    if EXTENT.full_slabs > SLAB:
         inside = tl.full(column.shape, True, tl.int1)
     else:
-        inside = column < (aligned(lengths[e], 8) if EXTENT.ends == "group" else lengths[e])
+        inside = column < (aligned(lengths[e], 8) if EXTENT.ends_with_group else lengths[e])
     return column, inside
 
 
 @triton.jit
-def locate(base: tl.tensor, tile: tl.tuple, geometry: tl.tuple, K: tl.constexpr, p: tl.constexpr) -> tl.tuple:
-    """Where piece p lies from `base`, and its mask. `tile` is the tensors' row offsets, the rows' mask, and the chunk.
+def locate(
+    base: tl.tensor, tile: tl.tuple, geometry: tl.tuple, K: tl.constexpr, p: tl.constexpr, SLAB: tl.constexpr
+) -> tl.tuple:
+    """Where a slab of piece p lies from `base`, and its mask.
 
+    `tile` is the tensors' row offsets, the rows' mask, and the chunk.
     The columns are added last, so that they become constants in the instructions and take no registers.
     """
     PIECE: tl.constexpr = K.pieces[p]
     starts, exists, chunk = tile
     places, lengths = geometry
     start = starts[PIECE.tensor] + places[p][0]
-    column, inside = columns_in(chunk, lengths, K, PIECE.extent)
+    column, inside = columns_in(chunk, lengths, K, PIECE.extent, SLAB)
     if PIECE.access == "uniform":
         place, mask = base + start, exists
     elif PIECE.access == "wide":
@@ -113,9 +121,9 @@ def read(pointers: tl.tuple, tile: tl.tuple, geometry: tl.tuple, K: tl.constexpr
     READ: tl.constexpr = K.reads[i]
     PIECE: tl.constexpr = K.pieces[READ.source]
     if READ.content == "index":
-        value = locate(0, tile, geometry, K, READ.source)[0]
+        value = locate(0, tile, geometry, K, READ.source, READ.slab)[0]
     else:
-        source, mask = locate(pointers[PIECE.tensor], tile, geometry, K, READ.source)
+        source, mask = locate(pointers[PIECE.tensor], tile, geometry, K, READ.source, READ.slab)
         if PIECE.access == "transposed":  # Triton lays a warp along the last axis
             value = tl.trans(tl.load(tl.trans(source), tl.trans(mask)))
         else:
@@ -131,6 +139,7 @@ def compute(
     pointers: tl.tuple,
     numbers: tl.tuple,
     carries: tl.tuple,
+    weights: tl.tuple,
     tile: tl.tuple,
     geometry: tl.tuple,
     K: tl.constexpr,
@@ -143,7 +152,9 @@ def compute(
         if K.reads[i].content == "carried":
             value = carries[K.reads[i].source]
         elif K.reads[i].content == "inside":
-            value = columns_in(tile[2], geometry[1], K, K.reads[i].source)[1]
+            value = columns_in(tile[2], geometry[1], K, K.reads[i].source, K.reads[i].slab)[1]
+        elif K.keeps_weights and K.reads[i].is_fixed:
+            value = weights[i]
         else:
             value = read(pointers, tile, geometry, K, i)
         values = values + (value,)
@@ -165,7 +176,7 @@ def write(
     WRITE: tl.constexpr = K.writes[i]
     PIECE: tl.constexpr = K.pieces[WRITE.piece]
     COLUMNS: tl.constexpr = K.extents[PIECE.extent].columns
-    target, mask = locate(pointers[PIECE.tensor], tile, geometry, K, WRITE.piece)
+    target, mask = locate(pointers[PIECE.tensor], tile, geometry, K, WRITE.piece, WRITE.slab)
     value = results[WRITE.results[0]].to(target.dtype.element_ty)
     if len(WRITE.results) == 2:
         evens = tl.broadcast_to(value, (K.rows, COLUMNS // 2))
@@ -175,7 +186,7 @@ def write(
     if WRITE.summed and K.looped:  # one row, whose sums have no room in registers
         tl.store(target, value + tl.load(target, mask & has_summed, 0), mask)
     elif WRITE.summed:
-        running += tl.where(tile[1], value, 0)
+        running = tl.where(tile[1], running + value, running)
     elif PIECE.access == "transposed":
         tl.store(tl.trans(target), tl.trans(value), tl.trans(mask))
     else:
@@ -226,33 +237,41 @@ def rows(
     for i in tl.static_range(len(K.writes)):
         sums = sums + (zeros_for(pointers, K, K.writes[i].piece) if K.writes[i].summed else first,)
 
-    for skipped in range(0, count - first if K.summing else 1, hop if K.summing else 1):
+    # The block's own place: its partial sums lie there, and so does what is the same in all of its rows.
+    origin = unravel(tl.full((1, 1), 0, K.index_type), row_dividers) + block
+    own_row = starts_of(origin, strides), tl.full((1, 1), True, tl.int1), own_chunk
+    weights = ()
+    for i in tl.static_range(len(K.reads)):
+        weights = weights + (
+            read(pointers, own_row, geometry, K, i) if K.keeps_weights and K.reads[i].is_fixed else first,
+        )
+
+    VISITS_MANY: tl.constexpr = K.summing or K.keeps_weights
+    for skipped in range(0, count - first if VISITS_MANY else 1, hop if VISITS_MANY else 1):
         row = first + skipped + tl.arange(0, K.rows)[:, None]
         exists = row < count if K.rows > 1 else tl.full((1, 1), True, tl.int1)
-        starts = starts_of(unravel(row, row_dividers) + block if K.summing else unravel(row, row_dividers), strides)
+        starts = starts_of(unravel(row, row_dividers) + block, strides)
 
         carries = ()
         for i in tl.static_range(len(K.carries)):
             carries = carries + (tl.full((K.rows, 1), K.carries[i].start, K.carries[i].dtype),)
         for n in tl.static_range(len(K.passes) - 1):
             for chunk in range(chunks):
-                carries = compute(pointers, numbers, carries, (starts, exists, chunk), geometry, K, n)
+                carries = compute(pointers, numbers, carries, weights, (starts, exists, chunk), geometry, K, n)
 
         if K.looped and K.summing:
             tl.debug_barrier()  # another thread may have written the partial sums that this one reads
         for later in range(chunks if K.looped else 1):
             tile = starts, exists, own_chunk + later
-            results = compute(pointers, numbers, carries, tile, geometry, K, len(K.passes) - 1)
+            results = compute(pointers, numbers, carries, weights, tile, geometry, K, len(K.passes) - 1)
             updated = ()
             for i in tl.static_range(len(K.writes)):
                 updated = updated + (write(pointers, results, sums[i], skipped > 0, tile, geometry, K, i),)
             sums = updated
 
     if K.summing and not K.looped:
-        starts = starts_of(unravel(tl.full((1, 1), 0, K.index_type), row_dividers) + block, strides)
-        row_of_sums = starts, tl.full((1, 1), True, tl.int1), own_chunk
         for i in tl.static_range(len(K.writes)):
             if K.writes[i].summed:
                 partials = pointers[K.pieces[K.writes[i].piece].tensor]
-                target, mask = locate(partials, row_of_sums, geometry, K, K.writes[i].piece)
+                target, mask = locate(partials, own_row, geometry, K, K.writes[i].piece, K.writes[i].slab)
                 tl.store(target, tl.sum(sums[i], 0, keep_dims=True), mask)

@@ -51,7 +51,9 @@ class Kernel:
     arguments: tuple[Any, ...]  # for each run-time parameter: a Pointer, a scalar's dtype, or a tuple of such
     constants: tuple[Any, ...]
     warps: int = 4
-    all_registers: bool = False  # or the assembler may spill a few, to fit more blocks on an SM
+    # The assembler uses the registers that let so many blocks share an SM. Left to itself, it may spill a few to fit
+    # more blocks, or take a few too many for the blocks that a grid counts on.
+    resident: int | None = None
 
     def compile(self, target: GPUTarget) -> CompiledKernel:
         types = [*map(_signature, self.arguments), *["constexpr"] * len(self.constants)]
@@ -66,9 +68,14 @@ class Kernel:
         options: dict[str, Any] = {"num_warps": self.warps, "num_stages": 1, "enable_fp_fusion": False}
         options["sanitize_overflow"] = False  # its checks take time to compile, only to be dropped
         if target.backend == "cuda":
-            options["maxnreg"] = min(255, 2048 // self.warps) if self.all_registers else None
+            options["maxnreg"] = _registers(self.warps * self.resident) if self.resident else None
             options["enable_reflect_ftz"] = False  # or libdevice flushes subnormals
         return triton.compile(source, target, options)
+
+
+def _registers(warps: int) -> int:
+    """The most that a thread can have, if this many warps share an SM. They are handed out 8 at a time."""
+    return min(2048 // warps // 8 * 8, 255)
 
 
 class _Source(ASTSource):

@@ -5,6 +5,7 @@ head. A view then only says which piece of its operand is meant, down to the pie
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache, reduce
 from typing import NamedTuple
 
@@ -18,23 +19,28 @@ from .steps import with_indices
 
 MAX_PIECES = 32  # of one value. Each is compiled on its own.
 _TAKE, _PLACE, _SUM, _WHERE = OPS["take"], OPS["place"], OPS["row_sum"], OPS["where"]
-_COMBINERS = {_SUM: OPS["add"], OPS["row_max"]: OPS["maximum"]}
+COMBINERS = {_SUM: OPS["add"], OPS["row_max"]: OPS["maximum"]}
 
 
-class Source(NamedTuple):
+@dataclass(frozen=True)
+class Source:
     """A piece of an input, or of the index."""
 
     instruction: Instruction
     columns: range
+    slab: int = 0
 
 
-class Inside(NamedTuple):
+@dataclass(frozen=True)
+class Inside:
     """Whether a tile's column is one of this many, and not padding."""
 
     length: int
+    slab: int = 0
 
 
-class Carried(NamedTuple):
+@dataclass(frozen=True)
+class Carried:
     """What the reduction at this position has found in earlier chunks of the row."""
 
     position: int
@@ -43,7 +49,12 @@ class Carried(NamedTuple):
 
 class Target(NamedTuple):
     output: int
-    columns: range | None  # None for a total, which gets the sum of each chunk
+    columns: range | None  # None, if it has one column for each chunk of the row
+    slab: int = 0
+
+    @property
+    def length(self) -> int:
+        return len(self.columns) if self.columns else 1
 
 
 class Pieces(NamedTuple):
@@ -57,7 +68,7 @@ class Pieces(NamedTuple):
 
     @property
     def longest(self) -> int:
-        written = [len(columns) for _, columns in self.targets if columns]
+        written = [target.length for target in self.targets]
         return max(*written, *(each.width for each in self.code.instructions), 1)
 
 
@@ -105,7 +116,7 @@ class _Builder:
 
     def reduced(self, op: Op, dtype: torch.dtype, pieces: Sequence[tuple[Node, range]]) -> Node:
         """Pieces of one length are combined first, so that they share the work across threads."""
-        combine, totals = _COMBINERS[op], []
+        combine, totals = COMBINERS[op], []
         for length in dict.fromkeys(len(columns) for _, columns in pieces):
             terms = reduce(combine, [node for node, columns in pieces if len(columns) == length])
             inside = self.read(Inside(length), torch.bool, length)
@@ -121,7 +132,7 @@ class _Builder:
             return operands[0] if operands else self.graph.add(CONSTANT, (), dtype, 0)
         if op.kind is Kind.REDUCTION:
             carried = self.read(Carried(position, _identity(op, dtype)), dtype, 1)
-            return _COMBINERS[op](self.reduced(op, dtype, made), carried)
+            return COMBINERS[op](self.reduced(op, dtype, made), carried)
         return self.graph.add(op, operands, dtype, detail)
 
 
@@ -130,8 +141,12 @@ def _identity(op: Op, dtype: torch.dtype) -> float:
 
 
 @lru_cache(maxsize=1024)
-def cut(code: Code, totals: tuple[bool, ...]) -> Pieces | None:
-    """`totals` marks the results that are summed along their rows too. None, if there would be too many pieces."""
+def cut(code: Code, totals: tuple[bool, ...], in_chunks: bool = False) -> Pieces | None:
+    """None, if there would be too many pieces.
+
+    `totals` marks the results that are summed along their rows too. With `in_chunks`, a result of width 1 has a value
+    for each chunk of the row.
+    """
     code = with_indices(code)
     partitions: list[list[range]] = []
     for instruction in code.instructions:
@@ -159,6 +174,8 @@ def cut(code: Code, totals: tuple[bool, ...]) -> Pieces | None:
         made = [(nodes[result, columns], columns) for columns in partitions[result]]
         if is_total:
             results[Target(output, None)] = builder.reduced(_SUM, code.instructions[result].dtype, made)
+        elif in_chunks and code.instructions[result].width == 1:
+            results[Target(output, None)] = nodes[result, range(1)]
         else:
             results |= {Target(output, columns): node for node, columns in made}
     resolved = builder.graph.extract([node.position for node in results.values()], is_exact=code.is_exact)

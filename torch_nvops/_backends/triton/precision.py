@@ -47,3 +47,14 @@ def shortened(code: Code, dtypes: tuple[torch.dtype, ...]) -> set[int]:
         for operand in operands:
             needs[operand] = max(needs[operand], own)
     return found
+
+
+def is_short_quotient(code: Code, position: int) -> bool:
+    """Whether this step divides a row of 16-bit values by one number, and is only rounded to 16 bits again."""
+    op, operands, dtype, *_ = code.instructions[position]
+    if op is not div or dtype != torch.float32 or position in code.results:
+        return False
+    dividend, divisor = (code.instructions[operand] for operand in operands)
+    is_widened = dividend.op is convert and code.instructions[dividend.operands[0]].dtype in HALVES
+    is_narrowed = all(each.dtype in HALVES for each in code.instructions if position in each.operands)
+    return is_widened and is_narrowed and dividend.width > 1 and divisor.width == 1

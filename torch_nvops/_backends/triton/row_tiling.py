@@ -1,33 +1,59 @@
-"""How the row kernel shares a task among blocks and threads."""
+"""How the row kernel shares a task among blocks and threads.
+
+A block holds whole rows if it can, and otherwise a *chunk* of each. In bfloat16, RMSNorm at a width of 5,120 gets:
+
+    forward     4 warps, 1 row, 5 slabs of 1,024    40 elements of each tensor in a thread
+    backward    8 warps, 1 row, 3 slabs of 2,048    24, since it holds more tensors
+
+None of this depends on the number of rows, so that causes no compiles, and changes no bits.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import compress
+from enum import Enum, auto
 from typing import NamedTuple
 
 import torch
 
-from .blocks import ENOUGH_BLOCKS, SMALL_BLOCK, ceil_div, power_above, power_below
+from .blocks import ENOUGH_BLOCKS, GROUP, SMALL_BLOCK, WARP, blocks_per_group, ceil_div, power_above, power_below
+from .slabs import Slabs
 
 
 @dataclass
 class Tuning:
     """Chosen once. Nothing is tuned at run time."""
 
-    bytes_per_thread: int = 512  # of all pieces, as registers hold them
-    widest: int = 8192  # a longer row is reduced in chunks of half this
+    widest: int = 8192  # the most columns that are reduced whole
+    chunk: int = 4096  # columns, where a wider row is reduced in chunks
     spread_columns: int = 1024  # a block's chunk, in code with no reduction
-    summing_warps: int = 4  # at least
-    summing_threads: int = 132 * 512  # how many share a gradient's sum, at least
+    most_warps: int = 8
+    most_slabs: int = 7  # of a piece
+    backward_slabs: int = 21  # of all pieces together, at most
+    # What a thread holds of all pieces, in bytes of registers:
+    bytes_per_thread: int = 512
+    most_bytes_per_thread: int = 1280  # beyond this, narrower accesses cost less than spills
+    transposed_rows: int = 16  # in a tile. Of a 16-bit type, they fill the least that memory delivers.
+    # Where a block visits many tiles:
+    summing_warps: int = 4
+    resident_threads: int = 512  # on an SM, at most
+    rows_per_sum: int = 16  # a block leaves partial sums, so fewer blocks share few rows
+    rows_per_weight: int = 16  # that a block visits with its chunk of a weight
 
 
 TUNING = Tuning()
-_WARP, _MAX_WARPS = 32, 8
-_REGISTER_FILE = 2**18  # bytes
-_ROWS_PER_SUM, _MAX_SUMMING_BLOCKS = 48, 4096  # so that partial sums stay small beside the tensor
-_TILES_PER_SUM = 16  # so that adding up a tile's rows, at the end, costs little
+_REGISTERS_PER_SM = 2**16
+_MOST_REGISTERS = 255  # of a thread
+_OTHER_REGISTERS = 24  # for addresses, and the values inside a formula
 _LEAST_HELD = 16  # bytes for each column: the steps need some too
-_TRANSPOSED_ROWS = 16  # of a 16-bit type, they fill the least that memory delivers
+_IN_SLABS = 32  # other lengths take one padded tile, so that lengths that keep changing compile few kernels
+
+
+class Mode(Enum):
+    """What a block does with a row that is wider than its chunk."""
+
+    WHOLE = auto()  # there is none
+    SPREAD = auto()  # it takes one chunk. A reduction is of that chunk alone.
+    LOOPED = auto()  # it visits every chunk, once for each round of reductions
 
 
 class Footprint(NamedTuple):
@@ -41,66 +67,118 @@ class Footprint(NamedTuple):
     @property
     def held(self) -> int:
         """The bytes of registers for an element. Float64's formulas take more, and so does a mask for each column."""
-        return 16 if self.dtype.itemsize == 8 else 6 if self.length % 8 else 4
+        return 16 if self.dtype.itemsize == 8 else 6 if self.length % GROUP else 4
+
+
+class Columns(NamedTuple):
+    """How a block holds the columns of a row."""
+
+    mode: Mode
+    chunk: int  # the most that it holds at once
+    chunks: int
+    most_slabs: int
+
+    def slabs(self, length: int) -> Slabs:
+        """For a piece of this length: the narrowest slabs that are few enough, and that still fill a warp."""
+        in_chunk = min(length, self.chunk)
+        narrowest, widest = WARP * GROUP, WARP * GROUP * TUNING.most_warps
+        if in_chunk <= narrowest or length % _IN_SLABS:
+            return Slabs(1, power_above(in_chunk))
+        columns = power_above(ceil_div(in_chunk, self.most_slabs))
+        columns = min(max(columns, narrowest), widest)
+        return Slabs(ceil_div(in_chunk, columns), columns)
 
 
 class Tiling(NamedTuple):
-    chunk: int  # the most columns in a tile
-    chunks: int
-    looped: bool
-    rows: int
+    columns: Columns
+    rows: int  # in a tile
     warps: int
     small_rows: int  # the most in a block that moves no more than SMALL_BLOCK
-    is_heavy: bool  # the assembler would rather spill a little than use all registers
-
-    @property
-    def spread(self) -> bool:
-        return self.chunks > 1 and not self.looped
-
-    def columns(self, length: int) -> int:
-        return min(power_above(length), self.chunk)
+    keeps_weights: bool  # a block reads its chunk of them once, and visits many tiles
+    resident: int | None  # blocks on an SM, if the assembler is to use all the registers that this leaves them
 
 
-def tiling(pieces: Sequence[Footprint], longest: int, *, reduces: bool, transposed: bool) -> Tiling:
-    """The kernel that it asks for does not depend on the number of rows, so that causes no compiles."""
+def columns_for(pieces: Sequence[Footprint], longest: int, *, reduces: bool, chunks: int, is_derived: bool) -> Columns:
+    """`chunks` is 0, unless the reductions are of so many chunks each.
 
-    def held(chunk: int) -> int:
-        """The bytes of registers that a row takes. A saved statistic does not count, since it must change no bits."""
-        sizes = [min(power_above(each.length), chunk) * each.held for each in pieces if each.length > 1]
-        return max(sum(sizes), _LEAST_HELD * min(power_above(longest), chunk), 4 * len(pieces))
+    The slabs decide the order of a sum. A forward's depend on the width alone, since `nv.recompute` runs a part of it
+    and must get the same bits. A backward holds more tensors, and takes fewer and wider slabs to have room for them.
+    """
+    most_slabs = TUNING.most_slabs
+    if is_derived:
+        tensors = ceil_div(sum(each.length for each in pieces if each.length > 1), longest)
+        most_slabs = min(most_slabs, max(TUNING.backward_slabs // max(tensors, 1), 2))
 
-    fits = longest <= TUNING.widest and held(TUNING.widest) <= _REGISTER_FILE
-    chunk = TUNING.spread_columns if not reduces else TUNING.widest if fits else TUNING.widest // 2
-    looped = reduces and longest > chunk
-
-    per_warp = _WARP * TUNING.bytes_per_thread
-    warps = power_above(ceil_div(held(chunk) * (_TRANSPOSED_ROWS if transposed else 1), per_warp))
-    warps = max(warps, TUNING.summing_warps if any(each.summed for each in pieces) else 1)
-    warps = _MAX_WARPS if looped else min(warps, _MAX_WARPS)
-
-    def small_rows(once: list[bool]) -> int:
-        """`once` marks the pieces that a block moves only once."""
-        moved = [min(each.length, chunk) * each.dtype.itemsize for each in pieces]
-        per_block = sum(compress(moved, once))
-        return (SMALL_BLOCK - per_block) // max(sum(moved) - per_block, 1)
-
-    rows = min(warps * per_warp // held(chunk), small_rows([each.summed for each in pieces]))
-    return Tiling(
-        chunk,
-        ceil_div(longest, chunk),
-        looped,
-        1 if looped else power_below(rows),
-        warps,
-        0 if looped else small_rows([each.summed or each.fixed for each in pieces]),
-        any(each.held > 4 for each in pieces if each.length > 1),
-    )
+    if chunks or not reduces:
+        mode, chunk = Mode.SPREAD, TUNING.chunk if chunks else TUNING.spread_columns
+    elif longest > TUNING.widest:
+        mode, chunk = Mode.LOOPED, TUNING.chunk
+    else:
+        mode, chunk = Mode.WHOLE, TUNING.widest
+    chunks = max(chunks, ceil_div(longest, chunk))
+    return Columns(mode if chunks > 1 else Mode.WHOLE, chunk, chunks, most_slabs)
 
 
-def shares(tiling: Tiling, rows: int, groups: int, sums: int) -> int:
-    """How many blocks share each of `groups` sums over this many rows."""
-    blocks = max(
-        TUNING.summing_threads // (_WARP * tiling.warps),
-        min(rows * groups // max(_ROWS_PER_SUM * sums, _TILES_PER_SUM * tiling.rows), _MAX_SUMMING_BLOCKS),
-    )
-    in_small_block = max(tiling.small_rows // tiling.rows, 1) * tiling.rows
-    return min(ceil_div(rows, in_small_block), max(blocks // groups, ceil_div(ENOUGH_BLOCKS, groups)))
+def tiling(pieces: Sequence[Footprint], longest: int, columns: Columns, *, transposed: bool) -> Tiling:
+    # A saved statistic has length 1. It does not count, so that it changes nothing for the other results.
+    wide = [each for each in pieces if each.length > 1]
+    slabs, sums = columns.slabs(longest), any(each.summed for each in pieces)
+    of_pieces = sum(columns.slabs(each.length).padded * each.held for each in wide)
+    held = max(of_pieces, _LEAST_HELD * slabs.padded, 4 * len(pieces))  # bytes of registers, for one row
+
+    def warps_to_hold(rows: int, per_thread: int) -> int:
+        return power_above(ceil_div(rows * held, WARP * per_thread))
+
+    # With more warps than this along a slab, a thread's accesses would be narrower than 16 bytes.
+    itemsize = min((each.dtype.itemsize for each in wide if each.dtype != torch.bool), default=2)
+    along_slab = max(slabs.columns * itemsize // (16 * WARP), 1)
+    per_row = min(warps_to_hold(1, TUNING.bytes_per_thread), along_slab)
+    per_row = max(per_row, warps_to_hold(1, TUNING.most_bytes_per_thread))
+
+    warps = max(per_row, TUNING.summing_warps if sums else 1)
+    if transposed:
+        warps = max(warps, warps_to_hold(TUNING.transposed_rows, TUNING.bytes_per_thread))
+    warps = TUNING.most_warps if columns.mode is Mode.LOOPED else min(warps, TUNING.most_warps)
+
+    rows = max(warps * WARP * TUNING.bytes_per_thread // held, warps // per_row)
+    rows = power_below(min(rows, _small_rows(pieces, columns, keeps_weights=False)))
+    if columns.mode is Mode.LOOPED:
+        return Tiling(columns, 1, warps, 0, False, resident=1)
+    if slabs.number > 1 and not transposed:
+        warps = min(warps, rows * per_row)
+
+    keeps_weights = columns.mode is Mode.SPREAD and any(each.fixed for each in wide)
+    resident = 1 if any(each.held > 4 for each in wide) else None  # or the assembler would spill a little
+    if sums:
+        registers = _OTHER_REGISTERS + rows * held // (4 * WARP * warps)
+        threads = _REGISTERS_PER_SM // min(registers, _MOST_REGISTERS)
+        resident = max(min(threads, TUNING.resident_threads) // (WARP * warps), 1)
+    return Tiling(columns, rows, warps, _small_rows(pieces, columns, keeps_weights=True), keeps_weights, resident)
+
+
+def _small_rows(pieces: Sequence[Footprint], columns: Columns, *, keeps_weights: bool) -> int:
+    """How many rows a block can take, and still move no more than SMALL_BLOCK."""
+    per_block = per_row = 0
+    for each in pieces:
+        moved = min(each.length, columns.chunk) * each.dtype.itemsize
+        if each.summed or (each.fixed and keeps_weights):
+            per_block += moved
+        else:
+            per_row += moved
+    return (SMALL_BLOCK - per_block) // max(per_row, 1)
+
+
+def blocks_sharing(tiles: Tiling, rows: int, *, groups: int, sums: int, multiprocessors: int) -> int:
+    """How many blocks share the rows of each group. A group has partial sums of its own, or is a chunk."""
+    if not sums and not tiles.keeps_weights:
+        return ceil_div(rows, tiles.rows)
+    in_small_block = max(tiles.small_rows // tiles.rows, 1) * tiles.rows
+    small_blocks = ceil_div(rows, in_small_block)
+    if not sums:
+        enough = blocks_per_group(groups, wave=8 * multiprocessors)
+        return min(small_blocks, max(rows // max(TUNING.rows_per_weight, tiles.rows), enough))
+
+    # Every SM gets as many blocks as it holds at once, unless their partial sums would then rival the rows.
+    assert tiles.resident
+    worthwhile = max(rows // (TUNING.rows_per_sum * sums), ceil_div(ENOUGH_BLOCKS, groups))
+    return min(small_blocks, worthwhile, blocks_per_group(groups, wave=tiles.resident * multiprocessors))

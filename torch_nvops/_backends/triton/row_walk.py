@@ -8,13 +8,11 @@ from typing import Any, NamedTuple
 from ..._ir.dtypes import computed_in
 from ..._ir.shapes import Shape, coalesce, dense, expanded
 from ..task import Buffer, Task
-from .blocks import ceil_div
+from .blocks import GROUP, multiprocessors
 from .launch import dividers
 from .launcher import PartialSums
-from .row_tiling import Tiling, shares
+from .row_tiling import Mode, Tiling, blocks_sharing
 from .sums import finisher
-
-GROUP = 8  # columns: 16 bytes of a 16-bit type
 
 
 def width_of(buffer: Buffer) -> int:
@@ -83,10 +81,10 @@ def _grid(task: Task, wholes: Sequence[Operand], sums: dict[int, bool], tiles: T
     """`blocks` counts the blocks that share the rows, and then those along each dimension that they stay put in."""
     operands, pending = [*wholes], []
     for i, is_total in sums.items():
-        width = tiles.chunks if is_total else width_of(wholes[i].buffer)
+        width = tiles.columns.chunks if is_total else width_of(wholes[i].buffer)
         operands[i], partials = _partial_sums(task, i, wholes[i], (width, *blocks))
         pending.append(partials)
-    sizes = (tiles.chunks, *blocks) if tiles.spread else blocks
+    sizes = (tiles.columns.chunks, *blocks) if tiles.columns.mode is Mode.SPREAD else blocks
     strides = tuple(each.strides for each in operands)
     return Grid(math.prod(sizes), operands, strides, dividers(sizes), blocks[0] * tiles.rows, pending)
 
@@ -109,6 +107,7 @@ class RowWalk:
             self.operands.append(Operand(buffer, along[-1], (*of_rows, *of_blocks), len(of_rows)))
         self.dividers = dividers([sizes[d] for d in visited])  # the outermost size has none, so it may change
         self._inner, self._fixed, self._sums = sizes[:-1], fixed, len(sums)
+        self._multiprocessors = multiprocessors(task.device)
         self._grid = lru_cache(maxsize=256)(partial(_grid, task, self.operands, sums))
 
     def at(self, height: int, tiles: Tiling) -> tuple[int, Grid]:
@@ -116,5 +115,7 @@ class RowWalk:
         sizes = (*self._inner, height // math.prod(self._inner))
         group_sizes = [sizes[d] for d in self._fixed]
         count = height // (groups := math.prod(group_sizes))
-        sharing = shares(tiles, count, groups, self._sums) if self._sums else ceil_div(count, tiles.rows)
+        if tiles.columns.mode is Mode.SPREAD:
+            groups *= tiles.columns.chunks
+        sharing = blocks_sharing(tiles, count, groups=groups, sums=self._sums, multiprocessors=self._multiprocessors)
         return count, self._grid(tiles, (sharing, *group_sizes))

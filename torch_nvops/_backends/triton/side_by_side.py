@@ -49,7 +49,7 @@ def _elementwise(code: Code) -> Code:
 def prepare(task: Task, pieces: Pieces) -> Sizer:
     sources = [(each.instruction.detail, each.columns) for each in pieces.sources]
     inputs = [(slot, *_view(task.inputs[slot], columns)) for slot, columns in sources]
-    outputs = [(i, *_view(task.outputs[i], columns or range(0))) for i, columns in pieces.targets]
+    outputs = [(i, *_view(task.outputs[i], columns or range(0))) for i, columns, _ in pieces.targets]
     first = outputs[0][1]
     shape = (*task.shape[:-1], first.shape[-1])
     size_pieces = pointwise.prepare(

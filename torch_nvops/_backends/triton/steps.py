@@ -12,10 +12,10 @@ from ..._ir.graph import Code, Graph, Instruction, Node, picker
 from ..._ir.op import BITS, CONSTANT, NUMBER, OPS, TENSOR, Kind
 from ..._ops.index import index
 from ..._ops.rows import row_sum
-from ...triton_kernels.row_reductions import odd_row_sum
+from ...triton_kernels.row_reductions import divided_by_row, odd_row_sum
 from ...triton_kernels.steps import Statement
 from .launch import TRITON_TYPES
-from .precision import shortened
+from .precision import is_short_quotient, shortened
 
 # The Triton functions that the records name. A wrong name fails here, at import.
 KERNELS: dict[str, Any] = {
@@ -55,6 +55,8 @@ def kernels_of(code: Code, dtypes: tuple[torch.dtype, ...]) -> dict[int, Any]:
     for position, (op, operands, *_) in enumerate(code.instructions):
         if op is row_sum and code.instructions[operands[0]].width % 8:
             chosen[position] = odd_row_sum
+        elif position not in short and is_short_quotient(code, position):
+            chosen[position] = divided_by_row
         elif name := (position in short and op.short_kernel) or op.kernel:
             chosen[position] = KERNELS[name]
     return chosen
