@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._ir.op import Op
 from .._ir.value import Value
-from .._ops import Spelling
+from .._ops import FORWARDED, Forwarded, Spelling
 from .._ops import activations as ops
 from .._runtime.library import define_composite
 from .enums import ActivationType, add_activation, operator_name
@@ -45,11 +45,12 @@ hard_swish = _activation(ops.hard_swish)
 def resolve(operation: str, op: Any, alpha: Parameter | None, beta: Parameter | None) -> tuple[str, tuple[Any, ...]]:
     """The activation that `op` names, and its parameters. alpha and beta are the first two."""
     name = operator_name(operation, op, ActivationType)
-    defaults, parameters = OPERATORS[name].defaults, []
-    for (argument, default), value in zip(defaults.items(), (alpha, beta, *[None] * len(defaults)), strict=False):
-        parameters.append(default if value is None else value)
-        if parameters[-1] is None:
+    given, parameters = (alpha, beta), []
+    for position, (argument, default) in enumerate(OPERATORS[name].defaults.items()):
+        value = given[position] if position < len(given) else None
+        if value is None and default is None:
             raise ValueError(f"{operation}: {name} needs {argument}, which has no default")
+        parameters.append(default if value is None else value)
     return name, tuple(parameters)
 
 
@@ -76,6 +77,14 @@ def _record(x: Value, op: int, alpha: Any = None, beta: Any = None) -> Value:
     return OPERATORS[name].spelling(x, *parameters)
 
 
+def _forwarded(x: Tensor, op: Any, alpha: Any = None, beta: Any = None, **flags: Any) -> Forwarded:
+    name, parameters = resolve("activation", op, alpha, beta)
+    operator = OPERATORS[name]
+    named = dict(zip(operator.defaults, parameters, strict=True))
+    return Forwarded(operator.function, (x,), named | flags)
+
+
+FORWARDED[activation] = _forwarded
 spell_operator(
     define_composite("activation(Tensor x, int op, Scalar? alpha=None, Scalar? beta=None) -> Tensor", activation),
     Spelling("activation", _record),

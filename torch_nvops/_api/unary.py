@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from .._ops import Spelling, arithmetic
+from .._ops import FORWARDED, Forwarded, Spelling, arithmetic
 from .._ops import unary as ops
 from .._runtime.library import define_composite
 from .enums import UnaryOperation, operator_name
-from .operator import OPERATORS, public, spell_operator
+from .operator import OPERATORS, Operator, public, spell_operator
 
 exp = public(ops.exp)
 log = public(ops.log)
@@ -35,16 +35,21 @@ isinf = public(arithmetic.isinf)
 isnan = public(arithmetic.isnan)
 
 
+def _operator_for(op: UnaryOperation | int | str) -> Operator:
+    return OPERATORS[operator_name("unary", op, UnaryOperation)]
+
+
 def unary(x: Tensor, op: UnaryOperation | int | str, *, inplace: bool = False, out: Tensor | None = None) -> Tensor:
     """The unary operation that `op` names.
 
     >>> nv.unary(torch.tensor([0.5, 1.5]), nv.UnaryOperation.ROUND)
     tensor([0., 2.])
     """
-    return OPERATORS[operator_name("unary", op, UnaryOperation)].call(x, (), inplace, out)
+    return _operator_for(op).call(x, (), inplace, out)
 
 
+FORWARDED[unary] = lambda x, op, **flags: Forwarded(_operator_for(op).function, (x,), flags)
 spell_operator(
     define_composite("unary(Tensor x, int op) -> Tensor", unary),
-    Spelling("unary", lambda x, op: OPERATORS[operator_name("unary", op, UnaryOperation)].spelling(x)),
+    Spelling("unary", lambda x, op: _operator_for(op).spelling(x)),
 )

@@ -8,6 +8,6 @@ an exported program.
 """
 
 from . import cross_entropy, fills, functional, losses, norms, powers, random, rows, views  # noqa: F401 (they fill the table)
-from .spelling import SPELLINGS, Spelling
+from .spelling import FORWARDED, SPELLINGS, Forwarded, Spelling
 
-__all__ = ["SPELLINGS", "Spelling"]
+__all__ = ["FORWARDED", "SPELLINGS", "Forwarded", "Spelling"]

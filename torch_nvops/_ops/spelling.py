@@ -9,7 +9,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -70,6 +70,19 @@ class Spelling:
 
 
 SPELLINGS: dict[Callable[..., Any], Spelling] = {}
+
+
+class Forwarded(NamedTuple):
+    """A call of a function that is in `SPELLINGS`, and that also runs as it is on tensors."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+# Public functions that only choose another, as `nv.unary(x, "kLOG")` chooses `nv.log(x)`. Each entry takes the
+# function's arguments, and is called at every call. It gives None for a call that cannot be recorded.
+FORWARDED: dict[Callable[..., Any], Callable[..., Forwarded | None]] = {}
 
 
 @contextlib.contextmanager

@@ -1,14 +1,17 @@
 """TensorRT's three fills."""
 
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..._ops import FORWARDED, Forwarded
 from ..enums import FillOperation, operator_name
 from ..operator import Parameter
 from .arguments import LINSPACE, NORMAL, UNIFORM, checked
-from .operators import create, overwrite
+from .operators import as_step, create, overwrite
 
 Size = Sequence[int] | Tensor
 Steps = Parameter | Sequence[float]
@@ -119,3 +122,27 @@ def normal_(
     tensor([11.9823,  8.1507])
     """
     return overwrite("normal_", tensor, alpha, beta, seed, generator)
+
+
+def _forwarded(
+    name: str,
+    shape: Size,
+    alpha: Parameter = 0,
+    beta: Steps = 1,
+    *,
+    seed: int | None = None,
+    generator: torch.Generator | None = None,
+    dtype: torch.dtype | None = None,
+    device: Device | None = None,
+) -> Forwarded | None:
+    return as_step(checked(name, name, shape, alpha, beta, seed, generator, dtype, device))
+
+
+def _forwarded_by_enum(shape: Size, op: FillOperation | int | str, *args: Any, **kwargs: Any) -> Forwarded | None:
+    return _forwarded(operator_name("fill", op, FillOperation), shape, *args, **kwargs)
+
+
+FORWARDED[fill_linspace] = partial(_forwarded, LINSPACE)
+FORWARDED[fill_uniform] = partial(_forwarded, UNIFORM)
+FORWARDED[fill_normal] = partial(_forwarded, NORMAL)
+FORWARDED[fill] = _forwarded_by_enum

@@ -9,9 +9,11 @@ from torch import Tensor
 from torch.compiler import is_compiling, is_exporting
 
 from ..._backends.eager.evaluation import as_tensor
-from ..._compat import OpOverload, below_autograd, hidden_from_dynamo, is_direct, is_transforming, is_watched
+from ..._compat import OpOverload, are_plain, below_autograd, hidden_from_dynamo, is_direct, is_transforming, is_watched
+from ..._fuse.proxy import Proxy
 from ..._ir.dtypes import FLOATS, check_tensor
 from ..._ir.program import program_of
+from ..._ops import Forwarded
 from ..._ops.fills import exact_type
 from ..._ops.random import draw_seed
 from ..._runtime.autograd import run_dispatched
@@ -42,6 +44,14 @@ def _is_direct(fill: FillCall) -> bool:
     return not is_compiling() and is_direct(fill.tensors())
 
 
+def as_step(fill: FillCall) -> Forwarded | None:
+    """The call to record, if the fill can join other steps. A mode or a transform has to see it by its name."""
+    has_plain_parameters = all(type(each) is Proxy or are_plain((each,)) for each in fill.tensors())
+    if has_plain_parameters and fill.device.type in ("cpu", "cuda") and is_direct(()) and not is_watched():
+        return step_of(fill)
+    return None
+
+
 @hidden_from_dynamo
 def _computed(fill: FillCall) -> Tensor:
     if fill.device.type not in _HAVE_FLOAT64:
@@ -49,7 +59,7 @@ def _computed(fill: FillCall) -> Tensor:
         if seed is None and fill.name != LINSPACE:
             seed = int(draw_seed(fill.device, fill.generator))
         return _computed(fill._replace(device=torch.device("cpu"), seed=seed)).to(fill.device)
-    function, args = step_of(fill)
+    function, args, _ = step_of(fill)
     return function(*args)
 
 
@@ -129,7 +139,7 @@ def lowered(fill: FillCall) -> Tensor:
     if seed is not None and not isinstance(seed, Tensor):
         seed = as_tensor(seed, torch.int64, fill.device)
     alpha, beta = _as_tensor(fill.alpha, fill), _as_tensor(fill.beta, fill)
-    function, args = step_of(fill._replace(alpha=alpha, beta=beta, seed=seed))
+    function, args, _ = step_of(fill._replace(alpha=alpha, beta=beta, seed=seed))
     return function(*args) if fill.name == LINSPACE or is_transforming() else _SEEDED_FILL(*args)
 
 

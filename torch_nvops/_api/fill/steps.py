@@ -6,9 +6,8 @@ Inside a fused function that call is recorded. Anywhere else it is a program of 
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +17,7 @@ from ..._compat import is_transforming
 from ..._ir.program import Program, program_of
 from ..._ir.shapes import Shape, dense
 from ..._ir.value import Value, leaf, record
-from ..._ops import SPELLINGS, Spelling, fills
+from ..._ops import SPELLINGS, Forwarded, Spelling, fills
 from ..._ops.index import numbered_like, shaped
 from ..._ops.random import Stream, draw_seed, stream_of
 from ..._runtime.autograd import run_into
@@ -27,13 +26,6 @@ from ..parameters import Parameter
 from .arguments import LINSPACE, NORMAL, FillCall
 
 _CPU = torch.device("cpu")
-
-
-class Step(NamedTuple):
-    """A call of one of the two functions below."""
-
-    function: Callable[..., Tensor]
-    args: tuple[Any, ...]
 
 
 def _operand(parameter: Parameter | Value) -> fills.Parameter:
@@ -121,16 +113,16 @@ def _random_parameters(fill: FillCall) -> tuple[Parameter, Parameter, int | Tens
     return _scalar(fill.alpha, fill.device), _scalar(fill.beta, fill.device), seed
 
 
-def step_of(fill: FillCall) -> Step:
+def step_of(fill: FillCall) -> Forwarded:
     shape, device = fill.shape, fill.device
     if fill.name != LINSPACE:
-        return Step(random_like, (shaped(shape, device), fill.name, *_random_parameters(fill), fill.dtype))
+        return Forwarded(random_like, (shaped(shape, device), fill.name, *_random_parameters(fill), fill.dtype), {})
     steps = fill.beta
     if isinstance(steps, Tensor) and steps.numel() > 1:
         steps = steps.unbind()
     likes = _axes(shape, device) if isinstance(steps, tuple) else (shaped(shape, device),)
     steps = tuple(_scalar(step, device) for step in (steps if isinstance(steps, tuple) else [steps]))
-    return Step(linspace_like, (likes, _scalar(fill.alpha, device), steps, fill.dtype))
+    return Forwarded(linspace_like, (likes, _scalar(fill.alpha, device), steps, fill.dtype), {})
 
 
 def write_random(fill: FillCall, out: Tensor, offsets: Shape | None = None) -> None:
