@@ -8,8 +8,10 @@ from pathlib import Path
 import torch
 import triton
 
+from torch_nvops._backends.triton.launch import Kernel
+
 from .harness.settings import CPU, MIB, name_of
-from .kernels.assembly import TARGETS, compile_for, disassemble, resources
+from .kernels.assembly import TARGETS, Code, compile_for, disassemble, resources
 from .kernels.launches import Launch, launches_of
 from .reporting.tables import shown, table
 from .workloads import EVERY_CASE
@@ -35,8 +37,9 @@ Compiled ahead of time for {target} by Triton {version}, for results of {mib} Mi
 Nothing here ran on a GPU.
 
 - **Instructions** counts one thread's whole machine code, rarely taken branches included.
-- **A byte** is that count for all threads, over the bytes that the operation must move. It is an upper bound, and is
-  left out where the code has a loop. An H100 can issue about 10 for each byte that it moves.
+- **A byte** is that count for all threads, over the bytes that the operation must move. It is an upper bound. The row
+  kernel's loop over tiles counts once for each tile; for code with any other loop, the figure is left out. An H100 can
+  issue about 10 for each byte that it moves.
 - **Spilled** is the bytes of a thread's registers that the compiler moved to memory.
 - **Accesses** lists the loads and stores of global memory in the code, as number × bytes. **In 16 bytes** is the share
   of their bytes in the widest kind. It counts the narrow code for a tensor's last elements as if every block ran it."""
@@ -48,6 +51,16 @@ def launches_by_way(case: Case, data: Data) -> dict[str, list[Launch]]:
     return dict(zip(case.ways, (forward, both[len(forward) :]), strict=False))
 
 
+def _issued(code: Code, kernel: Kernel, blocks: int, data: Data) -> int | None:
+    """The instructions of one thread of every block, if the turns of its loops are known."""
+    if not code.loops:
+        return blocks * code.instructions
+    if kernel.function.__name__ != "rows" or not code.in_loop or kernel.constants[0].spread:
+        return None
+    tiles = data.elements // data.grads[0].shape[-1] // kernel.constants[0].rows
+    return blocks * (code.instructions - code.in_loop) + tiles * code.in_loop
+
+
 def _lines(case: Case, dtype: torch.dtype, target: str) -> Iterator[list[str]]:
     data = case.data(_SIZE, dtype, CPU, blank=True)
     for way, launches in launches_by_way(case, data).items():
@@ -55,11 +68,12 @@ def _lines(case: Case, dtype: torch.dtype, target: str) -> Iterator[list[str]]:
         for (kernel, blocks), count in repeats.items():
             forms = compile_for(kernel, target)
             code = disassemble(forms)
-            threads = count * blocks * kernel.warps * TARGETS[target].warp_size
-            per_byte = code.instructions * threads / (case.bytes_per_element(way, dtype) * data.elements)
+            issued = _issued(code, kernel, blocks, data)
+            threads = count * kernel.warps * TARGETS[target].warp_size
+            per_byte = issued and issued * threads / (case.bytes_per_element(way, dtype) * data.elements)
             yield [
                 *(case.name, way, f"{count} × " * (count > 1) + kernel.function.__name__, str(blocks)),
-                *(str(code.instructions), shown(None if code.loops else per_byte, ".1f")),
+                *(str(code.instructions), shown(per_byte, ".1f")),
                 *map(str, resources(forms)),
                 ", ".join(f"{count} × {width}" for width, count in sorted(code.widths.items(), reverse=True)),
                 f"{code.wide_share:.0%}",

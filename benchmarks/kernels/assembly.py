@@ -42,6 +42,7 @@ class Code(NamedTuple):
     instructions: int
     widths: Counter[int]  # the loads and stores of global memory, by their bytes
     loops: bool
+    in_loop: int = 0  # the instructions of its longest loop, on NVIDIA's GPUs
 
     @property
     def wide_share(self) -> float:
@@ -86,7 +87,9 @@ def _nvidia(listing: str) -> Code:
     code = [(int(at, 16), op.split("."), rest) for at, op, rest in _SASS_LINE.findall(listing) if op != "NOP"]
     accesses = [op for _, op, _ in code if op[0] in ("LDG", "STG") and "CONSTANT" not in op]  # not libdevice's tables
     widths = Counter(next((_SASS_WIDTHS[part] for part in op if part in _SASS_WIDTHS), 4) for op in accesses)
-    return Code(len(code), widths, any(op[0] == "BRA" and int(rest.split()[-1], 16) < at for at, op, rest in code))
+    branches = [(int(rest.split()[-1], 16), at) for at, op, rest in code if op[0] == "BRA"]
+    loops = [sum(target <= at <= source for at, _, _ in code) for target, source in branches if target < source]
+    return Code(len(code), widths, bool(loops), max(loops, default=0))
 
 
 def _amd(listing: str) -> Code:

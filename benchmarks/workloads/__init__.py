@@ -1,6 +1,6 @@
 """What is measured, and the implementations that compete on it."""
 
 from .cases import CASES
-from .rows import ROWS
+from .rows import OTHER_WIDTHS, ROWS
 
-EVERY_CASE = CASES | {case.name: case for case in ROWS}
+EVERY_CASE = CASES | {case.name: case for case in (*ROWS, *OTHER_WIDTHS)}

@@ -43,7 +43,7 @@ def _pair_with_bias(shape: Shape) -> list[Shape]:
 
 
 def batch_of(item: Shape, shape: Shape) -> Shape:
-    """The same elements, as so many of `item`."""
+    """As many of `item` as these elements make."""
     return math.prod(shape) // math.prod(item), *item
 
 
@@ -90,7 +90,7 @@ class Case:
         inputs = [make(each) if blank else self.into_domain(make(each)) for each in shapes[:variables]]
         inputs = [each.requires_grad_("backward" in self.ways) for each in inputs]
         inputs += [make((*each[:-1], each[-1] // 2)).tile(2) for each in shapes[variables:]]
-        shape = shapes[0] if math.prod(shapes[0]) == math.prod(shape) else shape
+        shape = shapes[0] if math.prod(shapes[0]) <= math.prod(shape) else shape
         return Data(inputs, [make(shape) for _ in range(self.results)])
 
 
