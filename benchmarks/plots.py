@@ -1,5 +1,6 @@
 """A run as pictures."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from matplotlib.axes import Axes
@@ -11,7 +12,7 @@ from .reporting.tables import NAMES, Row, by_contender, grouped
 
 # Okabe and Ito's
 _COLOURS = {"eager": "#bbbbbb", "compiled": "#e69f00", "liger": "#009e73", "ours": "#0072b2", "recompute": "#56b4e9"}
-_PLOTTED_MODELS = ("Llama", "Qwen3", "Gemma 3", "GPT-2", "DiT")
+_PLOTTED_MODELS = ("Llama with its loss", "Llama with LoRA", "Llama", "Qwen3", "Gemma 3", "GPT-2", "DiT")
 
 
 def _panels(rows: int, columns: int, size: tuple[float, float], **shared: bool) -> tuple[Figure, list[Axes]]:
@@ -113,15 +114,34 @@ def _sizes(rows: list[Row]) -> Figure:
     return figure
 
 
-def draw(results: dict, out: Path) -> None:
-    plots = {"fused": _expressions, "rows": _expressions, "operators": _operators, "sizes": _sizes}
-    for part, plot in (plots | {"models": _models, "counts": _counts}).items():
+_PLOTS = {
+    "models": _models,
+    "rows": _expressions,
+    "fused": _expressions,
+    "operators": _operators,
+    "sizes": _sizes,
+    "counts": _counts,
+}
+
+
+def _add_legend(figure: Figure) -> None:
+    """One for all the panels, with each contender once."""
+    handles = {}
+    for axes in figure.axes:
+        for handle, label in zip(*axes.get_legend_handles_labels(), strict=True):
+            handles[label] = handle
+    figure.legend(handles.values(), handles, loc="outside lower center", ncols=len(handles), frameon=False)
+
+
+def draw(results: dict, out: Path, parts: Iterable[str] = _PLOTS) -> None:
+    for part in parts:
         path = out / f"{part}.png"
         path.unlink(missing_ok=True)  # an earlier run's
-        if (rows := results["parts"].get(part)) and (figure := plot(rows)):
-            pairs = [zip(*axes.get_legend_handles_labels(), strict=True) for axes in figure.axes]
-            legend = {label: handle for own in pairs for handle, label in own}
-            figure.legend(legend.values(), legend, loc="outside lower center", ncols=len(legend), frameon=False)
-            if not figure.get_suptitle():
-                figure.suptitle(results["run"]["gpu"] or results["run"]["cpu"])
-            figure.savefig(path, dpi=110)
+        rows = results["parts"].get(part)
+        figure = _PLOTS[part](rows) if rows and part in _PLOTS else None
+        if figure is None:
+            continue
+        _add_legend(figure)
+        if not figure.get_suptitle():
+            figure.suptitle(results["run"]["gpu"] or results["run"]["cpu"])
+        figure.savefig(path, dpi=110)

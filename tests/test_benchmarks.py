@@ -12,10 +12,12 @@ from torch.utils._pytree import tree_leaves
 import torch_nvops as nv
 from benchmarks import report
 from benchmarks.harness import timing
+from benchmarks.harness.jobs import Job, Part
+from benchmarks.harness.journal import OtherConditions
 from benchmarks.harness.settings import CPU, MIB, Settings, describe
 from benchmarks.kernels.counting import count
-from benchmarks.kernels.launches import launches_of
-from benchmarks.parts import sizes, sweep
+from benchmarks.kernels.launches import launches_of, replaced_loader
+from benchmarks.parts import PARTS, host_calls, host_growth, host_models, sizes, sweep
 from benchmarks.reporting.estimates import median
 from benchmarks.run import run
 from benchmarks.static import launches_by_way
@@ -190,8 +192,8 @@ def made_up_run(gpu):
         copy = {"copy": [95] * 5, "copy_bytes": MIB, "bytes": {"forward": MIB, "backward": MIB}}
         return {"case": case, "dtype": "bfloat16", "contender": contender, "kept": 2, **times, **copy}
 
-    def routes(**times):
-        return [{"route": route, "no grad": [time] * 5, "grad": [time] * 5} for route, time in times.items()]
+    def on_the_host(comparison, ours):
+        return {"model": "Llama", "comparison": comparison, "ours": [ours] * 5, "peer": [100] * 5}
 
     def on_cpu(case, ours):
         return {"kind": "drop-in", "case": case, "dtype": "float32", "ours": [ours] * 5, "eager": [1] * 5}
@@ -203,7 +205,16 @@ def made_up_run(gpu):
         "rows": [timed("rope", "ours", 100, 100, noise=0.03), timed("rope", "liger", 104, 100)],
         "models": [{"model": "a", "size": "", "contender": key, "time": [ms] * 5} for key, ms in steps.items()],
         "sweep": [{"knob": "k", "default": 4, "case": "relu", "mib": 1, "usual": [10] * 5, "others": {"2": [8] * 5}}],
-        "host": routes(**{"Llama": 100, "Llama, patched": 120}),
+        "host": [
+            on_the_host("training", 130),
+            on_the_host("no grad", 130),
+            {"route": "nv.elu", "grad": [6] * 5, "backward": [22] * 5},
+            {"route": "autograd.Function around kernel[grid](...)", "grad": [10] * 5, "backward": [20] * 5},
+            {"lengths": 500, "objects": 1000, "peak": 400},
+            {"lengths": 2000, "objects": 1010, "peak": 600},
+            {"steps": 100, "eager": [5] * 5, "ours": [10] * 5},
+            {"steps": 3000, "eager": [5] * 5, "ours": [11] * 5},
+        ],
         "first-call": [
             {"case": "chain", "is_first": True, "way": "both", "ours": [1], "compiled": [5]},
             {"case": "chain", "is_first": False, "way": "both", "ours": [1], "compiled": [1]},
@@ -223,11 +234,15 @@ def made_up_run(gpu):
         ("GeGLU", "unmeasured", ""),
         ("RoPE", "unclear", "1.020 [0.990, 1.052]"),
         ("model's step", "missed", "worst 1.111 (a, torch.compile)"),
-        ("recompute", "met", "1.020"),
+        ("With recompute", "met", "1.020"),
         ("tuning constant", "missed", "0.800 (k = 2, relu, 1 MiB)"),
         ("First call", "met", "0.200"),
-        ("no grad: `Llama", "met", "1.200"),
-        (", grad: `Llama", "missed", "1.200"),
+        ("forward under no_grad", "met", "1.300 (Llama)"),
+        ("training step over eager's", "missed", "1.300 (Llama)"),
+        (", grad: `nv.elu`", "met", "0.600"),
+        ("backward: `nv.elu`", "missed", "1.100"),
+        ("all the lengths", "missed", "worst 1.500 (peak)"),
+        ("a step of a scan", "met", "1.100"),
         ("Hardtanh", "met", "1.000"),
         ("drop-ins, geometric mean", "missed", "2.000"),
     ],
@@ -251,11 +266,10 @@ def test_gpu_targets_are_not_judged_on_the_cpu():
 
 
 def test_a_run_writes_its_files(tmp_path):
-    draw = pytest.importorskip("benchmarks.plots").draw
+    pytest.importorskip("matplotlib")
     results = run(TINY, ["fused", "operators", "sizes", "derivatives"], tmp_path)
-    draw(results, tmp_path)
     assert results["failures"] == []
-    names = {"results.json", "results.md", "fused.png", "operators.png", "sizes.png"}
+    names = {"jobs.jsonl", "results.json", "results.md", "fused.png", "operators.png", "sizes.png"}
     assert {path.name for path in tmp_path.iterdir()} == names
     kept = {row["contender"]: row["kept"] for row in report.load(tmp_path)["parts"]["fused"]}
     assert kept == {"ours": 4, "eager": 8}  # the input; against the input of silu and the result of tanh
@@ -277,3 +291,67 @@ def test_a_wrong_contender_is_reported_and_not_timed(tmp_path, monkeypatch):
     assert "FAILED operators: relu, float32, ours: WrongResult" in report.summary(results)
     timed = [row["case"] for row in results["parts"]["operators"] if row["contender"] == "ours"]
     assert timed == ["isnan", "fill_normal"]
+
+
+def test_the_hosts_models_and_growth_are_measured(monkeypatch):
+    """Its calls are left out here: their peers need Triton's own launcher."""
+    pytest.importorskip("peft")
+    monkeypatch.setitem(host_models.MODELS, "Llama", host_models.LLAMA._replace(layers=1))
+    monkeypatch.setattr(host_growth, "_LONG_SCAN", 110)
+    with replaced_loader(lambda kernel, device: lambda *arguments: None):
+        rows = host_models.measure(CPU, "Llama", rounds=1)
+        rows += host_growth.over_lengths(CPU, 8) + host_growth.along_a_scan(CPU, rounds=1)
+    unmeasured = [target.claim for target in PARTS["host"].targets(rows) if not target.measured]
+    assert unmeasured == [target.claim for target in host_calls.targets([])]
+
+
+@pytest.fixture
+def made_up_parts(monkeypatch):
+    """Two parts of two jobs. Gives the jobs that have run, and by job the errors to raise once."""
+    done, errors = [], {}
+
+    def measure(label):
+        if label in errors:
+            raise errors.pop(label)
+        done.append(label)
+        return [{"label": label}]
+
+    for part in "ab":
+        jobs = [Job(f"{part}{i}", partial(measure, f"{part}{i}")) for i in (1, 2)]
+        monkeypatch.setitem(PARTS, part, Part(part, "any", lambda settings, jobs=jobs: jobs, lambda rows: ["text"]))
+    return done, errors
+
+
+def labels_in(results):
+    return [row["label"] for rows in results["parts"].values() for row in rows]
+
+
+def test_a_run_that_was_cut_off_goes_on_where_it_stopped(made_up_parts, tmp_path):
+    done, errors = made_up_parts
+    errors.update(a1=RuntimeError("out of memory"), b2=KeyboardInterrupt())
+    with pytest.raises(KeyboardInterrupt):
+        run(TINY, ["a", "b"], tmp_path)
+    assert (labels_in(report.load(tmp_path)), len(report.load(tmp_path)["failures"])) == (["a2"], 1)
+    with (tmp_path / "jobs.jsonl").open("a") as journal:
+        journal.write('{"part": "b", "jo')
+
+    results = run(TINY, ["a", "b"], tmp_path, resume=True)
+    assert done == ["a2", "b1", "a1", "b2"]
+    assert (labels_in(results), results["failures"]) == (["a1", "a2", "b1", "b2"], [])
+
+
+def test_only_a_resumed_run_keeps_earlier_parts(made_up_parts, tmp_path):
+    run(TINY, ["a"], tmp_path)
+    assert labels_in(run(TINY, ["b"], tmp_path, resume=True)) == ["a1", "a2", "b1", "b2"]
+    assert labels_in(run(dataclasses.replace(TINY, labels=("*2",)), ["b"], tmp_path)) == ["b2"]
+
+
+def test_a_run_of_another_kind_is_not_resumed(made_up_parts, tmp_path):
+    run(TINY, ["a"], tmp_path)
+    with pytest.raises(OtherConditions, match="quick"):
+        run(dataclasses.replace(TINY, quick=False), ["a"], tmp_path, resume=True)
+    assert labels_in(report.load(tmp_path)) == ["a1", "a2"]
+
+
+def test_the_headline_comes_first():
+    assert next(iter(PARTS)) == "models"

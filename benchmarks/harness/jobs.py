@@ -1,4 +1,4 @@
-"""A run is made of parts, and a part of jobs. A job gives rows, and can compile its kernels ahead in a worker."""
+"""A run is made of parts, and a part of jobs. A job gives rows, and can compile its kernels ahead in workers."""
 
 from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
@@ -7,12 +7,20 @@ from ..reporting.tables import Row
 from ..reporting.targets import Target
 from .settings import Settings
 
+Warm = Callable[[], object]  # compiles kernels. It must pickle
+
 
 class Job(NamedTuple):
     label: str
     measure: Callable[[], list[Row]]
-    warm: Callable[[], None] | None = None  # it must pickle
+    warm: Warm | list[Warm] | None = None  # several run side by side
     is_slow_to_warm: bool = False
+
+    @property
+    def warm_ups(self) -> list[Warm]:
+        if self.warm is None:
+            return []
+        return self.warm if isinstance(self.warm, list) else [self.warm]
 
 
 class Part(NamedTuple):
@@ -24,4 +32,6 @@ class Part(NamedTuple):
 
 
 def failure(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    """The error on one short line."""
+    message = " ".join(str(error).split())
+    return f"{type(error).__name__}: {message[:300]}"

@@ -16,14 +16,15 @@ from torch_nvops._backends import backend_for, forced_backend
 
 from ..workloads import EVERY_CASE
 from ..workloads.cases import FUSED, MAXOUTS, SUMS, Case
-from ..workloads.rows import ROWS
+from ..workloads.rows import OTHER_WIDTHS, ROWS
 
 MIB = 2**20
 CPU = torch.device("cpu")
 ROOT = Path(__file__).parents[2]
 _QUICK_CASES = ("relu", "gelu_erf", "tanh", "maxout", "fill_normal", "swiglu", "bias_gelu_dropout", "chain", "rms_norm")
 # torch.compile takes seconds for each case, so of the single operators it gets only the commonest.
-_COMPILED_CASES = ("relu", "gelu_erf", "silu", "tanh", *(case.name for case in (*MAXOUTS, *FUSED, *SUMS, *ROWS)))
+_EXPRESSIONS = (*MAXOUTS, *FUSED, *SUMS, *ROWS, *OTHER_WIDTHS)
+_COMPILED_CASES = ("relu", "gelu_erf", "silu", "tanh", *(case.name for case in _EXPRESSIONS))
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Settings:
     compiled: tuple[str, ...]  # the cases that torch.compile also runs
     dtypes: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float32)
     is_tiny: bool = False  # a rehearsal, on the least that runs
+    labels: tuple[str, ...] = ("*",)  # glob patterns of the jobs to run
 
     @classmethod
     def choose(cls, device: torch.device, quick: bool) -> "Settings":

@@ -42,33 +42,33 @@ def _timed(name: str, size: str, steps: dict[str, Step], settings: Settings) -> 
 
 def _steps(model: Model, contenders: list[str], settings: Settings) -> dict[str, Step]:
     plain, inputs = model.build(torch.bfloat16 if settings.on_triton else torch.float32, settings.device)
-    return {contender: Step.of(sped_up(plain, contender), inputs) for contender in contenders}
+    return {contender: Step.of(sped_up(plain, contender), inputs, model.autocast) for contender in contenders}
 
 
-def _warm(model: Model, contenders: list[str], settings: Settings) -> None:
-    for step in _steps(model._replace(layers=2), contenders, settings).values():
-        step()
+def _warm(model: Model, contender: str, settings: Settings) -> None:
+    """Two layers have all the kernels that more would."""
+    _steps(model._replace(layers=2), [contender], settings)[contender]()
 
 
 def _measure(name: str, model: Model, contenders: list[str], settings: Settings) -> list[Row]:
     return _timed(name, str(model), _steps(model, contenders, settings), settings)
 
 
-def _model_jobs(settings: Settings) -> list[Job]:
-    left_out = {"liger": not (settings.on_triton and has("liger_kernel")), "compiled": not settings.compiled}
-    contenders = [each for each in CONTENDERS if not left_out.get(each)]
-    models = list(LARGE.items())[: 1 if settings.quick else None] if has("transformers") else []
+def _model_job(name: str, model: Model, settings: Settings) -> Job:
+    is_left_out = {"liger": not (settings.on_triton and has("liger_kernel")), "compiled": not settings.compiled}
+    contenders = [each for each in CONTENDERS if not is_left_out.get(each)]
     if not settings.on_gpu:  # a rehearsal
-        models = [(f"a tiny {model.kind}", TINY._replace(kind=model.kind, layers=1)) for _, model in models]
-    return [
-        Job(
-            name,
-            partial(_measure, name, model, contenders, settings),
-            partial(_warm, model, contenders, settings),
-            True,
-        )
-        for name, model in models
-    ]
+        name = f"a tiny {name}"
+        model = TINY._replace(kind=model.kind, layers=1, has_loss=model.has_loss)
+    warm_ups = [partial(_warm, model, each, settings) for each in contenders if each != "eager"]
+    return Job(name, partial(_measure, name, model, contenders, settings), warm_ups, is_slow_to_warm=True)
+
+
+def _model_jobs(settings: Settings) -> list[Job]:
+    if not has("transformers"):
+        return []
+    names = list(LARGE)[:1] if settings.quick else LARGE
+    return [_model_job(name, LARGE[name], settings) for name in names]
 
 
 def _penalty(name: str, settings: Settings) -> list[Row]:
@@ -106,8 +106,9 @@ def _model_targets(rows: list[Row]) -> Iterator[Target]:
 
 
 _MODELS = (
-    "Forward and backward with random weights, in bfloat16 on a GPU, without the head and the loss, which we leave as "
-    "they are. torch.compile compiles each layer, in its default mode."
+    "Forward and backward with random weights, in bfloat16 on a GPU, without the head unless the loss is named. "
+    "torch.compile compiles each layer and the loss, in its default mode. Liger's loss is its cross-entropy: "
+    "every contender computes the whole logits."
 )
 _PENALTIES = (
     "A step in float32 with `nv.nn`'s activation, and with torch's. The PINN solves Burgers' equation with tanh, and "

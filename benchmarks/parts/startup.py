@@ -1,10 +1,6 @@
 """What a fresh process pays once: the import, and a fused function's first call with cold caches."""
 
 import json
-import os
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +9,8 @@ from functools import partial
 import torch
 
 from ..harness.jobs import Job, Part
-from ..harness.settings import MIB, ROOT, Settings, cores
+from ..harness.processes import with_cold_caches
+from ..harness.settings import MIB, Settings, cores
 from ..harness.timing import synchronize
 from ..reporting.estimates import median, ratio
 from ..reporting.tables import NAMES, Row, table
@@ -24,23 +21,9 @@ _IN_ORDER = ("bias_gelu_dropout", "chain")  # the second finds the compiler load
 _IMPORT = "import time, torch; t = time.thread_time(); import torch_nvops; print(time.thread_time() - t)"
 
 
-def in_fresh_process(code: str) -> object:
-    """What the code prints last, as JSON."""
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cold:
-        environment = os.environ | {"TRITON_CACHE_DIR": f"{cold}/triton", "TORCHINDUCTOR_CACHE_DIR": cold}
-        environment |= {"TMPDIR": cold}  # Inductor keeps its precompiled headers there
-        environment.pop("TORCHINDUCTOR_COMPILE_THREADS", None)
-        environment.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
-        command = [sys.executable, "-c", code]
-        done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=600)
-    if done.returncode:
-        raise RuntimeError(done.stderr[-250:])
-    return json.loads(done.stdout.splitlines()[-1])
-
-
 def _in_fresh_processes(codes: list[str]) -> list:
     with ThreadPoolExecutor(max(1, cores() // 4)) as pool:  # each has four cores to itself
-        return list(pool.map(in_fresh_process, codes))
+        return list(pool.map(with_cold_caches, codes))
 
 
 def print_first_calls(contender: str, device: str) -> None:

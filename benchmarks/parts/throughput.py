@@ -15,9 +15,10 @@ from ..reporting.targets import Target
 from ..workloads import EVERY_CASE
 from ..workloads.cases import FILLS, FUSED, MAXOUTS, OPERATORS, SUMS, Case, Data
 from ..workloads.contenders import check, implementation, kept_for_backward, phases
-from ..workloads.rows import ROWS
+from ..workloads.rows import OTHER_WIDTHS, ROWS
 
 WAYS = ("forward", "backward")
+_EVERY_WIDTH = (*ROWS, *OTHER_WIDTHS)
 Contenders = dict[str, Row]
 _METHOD = """\
 Each figure is the median of {rounds} rounds, in which the contenders and a plain copy take turns. Results and gradients
@@ -170,11 +171,11 @@ def _fused_targets(rows: list[Row]) -> Iterator[Target]:
 
 
 def _row_targets(rows: list[Row]) -> Iterator[Target]:
-    yield _near_copy(rows, "Rows", ROWS, 0.85)
-    yield _faster(rows, "Rows", ROWS, "compiled", 1)
-    yield _faster(rows, "RMSNorm and RoPE", ROWS, "liger", 1)
+    yield _near_copy(rows, "Rows", _EVERY_WIDTH, 0.85)
+    yield _faster(rows, "Rows", _EVERY_WIDTH, "compiled", 1)
+    yield _faster(rows, "RMSNorm and RoPE", _EVERY_WIDTH, "liger", 1)
 
 
 OPERATOR_PART = Part("Operators", "cuda", partial(_jobs, (*OPERATORS, *MAXOUTS, *FILLS)), _section, _operator_targets)
 FUSED_PART = Part("Fused expressions", "cuda", partial(_jobs, (*FUSED, *SUMS)), _section, _fused_targets)
-ROW_PART = Part("Norms, softmax and RoPE", "cuda", partial(_jobs, ROWS), _section, _row_targets)
+ROW_PART = Part("Norms, softmax and RoPE", "cuda", partial(_jobs, _EVERY_WIDTH), _section, _row_targets)
