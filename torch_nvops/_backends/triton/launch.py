@@ -6,11 +6,10 @@ runs for, is never called; no size or value is specialised on by accident; and a
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
 
 import torch
 import triton
@@ -35,6 +34,8 @@ _SIGNATURE_NAMES = dict(
 )
 
 Launch = Callable[..., None]  # takes the number of blocks, then the kernel's run-time arguments
+Integers = int | tuple["Integers", ...]  # sizes and strides, nested as a kernel takes them
+Dividers = tuple[tuple[int, int, int], ...]  # plain tuples, since Triton's launcher takes no others
 
 
 @dataclass(frozen=True)
@@ -43,34 +44,45 @@ class Pointer:
     aligned: bool = True  # to 16 bytes
 
 
+ArgumentType = Pointer | torch.dtype | tuple["ArgumentType", ...]  # a dtype stands for a scalar
+
+
 @dataclass(frozen=True)
 class Kernel:
     """One specialisation of a Triton function, whose constexpr parameters come last."""
 
-    function: Any
-    arguments: tuple[Any, ...]  # for each run-time parameter: a Pointer, a scalar's dtype, or a tuple of such
-    constants: tuple[Any, ...]
+    function: triton.JITFunction
+    arguments: tuple[ArgumentType, ...]  # for each run-time parameter
+    constants: tuple[Hashable, ...]
     warps: int = 4
     # The assembler uses the registers that let so many blocks share an SM. Left to itself, it may spill a few to fit
     # more blocks, or take a few too many for the blocks that a grid counts on.
     resident: int | None = None
 
     def compile(self, target: GPUTarget) -> CompiledKernel:
-        types = [*map(_signature, self.arguments), *["constexpr"] * len(self.constants)]
         names = self.function.arg_names
+        types = [_signature(each) for each in self.arguments] + ["constexpr"] * len(self.constants)
+        constant_names = names[len(self.arguments) :]
         source = _Source(
             self.function,
             dict(zip(names, types, strict=True)),
-            dict(zip(names[len(self.arguments) :], self.constants, strict=True)),
+            dict(zip(constant_names, self.constants, strict=True)),
             {path: [["tt.divisibility", 16]] for path in _aligned(self.arguments)},
         )
-        # Contracting two steps into an FMA would make `square - x * x` negative. Formulas ask for their own.
-        options: dict[str, Any] = {"num_warps": self.warps, "num_stages": 1, "enable_fp_fusion": False}
-        options["sanitize_overflow"] = False  # its checks take time to compile, only to be dropped
+        return triton.compile(source, target, self._options(target))
+
+    def _options(self, target: GPUTarget) -> dict[str, int | None]:
+        options: dict[str, int | None] = {
+            "num_warps": self.warps,
+            "num_stages": 1,
+            # Two steps as one FMA would make `square - x * x` negative. Formulas ask for their own.
+            "enable_fp_fusion": False,
+            "sanitize_overflow": False,  # its checks take time to compile, only to be dropped
+        }
         if target.backend == "cuda":
             options["maxnreg"] = _registers(self.warps * self.resident) if self.resident else None
             options["enable_reflect_ftz"] = False  # or libdevice flushes subnormals
-        return triton.compile(source, target, options)
+        return options
 
 
 def _registers(warps: int) -> int:
@@ -85,21 +97,27 @@ class _Source(ASTSource):
         return hashlib.sha256("".join(keys).encode()).hexdigest()
 
 
-def _formula_keys(constant: Any) -> Iterator[str]:
+def _formula_keys(constant: object) -> Iterator[str]:
+    """A digest of the source of each Triton function in a constant."""
     if isinstance(constant, triton.JITFunction):
         yield constant.cache_key
-    elif isinstance(constant, tuple) or dataclasses.is_dataclass(constant):
-        for part in constant if isinstance(constant, tuple) else vars(constant).values():
+    elif dataclasses.is_dataclass(constant):
+        yield from _formula_keys(tuple(vars(constant).values()))
+    elif isinstance(constant, tuple):
+        for part in constant:
             yield from _formula_keys(part)
 
 
-def _signature(argument: Any) -> Any:
+def _signature(argument: ArgumentType) -> str | tuple[object, ...]:
     if isinstance(argument, tuple):
         return tuple(map(_signature, argument))
-    return f"*{_SIGNATURE_NAMES[argument.dtype]}" if isinstance(argument, Pointer) else _SIGNATURE_NAMES[argument]
+    if isinstance(argument, Pointer):
+        return "*" + _SIGNATURE_NAMES[argument.dtype]
+    return _SIGNATURE_NAMES[argument]
 
 
-def _aligned(argument: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[int, ...]]:
+def _aligned(argument: ArgumentType, path: tuple[int, ...] = ()) -> Iterator[tuple[int, ...]]:
+    """The path through nested tuples to each aligned pointer."""
     if isinstance(argument, tuple):
         for i, part in enumerate(argument):
             yield from _aligned(part, (*path, i))
@@ -114,7 +132,9 @@ def load(kernel: Kernel, device: torch.device) -> Launch:
     if triton.knobs.runtime.interpret:
         return lambda blocks, *arguments: kernel.function[(blocks,)](*arguments, *constants)
 
-    driver, hooks = triton.runtime.driver.active, triton.knobs.runtime
+    # All that a launch needs is looked up here, once.
+    driver = triton.runtime.driver.active
+    hooks = triton.knobs.runtime
     current_device, current_stream = driver.get_current_device, driver.get_current_stream
     index = current_device() if device.index is None else device.index
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
@@ -122,7 +142,7 @@ def load(kernel: Kernel, device: torch.device) -> Launch:
         run = compiled.run  # loads the binary
     function, metadata = compiled.function, compiled.packed_metadata
 
-    def launch(blocks: int, *arguments: Any) -> None:
+    def launch(blocks: int, *arguments: object) -> None:
         if current_device() != index:
             with torch.cuda.device(index):
                 launch(blocks, *arguments)
@@ -145,16 +165,21 @@ def served_counts(count: int, largest: int) -> range:
     return range(1, most) if count < most else range(count, count + 1)
 
 
-def dividers(sizes: Sequence[int]) -> tuple[tuple[int, int, int], ...]:
-    """What `unravel` takes, for sizes from the innermost: division by a product (Granlund and Montgomery 1994)."""
+def dividers(sizes: Sequence[int]) -> Dividers:
+    """What `unravel` takes, for sizes from the innermost. The outermost needs none.
+
+    Each is a size, with the multiplier and the shift that divide by it (Granlund and Montgomery 1994).
+    """
     result = []
     for size in sizes[:-1]:
         shift = (size - 1).bit_length()
         multiplier = (2**32 * (2**shift - size)) // size + 1
-        result.append((size, multiplier - 2**32 * (multiplier >= 2**31), shift))  # it travels as a signed integer
+        if multiplier >= 2**31:  # it travels as a signed integer
+            multiplier -= 2**32
+        result.append((size, multiplier, shift))
     return tuple(result)
 
 
-def typed(integers: Any, dtype: torch.dtype) -> Any:
-    """The argument type of an integer, or of nested tuples of them."""
-    return tuple(typed(part, dtype) for part in integers) if isinstance(integers, tuple) else dtype
+def typed(integers: tuple[Integers, ...], dtype: torch.dtype) -> tuple[ArgumentType, ...]:
+    """The argument types of nested tuples of integers."""
+    return tuple(typed(part, dtype) if isinstance(part, tuple) else dtype for part in integers)

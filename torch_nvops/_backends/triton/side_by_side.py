@@ -1,12 +1,16 @@
 """Runs views without a reduction on the pointwise kernel, where their pieces have one length.
 
-That kernel follows memory in whatever order it lies. So the halves of a projection are as fast along any dimension.
+Each piece of a tensor is then a tensor of its own, and the code is elementwise:
+
+    silu(h[..., :n]) * h[..., n:]        silu(a) * b, where a and b are the halves of h
+
+That kernel follows memory in whatever order it lies, so the halves may be along any dimension.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -19,25 +23,41 @@ from .pieces import Pieces
 
 
 def suits(pieces: Pieces) -> bool:
-    """Noise is indexed by its place in the whole row, and only the row kernel reads neighbouring pairs together."""
-    sources = [each for each in pieces.sources if each.instruction.op is TENSOR]
-    targets = [target.columns or range(0) for target in pieces.targets]
-    return (
-        len(sources) == len(pieces.reads)
-        and len({len(columns) for columns in targets}) == 1
-        and not any(each.step == 2 and len(each) > 1 for each in (*targets, *(source.columns for source in sources)))
-    )
+    tensors = [source for source in pieces.sources if source.instruction.op is TENSOR]
+    if len(tensors) < len(pieces.reads):  # a reduction, or an index, which counts along the whole row
+        return False
+    written = [target.columns for target in pieces.targets if target.columns]
+    moved = [*written, *(source.columns for source in tensors)]
+    # Only the row kernel reads neighbouring columns together, and splits them in registers.
+    has_pairs = any(columns.step == 2 and len(columns) > 1 for columns in moved)
+    return len({len(columns) for columns in written}) == 1 and not has_pairs
 
 
-def _view(buffer: Buffer, columns: range) -> tuple[Buffer, Callable[[Tensor], Tensor]]:
-    """A piece's geometry, and how to get it from the tensor."""
-    step = buffer.strides[-1] if buffer.shape else 0
-    shape, strides = (*buffer.shape[:-1], len(columns)), (*buffer.strides[:-1], step * columns.step)
+class _View(NamedTuple):
+    """A piece of a task's input or output."""
+
+    tensor: int  # the slot of the input, or the number of the output
+    buffer: Buffer
+    skipped_columns: int
+
+    def of(self, tensors: Sequence[Tensor]) -> Tensor:
+        """A kernel gets only the address, so the view need not end where the piece does."""
+        whole = tensors[self.tensor]
+        if not self.skipped_columns:
+            return whole
+        return whole.narrow(-1, self.skipped_columns, whole.shape[-1] - self.skipped_columns)
+
+
+def _view(tensor: int, whole: Buffer, columns: range) -> _View:
+    step = whole.strides[-1] if whole.shape else 0
     offset = step * columns.start
-    piece = Buffer(buffer.dtype, shape, strides, buffer.aligned and offset * buffer.dtype.itemsize % 16 == 0)
-    if not offset:  # a kernel gets only the address
-        return piece, lambda tensor: tensor
-    return piece, lambda tensor: tensor.narrow(-1, columns.start, buffer.shape[-1] - columns.start)
+    piece = Buffer(
+        whole.dtype,
+        shape=(*whole.shape[:-1], len(columns)),
+        strides=(*whole.strides[:-1], step * columns.step),
+        aligned=whole.aligned and offset * whole.dtype.itemsize % 16 == 0,
+    )
+    return _View(tensor, piece, columns.start if offset else 0)
 
 
 @lru_cache(maxsize=1024)
@@ -47,32 +67,41 @@ def _elementwise(code: Code) -> Code:
 
 
 def prepare(task: Task, pieces: Pieces) -> Sizer:
-    sources = [(each.instruction.detail, each.columns) for each in pieces.sources]
-    inputs = [(slot, *_view(task.inputs[slot], columns)) for slot, columns in sources]
-    outputs = [(i, *_view(task.outputs[i], columns or range(0))) for i, columns, _ in pieces.targets]
-    first = outputs[0][1]
-    shape = (*task.shape[:-1], first.shape[-1])
-    size_pieces = pointwise.prepare(
-        replace(
-            task,
-            code=_elementwise(pieces.code),
-            shape=shape,
-            order=memory_order(expanded(first.shape, first.strides, len(shape))),
-            inputs={slot: buffer for slot, (_, buffer, _) in enumerate(inputs)},
-            outputs=[buffer for _, buffer, _ in outputs],
-        )
+    inputs = []
+    for source in pieces.sources:
+        slot = source.instruction.detail
+        inputs.append(_view(slot, task.inputs[slot], source.columns))
+    outputs = []
+    for target in pieces.targets:
+        assert target.columns
+        outputs.append(_view(target.output, task.outputs[target.output], target.columns))
+
+    first = outputs[0].buffer
+    length = first.shape[-1]
+    on_pieces = replace(
+        task,
+        code=_elementwise(pieces.code),
+        shape=(*task.shape[:-1], length),
+        order=memory_order(expanded(first.shape, first.strides, len(task.shape))),
+        inputs={slot: view.buffer for slot, view in enumerate(inputs)},
+        outputs=[view.buffer for view in outputs],
     )
+    size_pieces = pointwise.prepare(on_pieces)
 
     def run(
         launcher: Launcher,
         allocators: Sequence[Callable[[], Tensor]],
-        tensors: Sequence[Any],
-        numbers: Any,
+        tensors: Sequence[Tensor],
+        numbers: Sequence[float],
         *given: Tensor,
     ) -> list[Tensor]:
         results = [*given, *[allocate() for allocate in allocators[len(given) :]]]
-        views = [view(results[i]) for i, _, view in outputs]
-        launcher((), [view(tensors[slot]) for slot, _, view in inputs], numbers, *views)
+        written = [view.of(results) for view in outputs]
+        launcher((), [view.of(tensors) for view in inputs], numbers, *written)
         return results
 
-    return lambda height: (launcher := size_pieces(height * shape[-1])) and partial(run, launcher)
+    def sizer(rows: int) -> Launcher | None:
+        launcher = size_pieces(rows * length)
+        return partial(run, launcher) if launcher else None
+
+    return sizer

@@ -1,9 +1,15 @@
-"""Code as the steps that a kernel unrolls."""
+"""Code as the steps that a kernel unrolls.
+
+A kernel keeps one tuple of values: what it has read, then the numbers, then each step's result. A
+step names a Triton function and its operands' places in that tuple. For `silu(x) * 2` in float32:
+
+    0  read x        1  number        2  silu(0)        3  mul(2, 1)
+"""
 
 import pkgutil
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -13,28 +19,40 @@ from ..._ir.op import BITS, CONSTANT, NUMBER, OPS, TENSOR, Kind
 from ..._ops.index import index
 from ..._ops.rows import row_sum
 from ...triton_kernels.row_reductions import divided_by_row, odd_row_sum
-from ...triton_kernels.steps import Statement
+from ...triton_kernels.steps import Body, Statement
+from .blocks import GROUP
 from .launch import TRITON_TYPES
 from .precision import is_short_quotient, shortened
 
+Formula = Callable[..., object]  # a Triton function
+
 # The Triton functions that the records name. A wrong name fails here, at import.
-KERNELS: dict[str, Any] = {
+KERNELS: dict[str, Formula] = {
     name: pkgutil.resolve_name(f"{triton_kernels.__name__}.{name}")
     for op in OPS.values()
     for name in (op.kernel, op.short_kernel)
     if name
 }
 UNUSED_POINTER = 0  # an index has no memory, so the first result stands in its place among the pointers
-_PYTHON_TYPES = {torch.bool: int, torch.int64: int}
 
 
 class Unrolled(NamedTuple):
     reads: list[Instruction]  # tensors, bit masks and indices
-    numbers: list[Instruction]  # constants too: as arguments they cost nothing, and need no case of their own
+    numbers: list[Instruction]  # constants too: as arguments they cost nothing, and need no case
     steps: tuple[Statement, ...]
     results: tuple[int, ...]
-    constants: list[Any]
-    pick_numbers: Callable[[Sequence[Any]], Sequence[Any]]  # the kernel's, from `[*constants, *the call's numbers]`
+    constants: list[float | None]  # by number. None for those that the call gives.
+    # Takes `[*constants, *the call's numbers]`, and gives the kernel's numbers.
+    pick_numbers: Callable[[Sequence[float | None]], Sequence[float]]
+
+    @property
+    def number_types(self) -> tuple[torch.dtype, ...]:
+        return tuple(number.dtype for number in self.numbers)
+
+    @property
+    def body(self) -> Body:
+        number_types = tuple(TRITON_TYPES[dtype] for dtype in self.number_types)
+        return Body(number_types, self.steps, self.results)
 
 
 def with_indices(code: Code) -> Code:
@@ -49,39 +67,52 @@ def with_indices(code: Code) -> Code:
     return graph.extract([nodes[result].position for result in code.results], is_exact=code.is_exact)
 
 
-def kernels_of(code: Code, dtypes: tuple[torch.dtype, ...]) -> dict[int, Any]:
-    """The Triton function for each position that has one. `dtypes` are those that the results are stored in."""
-    short, chosen = shortened(code, dtypes), {}
+def _formulas(code: Code, dtypes: tuple[torch.dtype, ...]) -> dict[int, Formula]:
+    """The Triton function for each position that is a step."""
+    short = shortened(code, dtypes)
+    chosen = {}
     for position, (op, operands, *_) in enumerate(code.instructions):
-        if op is row_sum and code.instructions[operands[0]].width % 8:
+        assert op.kind is not Kind.VIEW
+        if op is row_sum and code.instructions[operands[0]].width % GROUP:
             chosen[position] = odd_row_sum
-        elif position not in short and is_short_quotient(code, position):
+        elif position in short and op.short_kernel:
+            chosen[position] = KERNELS[op.short_kernel]
+        elif is_short_quotient(code, position):
             chosen[position] = divided_by_row
-        elif name := (position in short and op.short_kernel) or op.kernel:
-            chosen[position] = KERNELS[name]
+        elif op.kernel:
+            chosen[position] = KERNELS[op.kernel]
     return chosen
+
+
+def _constant(number: Instruction) -> float | None:
+    if number.op is NUMBER:
+        return None
+    return float(number.detail) if number.dtype.is_floating_point else int(number.detail)
 
 
 @lru_cache(maxsize=1024)
 def unroll(code: Code, dtypes: tuple[torch.dtype, ...]) -> Unrolled:
-    """For code without views."""
+    """For code without views. `dtypes` are those that the results are stored in."""
     code = with_indices(code)
-    instructions, kernels = code.instructions, kernels_of(code, dtypes)
-    reads = [p for p, each in enumerate(instructions) if each.op in (TENSOR, BITS, index)]
-    numbers = [p for p, each in enumerate(instructions) if each.op in (NUMBER, CONSTANT)]
-    place = {position: i for i, position in enumerate(reads + numbers)}
-    steps: list[Statement] = []
-    for position, kernel in kernels.items():
-        op, operands, dtype, *_ = instructions[position]
-        assert op.kind is not Kind.VIEW
-        steps.append(Statement(kernel, tuple(place[operand] for operand in operands), TRITON_TYPES[dtype]))
-        place[position] = len(reads) + len(numbers) + len(steps) - 1
-    given = [instructions[p] for p in numbers]
+    instructions = dict(enumerate(code.instructions))
+    reads = {p: each for p, each in instructions.items() if each.op in (TENSOR, BITS, index)}
+    numbers = {p: each for p, each in instructions.items() if each.op in (NUMBER, CONSTANT)}
+    formulas = _formulas(code, dtypes)
+    places = {position: place for place, position in enumerate([*reads, *numbers, *formulas])}
+
+    steps = []
+    for position, formula in formulas.items():
+        operands = tuple(places[operand] for operand in instructions[position].operands)
+        steps.append(Statement(formula, operands, TRITON_TYPES[instructions[position].dtype]))
+
+    sources = []
+    for i, number in enumerate(numbers.values()):
+        sources.append(len(numbers) + number.detail if number.op is NUMBER else i)
     return Unrolled(
-        [instructions[p] for p in reads],
-        given,
-        tuple(steps),
-        tuple(place[result] for result in code.results),
-        [_PYTHON_TYPES.get(each.dtype, float)(each.detail) for each in given],
-        picker([len(given) + each.detail if each.op is NUMBER else i for i, each in enumerate(given)]),
+        reads=list(reads.values()),
+        numbers=list(numbers.values()),
+        steps=tuple(steps),
+        results=tuple(places[result] for result in code.results),
+        constants=[_constant(number) for number in numbers.values()],
+        pick_numbers=picker(sources),
     )
