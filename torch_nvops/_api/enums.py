@@ -71,14 +71,17 @@ _NAMES: dict[str, Sequence[str]] = {
 
 
 def _folded(spelling: str) -> str:
+    """So that "LEAKY_RELU" and "LeakyRelu" are one."""
     return spelling.replace("_", "").lower()
 
 
 def _spellings(enum: type[IntEnum]) -> dict[str | int, str]:
+    """From each number and each folded name, to the operator's name."""
     names = _NAMES[enum.__name__]
     table: dict[str | int, str] = {_folded(name): name for name in names}
     for member in enum:
-        table |= dict.fromkeys((member.value, _folded(member.name), "k" + _folded(member.name)), names[member])
+        for spelling in (member.value, _folded(member.name), _folded(f"k{member.name}")):
+            table[spelling] = names[member]
     return table
 
 
@@ -109,7 +112,7 @@ def operator_name(operation: str, op: Any, enum: type[IntEnum]) -> str:
     return spellings[key]
 
 
-def member(operation: str, op: Any, enum: type[IntEnum]) -> Any:
+def member(operation: str, op: Any, enum: type[IntEnum]) -> IntEnum | str:
     """`op` as a member of `enum`, or as the operator's name if it has no number."""
     name = operator_name(operation, op, enum)
     number = _NAMES[enum.__name__].index(name)

@@ -1,4 +1,7 @@
-"""Ready-made fused functions."""
+"""Ready-made fused functions: the gates, such as `silu(gate) * up`, and an activation after a bias.
+
+Each is a function under `nv.fuse`. A gate on plain float tensors skips the recording, and runs a program that it keeps.
+"""
 
 from functools import lru_cache
 from typing import Any
@@ -11,7 +14,7 @@ from .._compat import PLAIN_TYPES, is_stand_in, is_watched
 from .._fuse.fuse import fuse
 from .._ir.dtypes import FLOATS, check_tensor
 from .._ir.program import Program, program_of
-from .._ir.value import leaf, record
+from .._ir.value import Value, leaf, record
 from .._ops.arithmetic import mul
 from .._ops.views import take
 from .._runtime.autograd import run_directly
@@ -23,6 +26,7 @@ from .operator import OPERATORS, Parameter
 
 
 def gelu_form(operation: str, approximate: str) -> str:
+    """The name of our activation for torch's `approximate`."""
     if approximate not in ("none", "tanh"):
         raise ValueError(f"{operation}: approximate must be 'none' or 'tanh', not {approximate!r}")
     return "gelu_erf" if approximate == "none" else "gelu_tanh"
@@ -51,14 +55,24 @@ def _gated_halves(name: str, whole: Tensor, gate: int) -> Tensor:
     return _gated(name, halves[gate], halves[1 - gate])
 
 
+def _rows(dtype: torch.dtype, width: int = 1) -> Value:
+    return leaf(torch.empty(width, dtype=dtype, device="meta"))
+
+
+def _program(name: str, gate: Value, up: Value) -> Program:
+    return program_of([record(mul, record(OPERATORS[name].op, gate), up)])[0]
+
+
 @lru_cache(maxsize=256)
-def _program(name: str, gate: int, *operands: tuple[torch.dtype, int]) -> Program:
-    """A gate's program, for operands of these types and widths. A lone operand is halved."""
-    values = [leaf(torch.empty(width, dtype=dtype, device="meta")) for dtype, width in operands]
-    if len(values) == 1:
-        width = operands[0][1]
-        values = [record(take, values[0], detail=columns) for columns in (range(width // 2), range(width // 2, width))]
-    return program_of([record(mul, record(OPERATORS[name].op, values[gate]), values[1 - gate])])[0]
+def _program_on_two(name: str, gate: torch.dtype, up: torch.dtype) -> Program:
+    return _program(name, _rows(gate), _rows(up))
+
+
+@lru_cache(maxsize=256)
+def _program_on_halves(name: str, dtype: torch.dtype, width: int, gate: int) -> Program:
+    whole, middle = _rows(dtype, width), width // 2
+    halves = [record(take, whole, detail=columns) for columns in (range(middle), range(middle, width))]
+    return _program(name, halves[gate], halves[1 - gate])
 
 
 def _is_usual(tensor: Tensor) -> bool:
@@ -66,14 +80,14 @@ def _is_usual(tensor: Tensor) -> bool:
 
 
 def _unrecorded(program: Program, *tensors: Tensor) -> Tensor | None:
-    """Recording a gate at every call would take longer than the rest of the call."""
+    """None, if something has to see the call. Recording a gate would take longer than all the rest."""
     plan = None if is_watched() else direct_plan(program, tensors)
     return run_directly(plan, tensors, ())[0] if plan else None
 
 
 def _gate_rows(name: str, whole: Tensor, gate: int) -> Tensor:
     if not is_compiling() and _is_usual(whole):
-        result = _unrecorded(_program(name, gate, (whole.dtype, int(whole.shape[-1]))), whole)
+        result = _unrecorded(_program_on_halves(name, whole.dtype, int(whole.shape[-1]), gate), whole)
         if result is not None:
             return result
     return _gated_halves(name, whole, gate)
@@ -96,7 +110,7 @@ def _gate(operation: str, name: str, gate: Tensor, up: Tensor) -> Tensor:
         if not is_stand_in(value):
             check_tensor(operation, argument, value)
     if not is_compiling() and gate is not up and _is_usual(gate) and _is_usual(up):
-        result = _unrecorded(_program(name, 0, (gate.dtype, 1), (up.dtype, 1)), gate, up)
+        result = _unrecorded(_program_on_two(name, gate.dtype, up.dtype), gate, up)
         if result is not None:
             return result
     return _gated(name, gate, up)
@@ -142,4 +156,6 @@ def bias_activation(
     if bias.shape != (x.shape[dim],):
         raise ValueError(f"bias_activation: bias must have shape ({x.shape[dim]},), not {tuple(bias.shape)}")
     trailing = x.dim() - 1 - dim
-    return _biased(name, x, bias.reshape([x.shape[dim]] + [1] * trailing) if trailing else bias, parameters)
+    if trailing:
+        bias = bias.reshape([x.shape[dim]] + [1] * trailing)
+    return _biased(name, x, bias, parameters)

@@ -46,7 +46,8 @@ def seeded(seed: int) -> AbstractContextManager[None]:
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
     """As a decorator, it counts from 0 in each call."""
-    mode, outer = _Seeded(seed), noise_seeds.source
+    mode = _Seeded(seed)
+    outer = noise_seeds.source
     noise_seeds.source = mode.next_seed
     try:
         with mode:
@@ -60,15 +61,18 @@ class _Seeded(TorchDispatchMode):
 
     def __init__(self, seed: int) -> None:
         super().__init__()
-        self.seed, self.draws = seed, 0
+        self.seed = seed
+        self.draws = 0
 
     def next_seed(self) -> int:
-        low, high, *_ = philox(self.seed, np.array([self.draws], np.uint64), SEEDED_STREAM)[0].tolist()
+        (words,) = philox(self.seed, np.array([self.draws], np.uint64), SEEDED_STREAM)
+        low, high = words[:2].tolist()
         self.draws += 1
         return signed(low | high << 32)
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        op, options = getattr(func, "overloadpacket", None), dict(kwargs or {})
+        op = getattr(func, "overloadpacket", None)  # a higher-order operator has none
+        options = dict(kwargs or {})
         if options.pop("generator", None) is None:
             if op in _OURS:
                 return self._draw(op, *args)
@@ -95,6 +99,7 @@ class _Seeded(TorchDispatchMode):
         return tensor
 
     def _normal(self, mean: Any, std: Any = 1.0, size: Any = None, **options: Any) -> Tensor:
+        """`torch.normal`, in all of its overloads. `options` holds `out`, or what a factory takes."""
         if size is not None:
             return self._draw(aten.normal_, _allocated(torch.empty, size, **options), mean, std)
         if not isinstance(std, Tensor):

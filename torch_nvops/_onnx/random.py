@@ -16,7 +16,7 @@ from .._ir.value import record
 from .._ops.fills import as_uniform
 from .._ops.index import shaped
 from .._ops.random import stream_of
-from .values import Size, Value, cast, constant, dtype_of, is_value, result_type, scalar, typed, vector, wide
+from .values import Operand, Size, Value, cast, constant, dtype_of, is_value, result_type, scalar, typed, vector, wide
 
 _CPU = torch.device("cpu")
 _FINE = 2.0**-20  # the weight of the draw that gives a float64 value its low bits
@@ -43,9 +43,13 @@ def _standard_float64(name: str, shape: Sequence[Size]) -> Value:
     return typed(op.Add(coarse, op.Mul(fine, weight)), torch.float64)
 
 
-def _scaled(name: str, noise: Value, alpha: Any, beta: Any) -> Value:
-    offset, scale = scalar(alpha, dtype_of(noise)), scalar(beta, dtype_of(noise))
-    return typed(op.Add(offset, op.Mul(noise, scale if name == NORMAL else op.Sub(scale, offset))), dtype_of(noise))
+def _scaled(name: str, noise: Value, alpha: Operand, beta: Operand) -> Value:
+    """Standard noise, made into the fill."""
+    dtype = dtype_of(noise)
+    offset, scale = scalar(alpha, dtype), scalar(beta, dtype)
+    if name == UNIFORM:
+        scale = op.Sub(scale, offset)
+    return typed(op.Add(offset, op.Mul(noise, scale)), dtype)
 
 
 def _bounds(alpha: float, beta: float, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
@@ -58,6 +62,7 @@ def _bounds(alpha: float, beta: float, dtype: torch.dtype) -> tuple[torch.Tensor
 
 
 def _drawn(name: str, shape: Sequence[Size], alpha: float, beta: float, dtype: torch.dtype) -> Value:
+    """A fill that has no seed, before it is rounded to `dtype`."""
     if dtype == torch.float64:
         values = _scaled(name, _standard_float64(name, shape), alpha, beta)
     elif name == NORMAL and np.float32(beta) == 0:  # ONNX Runtime aborts on a scale of 0
@@ -108,8 +113,10 @@ def native_dropout(x: Value, p: float, train: bool | None) -> tuple[Value, Value
     if train is False:
         return op.Identity(x), op.Expand(cast(True, torch.bool), op.Shape(x))
     # TensorRT's RandomUniformLike takes no constant, which x may be if its shape is static.
-    noise = _node(UNIFORM, x.shape.numpy()) if x.shape.is_static() else op.RandomUniformLike(x, dtype=DataType.FLOAT)
-    mask, work = op.GreaterOrEqual(noise, cast(p, torch.float32)), wide(dtype_of(x))
+    is_static = x.shape.is_static()
+    noise = _node(UNIFORM, x.shape.numpy()) if is_static else op.RandomUniformLike(x, dtype=DataType.FLOAT)
+    mask = op.GreaterOrEqual(noise, cast(p, torch.float32))
+    work = wide(dtype_of(x))
     factor = op.Where(mask, cast(1 / (1 - p) if p < 1 else 0, work), cast(0, work))
     return cast(typed(op.Mul(cast(x, work), factor), work), dtype_of(x)), mask
 

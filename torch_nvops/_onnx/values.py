@@ -11,6 +11,7 @@ from onnxscript import opset18 as op
 from .._ir.dtypes import computed_in
 
 Value = Any  # an `ir.Value`
+Operand = Any  # a value, or a number
 Size = Any  # an int, or a value where it is dynamic
 
 
@@ -50,11 +51,15 @@ def constant(tensor: torch.Tensor) -> Value:
 def cast(argument: Value | float, dtype: torch.dtype) -> Value:
     """A value or a number, as a value of this type."""
     if not is_value(argument):
-        return constant(torch.tensor(argument, dtype=torch.float64 if isinstance(argument, float) else None).to(dtype))
-    return argument if dtype_of(argument) == dtype else typed(op.Cast(argument, to=from_torch_dtype(dtype)), dtype)
+        exact = torch.tensor(argument, dtype=torch.float64 if isinstance(argument, float) else None)
+        return constant(exact.to(dtype))
+    if dtype_of(argument) == dtype:
+        return argument
+    return typed(op.Cast(argument, to=from_torch_dtype(dtype)), dtype)
 
 
 def vector(sizes: Sequence[Size]) -> Value:
+    """A shape, as the int64 vector that nodes take."""
     if not any(map(is_value, sizes)):
         return constant(torch.tensor(sizes, dtype=torch.int64))
     return op.Concat(*[op.Reshape(cast(size, torch.int64), [1]) for size in sizes], axis=0)

@@ -1,19 +1,25 @@
 """Every private name of DTensor that the package uses."""
 
+from typing import NamedTuple
+
 from torch import Tensor
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor, Placement, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 
-def cut_of(placement: Placement) -> tuple[int, int] | None:
-    """The dimension that a placement shards, and in how many stretches of it each rank has a chunk.
+class Cut(NamedTuple):
+    """How a placement shards a tensor."""
 
-    There are several where FSDP shards a dimension that tensor parallelism has sharded already.
-    """
+    dim: int
+    # A rank has a chunk of each stretch. There are several where FSDP shards what tensor parallelism has already.
+    stretches: int
+
+
+def cut_of(placement: Placement) -> Cut | None:
     if isinstance(placement, _StridedShard):
-        return placement.dim, int(placement.split_factor)
-    return (placement.dim, 1) if isinstance(placement, Shard) else None
+        return Cut(placement.dim, int(placement.split_factor))
+    return Cut(placement.dim, 1) if isinstance(placement, Shard) else None
 
 
 def placement_of(dim: int, stretches: int) -> Placement:

@@ -18,18 +18,23 @@ class Placed(NamedTuple):
         """The same cuts in a shape that broadcasts with this one. What cannot be cut alike is replicated."""
 
         def aligned(placement: Placement) -> Placement:
-            if cut := cut_of(placement):
-                dim, stretches = cut
-                moved = dim + len(shape) - len(self.shape)
-                if moved >= 0 and shape[moved] == self.shape[dim]:
-                    return placement_of(moved, stretches)
-            return Replicate()
+            cut = cut_of(placement)
+            if cut is None:
+                return Replicate()
+            dim = cut.dim + len(shape) - len(self.shape)  # broadcasting lines dimensions up from the end
+            if dim < 0 or shape[dim] != self.shape[cut.dim]:
+                return Replicate()
+            return placement_of(dim, cut.stretches)
 
         return tuple(map(aligned, self.placements))
 
 
 def result_of(operands: Sequence[DTensor], shape: Shape) -> Placed:
     """Along each dimension of the mesh, the largest sharded operand stays where it is. Nothing stays partial."""
-    by_size = sorted(operands, key=lambda operand: -operand.numel())
-    wishes = zip(*[Placed(operand.shape, operand.placements).aligned_to(shape) for operand in by_size], strict=True)
-    return Placed(shape, tuple(next(filter(cut_of, wished), Replicate()) for wished in wishes))
+    largest_first = sorted(operands, key=lambda operand: -operand.numel())
+    wishes = [Placed(operand.shape, operand.placements).aligned_to(shape) for operand in largest_first]
+    placements = []
+    for along_axis in zip(*wishes, strict=True):
+        sharded = [placement for placement in along_axis if cut_of(placement)]
+        placements.append(sharded[0] if sharded else Replicate())
+    return Placed(shape, tuple(placements))

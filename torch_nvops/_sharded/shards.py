@@ -35,8 +35,10 @@ def on_one_mesh(tensors: Sequence[Tensor]) -> list[DTensor]:
 def to_shard(tensor: DTensor, placements: Placements, work: Placements) -> Tensor:
     """This rank's part of `tensor` under `placements`, for a computation whose result is placed as `work`."""
     # Where the ranks do different work with one replica, each finds only a term of its gradient.
-    pairs = zip(placements, work, strict=True)
-    gradient = tuple(Partial() if own.is_replicate() and not result.is_replicate() else own for own, result in pairs)
+    gradient = tuple(
+        Partial() if own.is_replicate() and not result.is_replicate() else own
+        for own, result in zip(placements, work, strict=True)
+    )
     return _ToShard.apply(tensor, placements, gradient)
 
 
@@ -68,7 +70,8 @@ class _FromShard(torch.autograd.Function):
         ctx.placements = placements
         ctx.save_for_backward(*saved)
         order = memory_order(shard.stride())
-        if shard.is_contiguous() or not shard.permute(order[::-1]).is_contiguous():
+        has_gaps = not shard.permute(order[::-1]).is_contiguous()
+        if shard.is_contiguous() or has_gaps:  # the whole lies in the order in which its shards do
             shard, stride = shard.contiguous(), dense(shape)
         else:
             stride = dense(shape, order)

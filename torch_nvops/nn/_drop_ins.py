@@ -1,7 +1,7 @@
 """Subclasses of torch's activation modules, with the same constructors, meaning and `state_dict`."""
 
 import math
-import operator
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +15,10 @@ from .._compat import PLAIN_TYPES, is_direct, is_watched
 from .._fuse.fuse import fuse
 from .._ir.dtypes import FLOATS
 
-_prelu, _softplus, _hardsigmoid = fuse(F.prelu), fuse(F.softplus), fuse(F.hardsigmoid)
+# Torch means these three otherwise than our functions of like names, so they are fused from its own.
+_prelu = fuse(F.prelu)
+_softplus = fuse(F.softplus)
+_hardsigmoid = fuse(F.hardsigmoid)
 _HALF_END = torch.finfo(torch.float16).max
 
 
@@ -24,16 +27,22 @@ def _is_nested(input: Tensor) -> bool:
     return isinstance(input, Tensor) and input.is_nested
 
 
+def _are_ascending_numbers(values: tuple[float, ...]) -> bool:
+    return all(type(each) in (int, float) for each in values) and all(a < b for a, b in pairwise(values))
+
+
 def _is_torchs_job(input: Tensor, *ascending: float) -> bool:
     """For the piecewise-linear layers. On the CPU we would call the same kernels, but from Python in backward too.
 
     Torch keeps our rules only if the given numbers ascend: a slope above 0, and bounds in order that fit the type.
     """
+    if _is_nested(input):
+        return True
     if torch.compiler.is_compiling() or type(input) not in PLAIN_TYPES or not input.is_cpu:
-        return _is_nested(input)
-    is_plain = input.dtype in FLOATS and is_direct((input,)) and not is_watched()
-    are_sound = {*map(type, ascending)} <= {int, float} and all(map(operator.lt, ascending, ascending[1:]))
-    return input.is_nested or (is_plain and are_sound and backend_for(input.device, forced_backend()) == "eager")
+        return False
+    if input.dtype not in FLOATS or not is_direct((input,)) or is_watched():
+        return False
+    return _are_ascending_numbers(ascending) and backend_for(input.device, forced_backend()) == "eager"
 
 
 def _bound(module: nn.Hardtanh, argument: str, input: Tensor) -> float:
@@ -49,7 +58,8 @@ def _bound(module: nn.Hardtanh, argument: str, input: Tensor) -> float:
 def _hardtanh(module: nn.Hardtanh, input: Tensor) -> Tensor:
     if _is_torchs_job(input, -_HALF_END, module.min_val, module.max_val, _HALF_END):
         return nn.Hardtanh.forward(module, input)
-    return nv.clip(input, _bound(module, "min_val", input), _bound(module, "max_val", input), inplace=module.inplace)
+    low, high = _bound(module, "min_val", input), _bound(module, "max_val", input)
+    return nv.clip(input, low, high, inplace=module.inplace)
 
 
 class ReLU(nn.ReLU):

@@ -18,7 +18,8 @@ class Fill(ChosenByEnum):
     tensor([1., 3., 5.], dtype=torch.float64)
     """
 
-    _enum, _shown = FillOperation, ("shape", "op", "alpha", "beta", "seed")
+    _enum = FillOperation
+    _shown = ("shape", "op", "alpha", "beta", "seed")
     _like: Tensor
 
     def __init__(

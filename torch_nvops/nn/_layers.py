@@ -23,8 +23,10 @@ class Layer(nn.Module):
         return ", ".join(f"{name}={_brief(value)}" for name, value in values.items() if value is not None)
 
 
-def _brief(value: Any) -> Any:
-    return f"tensor{tuple(value.shape)}" if isinstance(value, Tensor) else getattr(value, "name", value)
+def _brief(value: object) -> object:
+    if isinstance(value, Tensor):
+        return f"tensor{tuple(value.shape)}"
+    return getattr(value, "name", value)  # an enum's member goes by its name
 
 
 class Elementwise(Layer):
@@ -47,7 +49,9 @@ class ChosenByEnum(Layer):
     op: Any
 
     def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, member(type(self).__name__, value, self._enum) if name == "op" else value)
+        if name == "op":
+            value = member(type(self).__name__, value, self._enum)
+        super().__setattr__(name, value)
 
 
 class Activation(ChosenByEnum, Elementwise):
@@ -59,7 +63,8 @@ class Activation(ChosenByEnum, Elementwise):
     tensor([-1.,  4.])
     """
 
-    _enum, _shown = ActivationType, ("op", "alpha", "beta")
+    _enum = ActivationType
+    _shown = ("op", "alpha", "beta")
 
     def __init__(
         self,
@@ -79,7 +84,8 @@ class Activation(ChosenByEnum, Elementwise):
 class Unary(ChosenByEnum, Elementwise):
     """TensorRT's unary layer."""
 
-    _enum, _shown = UnaryOperation, ("op",)
+    _enum = UnaryOperation
+    _shown = ("op",)
 
     def __init__(self, op: UnaryOperation | int | str, *, inplace: bool = False) -> None:
         super().__init__(inplace)
@@ -161,8 +167,9 @@ class GeGLU(Layer):
 
     def __init__(self, approximate: str = "none", dim: int = -1) -> None:
         super().__init__()
-        gelu_form("GeGLU", approximate)
-        self.approximate, self.dim = approximate, checked_integer("GeGLU", "dim", dim)
+        gelu_form("GeGLU", approximate)  # a bad one raises now, not at the first call
+        self.approximate = approximate
+        self.dim = checked_integer("GeGLU", "dim", dim)
 
     def forward(self, gate: Tensor, up: Tensor | None = None) -> Tensor:
         if up is None:

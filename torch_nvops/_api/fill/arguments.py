@@ -38,7 +38,8 @@ def checked(
     operation: str, name: str, shape: Any, alpha: Any, beta: Any, seed: Any, generator: Any, dtype: Any, device: Any
 ) -> FillCall:
     """The fill `name`, as `operation` was asked for it."""
-    shape, dtype = checked_shape(operation, shape), checked_dtype(operation, name, dtype)
+    shape = checked_shape(operation, shape)
+    dtype = checked_dtype(operation, name, dtype)
     alpha = _parameter(operation, "alpha", alpha, dtype)
     if name == LINSPACE:
         beta = _steps(operation, beta, len(shape), dtype)
@@ -47,7 +48,8 @@ def checked(
     else:
         beta = _parameter(operation, "beta", beta, dtype)
         seed = _seed(operation, seed, generator)
-    fill = FillCall(name, shape, alpha, beta, seed, generator, dtype, checked_device(operation, device, alpha, beta))
+    device = checked_device(operation, device, alpha, beta)
+    fill = FillCall(name, shape, alpha, beta, seed, generator, dtype, device)
     if not torch.compiler.is_dynamo_compiling():  # Dynamo would guard on the values. The operator checks them again.
         _check_values(operation, fill)
     return fill
@@ -59,7 +61,8 @@ def check_unfused(operation: str, tensor: Tensor) -> None:
 
 
 def checked_shape(operation: str, shape: Any) -> tuple[int, ...]:
-    sizes = shape.tolist() if isinstance(shape, Tensor) and shape.dim() == 1 and shape.dtype in INTEGERS else shape
+    is_integer_vector = isinstance(shape, Tensor) and shape.dim() == 1 and shape.dtype in INTEGERS
+    sizes = shape.tolist() if is_integer_vector else shape
     if not isinstance(sizes, (tuple, list, range)) or not all(is_integer(size) for size in sizes):
         raise TypeError(f"{operation}: shape must be a sequence of ints or a 1-D integer tensor, not {shape!r}")
     sizes = tuple([checked_integer(operation, "shape", size) for size in sizes])
@@ -78,6 +81,7 @@ def checked_dtype(operation: str, name: str, dtype: Any) -> torch.dtype:
 
 
 def _converted(operation: str, argument: str, value: Any, dtype: torch.dtype) -> Any:
+    """A tensor as it is; a number as a float, or for a fill of integers as an int."""
     value = checked_number(operation, argument, value, as_integer=not dtype.is_floating_point)
     if isinstance(value, Tensor):
         check_unfused(operation, value)
@@ -98,19 +102,24 @@ def _parameter(operation: str, argument: str, value: Any, dtype: torch.dtype) ->
     return value
 
 
+def _check_one_step_each(operation: str, found: tuple[int, ...], rank: int) -> None:
+    if found != (rank,):
+        raise ValueError(f"{operation}: beta must be one step, or one for each of {rank} dimensions, not shape {found}")
+
+
 def _steps(operation: str, beta: Any, rank: int, dtype: torch.dtype) -> Any:
+    """Linspace's beta: one step, or a tuple or a tensor with one for each dimension."""
     if isinstance(beta, (tuple, list)):
         if any(isinstance(step, Tensor) for step in beta):
             raise TypeError(f"{operation}: beta must be one tensor or a sequence of numbers, not a sequence of tensors")
-        steps, found = tuple([_converted(operation, "beta", step, dtype) for step in beta]), (len(beta),)
+        steps: Any = tuple([_converted(operation, "beta", step, dtype) for step in beta])
+        _check_one_step_each(operation, (len(steps),), rank)
     else:
         steps = _converted(operation, "beta", beta, dtype)
         if not isinstance(steps, Tensor) or steps.numel() == 1:
             return steps
-        found = tuple(steps.shape)  # type: ignore[assignment]
-    if found != (rank,):
-        raise ValueError(f"{operation}: beta must be one step, or one for each of {rank} dimensions, not shape {found}")
-    return steps if rank else _converted(operation, "beta", 0, dtype)
+        _check_one_step_each(operation, tuple(steps.shape), rank)
+    return steps if rank else _converted(operation, "beta", 0, dtype)  # without dimensions there are no steps
 
 
 def _seed(operation: str, seed: Any, generator: Any) -> int | None:
@@ -125,7 +134,9 @@ def _seed(operation: str, seed: Any, generator: Any) -> int | None:
 
 def signed(seed: int) -> int:
     """The int64 that equals `seed` modulo 2⁶⁴."""
-    return seed if isinstance(seed, torch.SymInt) or -(2**63) <= seed < 2**63 else (seed + 2**63) % 2**64 - 2**63
+    if isinstance(seed, torch.SymInt) or -(2**63) <= seed < 2**63:
+        return seed
+    return (seed + 2**63) % 2**64 - 2**63
 
 
 def checked_device(operation: str, device: Any, *parameters: Any) -> torch.device:
@@ -144,7 +155,7 @@ def checked_device(operation: str, device: Any, *parameters: Any) -> torch.devic
 
 def _check_values(operation: str, fill: FillCall) -> None:
     """Only Python's own numbers are checked: a tensor would need a wait, and a symbol a guard."""
-    name, _, alpha, beta, _, _, dtype, _ = fill
+    name, alpha, beta, dtype = fill.name, fill.alpha, fill.beta, fill.dtype
     if name == UNIFORM:
         for argument, value in (("alpha", alpha), ("beta", beta)):
             if type(value) is float and not abs(value) <= _LARGEST[dtype]:
@@ -160,13 +171,18 @@ def _check_values(operation: str, fill: FillCall) -> None:
 
 
 def _check_range(operation: str, fill: FillCall) -> None:
-    sizes, steps = (fill.shape, fill.beta) if isinstance(fill.beta, tuple) else ([math.prod(fill.shape)], [fill.beta])
+    """An integer linspace must not wrap around."""
+    if isinstance(fill.beta, tuple):
+        sizes, steps = fill.shape, fill.beta
+    else:
+        sizes, steps = (math.prod(fill.shape),), (fill.beta,)
     if any(type(each) is int and not -(2**63) <= each < 2**63 for each in (fill.alpha, *steps)):
         raise ValueError(f"{operation}: alpha and beta must fit in torch.int64, but are {fill.alpha} and {fill.beta}")
-    if all(type(each) is int for each in (fill.alpha, *steps, *sizes)) and 0 not in sizes:
-        spans = [step * (size - 1) for step, size in zip(steps, sizes, strict=True)]
-        low, high = (fill.alpha + sum(pick(span, 0) for span in spans) for pick in (min, max))
-        if low < torch.iinfo(fill.dtype).min or high > torch.iinfo(fill.dtype).max:
-            raise ValueError(
-                f"{operation}: alpha and beta must give values that fit in {fill.dtype}, not {low} to {high}"
-            )
+    if not all(type(each) is int for each in (fill.alpha, *steps, *sizes)) or 0 in sizes:
+        return
+    spans = [step * (size - 1) for step, size in zip(steps, sizes, strict=True)]
+    low = fill.alpha + sum(min(span, 0) for span in spans)
+    high = fill.alpha + sum(max(span, 0) for span in spans)
+    limits = torch.iinfo(fill.dtype)
+    if low < limits.min or high > limits.max:
+        raise ValueError(f"{operation}: alpha and beta must give values that fit in {fill.dtype}, not {low} to {high}")

@@ -1,4 +1,11 @@
-"""The fills in `torch.ops.nvops`, and the ways from a checked fill to its result."""
+"""The fills in `torch.ops.nvops`, and the ways from a checked fill to its result.
+
+    _computed    on plain tensors and numbers: one launch
+    _dispatch    through the public operator, for a mode, a tracer or the profiler to see
+    lowered      from there, in private operators that autograd, vmap and compilers know
+
+An operator has an overload for each kind of parameter, since a schema cannot say "a number or a tensor".
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -32,6 +39,7 @@ _PARAMETERS = {
     ".steps": "Scalar alpha, Scalar[] beta",
 }
 _MIXED = {".Tensor_Scalar": "Tensor alpha, Scalar beta=1", ".Scalar_Tensor": "Scalar alpha, Tensor beta"}
+_ALL_PARAMETERS = _PARAMETERS | _MIXED
 _SOURCE = "SymInt? seed=None, Generator? generator=None"
 _PLACE = "ScalarType? dtype=None, Device? device=None"
 _RANDOM = torch.Tag.nondeterministic_seeded
@@ -73,9 +81,11 @@ def _dispatch(name: str, first: Any, fill: FillCall, **place: Any) -> Tensor:
     """Call the overload of the operator `name` that takes the fill's parameters."""
     source = {} if fill.name == LINSPACE else {"seed": fill.seed, "generator": fill.generator}
     if fill.tensors():
-        overload, parameters = ".Tensor", (_as_tensor(fill.alpha, fill), _as_tensor(fill.beta, fill))
+        overload = ".Tensor"
+        parameters = _as_tensor(fill.alpha, fill), _as_tensor(fill.beta, fill)
     else:
-        overload, parameters = ".steps" if isinstance(fill.beta, tuple) else "", (fill.alpha, fill.beta)
+        overload = ".steps" if isinstance(fill.beta, tuple) else ""
+        parameters = fill.alpha, fill.beta
     return _OPERATORS[name + overload](first, *parameters, **source, **place)
 
 
@@ -145,7 +155,8 @@ def lowered(fill: FillCall) -> Tensor:
 
 def _given(operation: str, name: str, shape: Any, alpha: Any = 0, beta: Any = 1, **named: Any) -> FillCall:
     """The dispatcher leaves out the arguments that equal their defaults."""
-    return checked(operation, name, shape, alpha, beta, *map(named.get, ("seed", "generator", "dtype", "device")))
+    keywords = [named.get(keyword) for keyword in ("seed", "generator", "dtype", "device")]
+    return checked(operation, name, shape, alpha, beta, *keywords)
 
 
 def _define_factory(schema: str, name: str, *tags: torch.Tag) -> OpOverload:
@@ -179,22 +190,27 @@ def _in_place(operation: str, tensor: Tensor, *parameters: Any, **named: Any) ->
     return _overwrite(tensor, _checked_overwrite(operation, tensor, *parameters, **named))
 
 
-def _define(overload: str, parameters: str) -> None:
+def _define_named(name: str, overload: str, keywords: str, *tags: torch.Tag) -> None:
+    schema = f"{name}{overload}(SymInt[] shape, {_ALL_PARAMETERS[overload]}, *, {keywords}) -> Tensor"
+    if overload in _MIXED:  # the number becomes a tensor too
+        define_composite(schema, partial(_by_name, name), *tags)
+    else:
+        _OPERATORS[name + overload] = _define_factory(schema, name, *tags)
+
+
+def _define_overload(overload: str) -> None:
+    """Of every fill that has it."""
+    parameters = _ALL_PARAMETERS[overload]
     schema = f"fill{overload}(SymInt[] shape, int op, {parameters}, *, {_SOURCE}, {_PLACE}) -> Tensor"
     define_composite(schema, _by_enum, _RANDOM)
-    for name, in_place in ((LINSPACE, None), (UNIFORM, "uniform_"), (NORMAL, "normal_")):
-        if in_place and overload == ".steps":
-            continue
-        keywords, tags = (f"{_SOURCE}, {_PLACE}", (_RANDOM,)) if in_place else (_PLACE, ())
-        schema = f"{name}{overload}(SymInt[] shape, {parameters}, *, {keywords}) -> Tensor"
-        if overload in _MIXED:  # the number becomes a tensor too
-            define_composite(schema, partial(_by_name, name), *tags)
-        else:
-            _OPERATORS[name + overload] = _define_factory(schema, name, *tags)
-        if in_place:
-            schema = f"{in_place}{overload}(Tensor(a!) tensor, {parameters}, *, {_SOURCE}) -> Tensor(a!)"
-            _OPERATORS[in_place + overload] = define_composite(schema, partial(_in_place, in_place), _RANDOM)
+    _define_named(LINSPACE, overload, _PLACE)
+    if overload == ".steps":
+        return
+    for name, in_place in ((UNIFORM, "uniform_"), (NORMAL, "normal_")):
+        _define_named(name, overload, f"{_SOURCE}, {_PLACE}", _RANDOM)
+        schema = f"{in_place}{overload}(Tensor(a!) tensor, {parameters}, *, {_SOURCE}) -> Tensor(a!)"
+        _OPERATORS[in_place + overload] = define_composite(schema, partial(_in_place, in_place), _RANDOM)
 
 
-for _overload, _parameters in (_PARAMETERS | _MIXED).items():
-    _define(_overload, _parameters)
+for _overload in _ALL_PARAMETERS:
+    _define_overload(_overload)
