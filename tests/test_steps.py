@@ -11,7 +11,6 @@ import triton.language as tl
 import torch_nvops as nv
 from torch_nvops._backends.triton.launch import TRITON_TYPES, Kernel, Pointer, load
 from torch_nvops.triton_kernels import activations, arithmetic, elementary, unary
-from torch_nvops.triton_kernels.draws import noise
 from torch_nvops.triton_kernels.steps import Body, Statement, evaluate
 
 SIZE = 32
@@ -23,12 +22,6 @@ def outer(a, b, c, out, BODY: tl.constexpr):
     i, j = tl.arange(0, 32)[:, None], tl.arange(0, 32)[None, :]
     (result,) = evaluate((tl.load(a + i), tl.load(b + j), tl.load(c + i * 32 + j)), BODY)
     tl.store(out + i * 32 + j, result)
-
-
-@triton.jit
-def noisy(seed, out, NORMAL: tl.constexpr):
-    group, lane = tl.arange(0, 128)[:, None], tl.arange(0, 8)[None, :]
-    tl.store(out + group * 8 + lane, noise(tl.load(seed), group, lane, NORMAL, out.dtype.element_ty))
 
 
 def launch(function, tensors, *constants):
@@ -110,6 +103,8 @@ def test_fast_instructions_are_approximate_and_flush_subnormals(triton_device, f
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("fill", [nv.fill_uniform, nv.fill_normal], ids=["uniform", "normal"])
 def test_noise_is_the_fill(triton_device, fill, dtype):
-    expected = fill((1024,), seed=2**40 + 7, dtype=dtype, device=triton_device)
-    tensors = [torch.tensor(2**40 + 7, device=triton_device), torch.empty_like(expected)]
-    assert torch.equal(launch(noisy, tensors, fill is nv.fill_normal), expected.cpu())
+    noise_like = nv.fuse(torch.rand_like if fill is nv.fill_uniform else torch.randn_like)
+    torch.manual_seed(1)
+    expected = fill((1024,), dtype=dtype, device=triton_device)
+    torch.manual_seed(1)
+    assert torch.equal(noise_like(expected), expected)
