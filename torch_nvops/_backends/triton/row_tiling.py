@@ -28,7 +28,7 @@ class Tuning:
     spread_columns: int = 1024  # a block's chunk, in code with no reduction
     most_warps: int = 8
     most_slabs: int = 7  # of a piece
-    backward_slabs: int = 21  # of all pieces together, at most
+    backward_slabs: int = 14  # of all tensors but one, at most
     # What a thread holds of all pieces, in bytes of registers:
     bytes_per_thread: int = 512
     most_bytes_per_thread: int = 1280  # beyond this, narrower accesses cost less than spills
@@ -45,6 +45,7 @@ _REGISTERS_PER_SM = 2**16
 _MOST_REGISTERS = 255  # of a thread
 _OTHER_REGISTERS = 24  # for addresses, and the values inside a formula
 _LEAST_HELD = 16  # bytes for each column: the steps need some too
+_FEWEST_SLABS = 3  # with two, nearly half of a row could be padding
 _IN_SLABS = 32  # other lengths take one padded tile, so that lengths that keep changing compile few kernels
 
 
@@ -107,7 +108,8 @@ def columns_for(pieces: Sequence[Footprint], longest: int, *, reduces: bool, chu
     most_slabs = TUNING.most_slabs
     if is_derived:
         tensors = ceil_div(sum(each.length for each in pieces if each.length > 1), longest)
-        most_slabs = min(most_slabs, max(TUNING.backward_slabs // max(tensors, 1), 2))
+        with_room = TUNING.backward_slabs // max(tensors - 1, 1)  # a result takes an input's place
+        most_slabs = min(most_slabs, max(with_room, _FEWEST_SLABS))
 
     if chunks or not reduces:
         mode, chunk = Mode.SPREAD, TUNING.chunk if chunks else TUNING.spread_columns
