@@ -1,4 +1,8 @@
-"""Dropout's mask, made on the host."""
+"""Dropout's mask, made on the host.
+
+One call of Philox gives four words, and so decides a group of eight elements: each word decides one as it is, and the
+next with its halves swapped. An element is kept if its word is at least the threshold.
+"""
 
 from functools import lru_cache
 
@@ -15,9 +19,13 @@ def _bits(seed: int, threshold: int, start: int, end: int) -> NDArray[np.uint8]:
     """A byte for each group. Philox costs as much as 20 products, so backward finds up to 16 MiB of them here."""
     words = philox(seed, np.arange(start, end, dtype=np.uint64), DROPOUT_STREAM)
     even = words >= threshold
+
+    # These work in place, since new arrays would take longer than the arithmetic.
     swapped = words << 16
     words >>= 16
     swapped |= words
+
+    # The two bytes of a pair are the decisions for an even element and for the odd one after it.
     pairs = (swapped >= threshold).astype("<u2")
     pairs <<= 8
     pairs |= even

@@ -1,4 +1,11 @@
-"""The CPU's instruction set: torch's own kernels, each with what the passes need to know of it."""
+"""The CPU's instruction set: torch's own kernels, each with what the passes need to know of it.
+
+    kernel(torch.sigmoid, cost=4, takes_halves=True)      its operands are padded to whole vectors
+    exact(torch.maximum)                                  it gives the same bits in a vector and out of one
+
+Torch computes what is left over from its vectors by another formula. Without the padding, an element's bits would
+depend on its position, and on the number of threads.
+"""
 
 import math
 from collections.abc import Callable
@@ -13,6 +20,7 @@ from torch import Tensor
 
 from ..._ir.dtypes import HALVES
 from ..._ir.op import Kind, Op
+from ..._ir.shapes import broadcast
 from ..._ops import activations, arithmetic, powers, rows, selection, unary, views
 
 VECTORS = 64  # elements; at most so many go through one turn of a vectorised loop
@@ -35,41 +43,42 @@ class Kernel(Op):
 
 def _whole_length(count: int) -> int:
     """The next length that leaves no thread a part of a vector."""
-    step = VECTORS * (1 if count <= GRAIN else min(torch.get_num_threads(), -(-count // GRAIN)))
-    return count + -count % step
+    threads = 1 if count <= GRAIN else min(torch.get_num_threads(), math.ceil(count / GRAIN))
+    return count + -count % (VECTORS * threads)
+
+
+def _are_whole_vectors(tensors: list[Tensor]) -> bool:
+    """Whether torch's kernel would leave nothing over on these."""
+    shape = tensors[0].shape
+    has_whole_rows = shape[-1] % VECTORS == 0
+    for each in tensors:
+        if each.shape != shape or not (each.is_contiguous() or (has_whole_rows and each.stride(-1) == 1)):
+            return False
+    return shape.numel() == _whole_length(shape.numel())
+
+
+def _padded(operand: Any, shape: torch.Size) -> Any:
+    if not isinstance(operand, Tensor) or operand.dim() == 0:
+        return operand
+    flat = operand.expand(shape).contiguous().view(-1)
+    return F.pad(flat, (0, _whole_length(len(flat)) - len(flat)))
 
 
 def in_whole_vectors(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Torch computes what is left over from its vectors by another formula, so bits would depend on the position."""
-
     def call(*operands: Any, out: Tensor | None = None) -> Tensor:
         tensors = [each for each in operands if isinstance(each, Tensor) and each.dim()]
-        if not tensors:
+        if not tensors or _are_whole_vectors(tensors if out is None else [*tensors, out]):
             return function(*operands, out=out)
-        shape = tensors[0].shape
-        count, has_whole_rows = shape.numel(), not shape[-1] % VECTORS
-        for each in tensors if out is None else (*tensors, out):
-            if each.shape != shape or not (each.is_contiguous() or (has_whole_rows and each.stride(-1) == 1)):
-                shape = torch.broadcast_tensors(*tensors)[0].shape
-                break
-        else:
-            if count == _whole_length(count):
-                return function(*operands, out=out)
-        count = shape.numel()
-        padded = [
-            F.pad(each.expand(shape).contiguous().view(-1), (0, _whole_length(count) - count))
-            if isinstance(each, Tensor) and each.dim()
-            else each
-            for each in operands
-        ]
-        result = function(*padded, out=None)[:count].view(shape)
+        shape = torch.Size(broadcast(each.shape for each in tensors))
+        result = function(*[_padded(each, shape) for each in operands], out=None)
+        result = result[: shape.numel()].view(shape)
         return result if out is None else out.copy_(result)
 
     return call
 
 
 def kernel(function: Callable[..., Tensor], *, is_exact: bool = False, **traits: Any) -> Kernel:
-    """One that is exact gives the same bits in a vector and out of one."""
+    """`traits` are the fields of a `Kernel`."""
     return Kernel(function.__name__, formula=function if is_exact else in_whole_vectors(function), **traits)
 
 
@@ -114,7 +123,8 @@ def _as_float(compare: Callable[..., Tensor]) -> Kernel:
 def _merge(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
     """For operands of which one is +0 at each place. A sum would lose the sign of the other's zero."""
     bits = torch.int32 if a.dtype == torch.float32 else torch.int64
-    return torch.bitwise_or(a.view(bits), b.view(bits), out=out if out is None else out.view(bits)).view(a.dtype)
+    merged = torch.bitwise_or(a.view(bits), b.view(bits), out=None if out is None else out.view(bits))
+    return merged.view(a.dtype)
 
 
 def _every_value(dtype: torch.dtype) -> Tensor:
@@ -127,9 +137,11 @@ def _index(x: Tensor, out: Tensor | None = None) -> Tensor:
 
 def _look_up(table: Tensor, index: Tensor, out: Tensor | None = None) -> Tensor:
     """Of torch's ways to index, `gather` by rows is the fastest, and uses every thread."""
-    count, dtype = math.gcd(index.numel(), VECTORS), table.dtype
+    count = math.gcd(index.numel(), VECTORS)  # of rows
+    dtype = table.dtype
     bits = torch.int16 if dtype in HALVES else dtype  # torch would take each half through float32
-    table, rows = table.view(bits).expand(count, -1), index.reshape(count, -1)
+    table = table.view(bits).expand(count, -1)
+    rows = index.reshape(count, -1)
     if out is not None and out.is_contiguous():
         torch.gather(table, 1, rows, out=out.view(bits).view(count, -1))
         return out
@@ -138,7 +150,9 @@ def _look_up(table: Tensor, index: Tensor, out: Tensor | None = None) -> Tensor:
 
 
 as_number = Kernel("as_number", formula=methodcaller("item"))  # of a constant, for a kernel that takes a Python number
-convert, merge, index = exact(_convert), exact(_merge), exact(_index)
+convert = exact(_convert)
+merge = exact(_merge)
+index = exact(_index)  # of a 16-bit value in a table
 to_bool = exact(_convert)  # from floats that are 1 or 0
 place = exact(_place, kind=Kind.VIEW, shape=views.place.shape)
 every_value = Kernel("every_value", formula=_every_value)
@@ -197,4 +211,5 @@ def kernel_of(op: Op, dtype: torch.dtype) -> Kernel:
 
     is_exact = op in _EXACT_FORMULAS or op.kind.is_by_rows or not dtype.is_floating_point
     found = kernel(by_formula, is_exact=is_exact, fills_out=False, kind=op.kind, shape=op.shape, cost=_FORMULA_COST)
-    return replace(found, name=op.name, takes_halves=op is views.take, only_copies=op is views.take)
+    is_slice = op is views.take
+    return replace(found, name=op.name, takes_halves=is_slice, only_copies=is_slice)

@@ -16,13 +16,15 @@ _LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 def with_huge_pages(buffer: Buffer, device: torch.device) -> Callable[[], Tensor]:
     """The buffer's allocator."""
-    allocate, size = buffer.allocator(device), ctypes.c_size_t(buffer.nbytes)
+    allocate = buffer.allocator(device)
+    size = ctypes.c_size_t(buffer.nbytes)
     if not _LIBC or buffer.nbytes < _LEAST:
         return allocate
 
     def advised() -> Tensor:
         fresh = allocate()
-        _LIBC.madvise(ctypes.c_void_p(fresh.data_ptr() & -mmap.PAGESIZE), size, mmap.MADV_HUGEPAGE)
+        first_page = fresh.data_ptr() & -mmap.PAGESIZE
+        _LIBC.madvise(ctypes.c_void_p(first_page), size, mmap.MADV_HUGEPAGE)
         return fresh
 
     return advised

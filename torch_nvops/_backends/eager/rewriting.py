@@ -1,4 +1,15 @@
-"""Rewrites code one value at a time, and finds patterns in it."""
+"""Rewrites code one value at a time, and finds patterns in it.
+
+A rule takes a value and gives the one to use in its place, or the same:
+
+    def doubling_as_a_sum(node):
+        if node.instruction.op is mul and operands_of(node)[1].known == 2:
+            x, _ = operands_of(node)
+            return x + x
+        return node
+
+    code = rewritten(code, doubling_as_a_sum)
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +23,7 @@ Rule = Callable[[Node], Node]
 class _Graph(Graph):
     def __init__(self) -> None:
         super().__init__()
-        self.constants: list[bool] = []  # by position, as far as anyone has asked
+        self.is_constant: list[bool] = []  # by position, as far as anyone has asked
 
 
 def is_input(instruction: Instruction) -> bool:
@@ -23,9 +34,10 @@ def is_constant(node: Node) -> bool:
     """Whether it is made from numbers alone."""
     graph = node.graph
     assert isinstance(graph, _Graph)
-    for each in graph.instructions[len(graph.constants) :]:
-        graph.constants.append(not is_input(each) and all(graph.constants[operand] for operand in each.operands))
-    return graph.constants[node.position]
+    known = graph.is_constant
+    for each in graph.instructions[len(known) :]:
+        known.append(not is_input(each) and all(known[operand] for operand in each.operands))
+    return known[node.position]
 
 
 def is_number(node: Node) -> bool:
@@ -44,7 +56,8 @@ def like(node: Node, operands: list[Node], **changes: Any) -> Node:
 
 def nodes_of(code: Code, rule: Rule = lambda node: node) -> list[Node]:
     """In a new graph. The rule gets each value that is computed from a tensor, on operands that it has rewritten."""
-    graph, nodes = _Graph(), list[Node]()
+    graph = _Graph()
+    nodes: list[Node] = []
     for op, operands, dtype, detail, width in code.instructions:
         node = graph.add(op, [nodes[operand] for operand in operands], dtype, detail, width)
         nodes.append(node if is_input(node.instruction) or is_constant(node) else rule(node))
@@ -66,10 +79,11 @@ def match(pattern: Code, node: Node) -> list[Node] | None:
     bound: dict[int, Node] = {}
 
     def matches(position: int, node: Node) -> bool:
-        op, operands, _, detail, _ = pattern.instructions[position]
-        if op in (TENSOR, NUMBER):
-            return bound.setdefault(detail, node).position == node.position and (op is TENSOR or is_number(node))
-        is_same = op is node.instruction.op and detail == node.instruction.detail
-        return is_same and all(map(matches, operands, operands_of(node)))
+        wanted = pattern.instructions[position]
+        if wanted.op in (TENSOR, NUMBER):
+            earlier = bound.setdefault(wanted.detail, node)  # a leaf that appears twice stands for one value
+            return earlier.position == node.position and (wanted.op is TENSOR or is_number(node))
+        is_same = wanted.op is node.instruction.op and wanted.detail == node.instruction.detail
+        return is_same and all(map(matches, wanted.operands, operands_of(node)))
 
     return [bound[slot] for slot in sorted(bound)] if matches(pattern.results[0], node) else None

@@ -1,101 +1,36 @@
 """Expressions that the CPU has a faster way to compute, mostly by a kernel that torch has for an activation.
 
-A shortcut is a pattern, and what replaces it. Both are functions of the same operands; the last few may be required to
-be numbers. What is replaced never depends on the data or on its size, so neither do an element's bits.
+`patterns.py` says how they are declared. Each must keep the accuracy and the limits of the operation that it replaces,
+which is why many of torch's kernels get a clipped operand.
 """
 
-import inspect
 import math
-from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._ir.graph import Code, Graph, Node
-from ..._ir.op import NUMBER, TENSOR, Op
+from ..._ir.graph import Node
 from ..._ops import activations as nv
 from ..._ops import functional
 from ..._ops.arithmetic import eq
 from ..._ops.fills import affine
 from ..._ops.selection import maximum, where
 from ..._ops.unary import FAR, erfc, exp2
-from .evaluation import by_formulas
-from .kernels import Kernel, as_number, exact, kernel
+from .kernels import exact, kernel
+from .patterns import BOTH_FLOATS, as_one_kernel, shortcut, taking_numbers
 
 aten = torch.ops.aten
-Expression = Callable[..., Node]
-_BOTH = (torch.float32, torch.float64)
 # Torch takes erfc and tanh from MKL. Each costs about 4 products on Intel's processors, and 4 times that on AMD's.
 IS_MKL_FAST = torch.backends.mkl.is_available() and "Intel" in torch.cpu.get_capabilities()["cpu_name"]
 
 
-class Shortcut(NamedTuple):
-    pattern: Code
-    replacement: Expression
-    dtypes: tuple[torch.dtype, ...]
-
-    @property
-    def is_one_step(self) -> bool:
-        return sum(bool(each.operands) for each in self.pattern.instructions) == 1
-
-
-SHORTCUTS: dict[Op, list[Shortcut]] = defaultdict(list)  # by the pattern's last operation
-
-
-def _pattern(expression: Expression, numbers: int) -> Code:
-    graph, count = Graph(), len(inspect.signature(expression).parameters)
-    leaves = [graph.add(TENSOR if i < count - numbers else NUMBER, (), torch.float32, i) for i in range(count)]
-    return graph.extract([expression(*leaves).position]).unmarked
-
-
-def shortcut(pattern: Expression, replacement: Expression, numbers: int = 0, dtypes: Any = (torch.float32,)) -> None:
-    code = _pattern(pattern, numbers)
-    SHORTCUTS[code.instructions[code.results[0]].op].append(Shortcut(code, replacement, dtypes))
-
-
-def _with_numbers(own: Kernel, count: int) -> Expression:
-    """A call whose last operands are passed as Python numbers."""
-
-    def call(*operands: Any) -> Node:
-        model = next(each for each in operands if isinstance(each, Node))
-        nodes = [each if isinstance(each, Node) else model.constant(each) for each in operands]
-        return own(*nodes[: len(nodes) - count], *map(as_number, nodes[len(nodes) - count :]))
-
-    return call
-
-
-def _native(
-    pattern: Expression,
-    function: Callable[..., Tensor],
-    numbers: int = 0,
-    *,
-    serves: Callable[..., bool] | None = None,
-    dtypes: Any = (torch.float32,),
-    **traits: Any,
-) -> Expression:
-    """Has one kernel replace the pattern. For numbers that it does not serve, the pattern's own formulas run."""
-    code = _pattern(pattern, numbers)
-
-    def guarded(*operands: Any, out: Tensor | None = None) -> Tensor:
-        assert serves
-        if serves(*operands[-numbers:]):
-            return function(*operands, out=out)
-        wide = [each.to(torch.promote_types(each.dtype, torch.float32)) for each in operands[:-numbers]]
-        (value,) = by_formulas(code, wide, operands, (), wide[0].device)
-        return value.to(operands[0].dtype) if out is None else out.copy_(value)
-
-    call = _with_numbers(kernel(guarded if serves else function, takes_halves=True, **traits), numbers)
-    shortcut(pattern, call, numbers, dtypes)
-    return call
-
-
 def _backward(operator: Any, arguments: Callable[..., tuple[Any, ...]] | None = None) -> Callable[..., Tensor]:
-    """These call their `out` `grad_input`."""
+    """One of ATen's backward operators, which call their `out` `grad_input`. `arguments` makes theirs from ours."""
 
     def call(*operands: Any, out: Tensor | None = None) -> Tensor:
         given = arguments(*operands) if arguments else operands
@@ -104,12 +39,12 @@ def _backward(operator: Any, arguments: Callable[..., tuple[Any, ...]] | None = 
     return call
 
 
-def _moderate(*numbers: float) -> bool:
+def _are_moderate(*numbers: float) -> bool:
     """Whether products with these neither overflow nor bring an underflow to light."""
     return all(2**-10 < abs(each) < 2**10 for each in numbers)
 
 
-shortcut(lambda x, a, b: affine(x, a, b), lambda x, a, b: x * a + b, dtypes=_BOTH)
+shortcut(lambda x, a, b: affine(x, a, b), lambda x, a, b: x * a + b, dtypes=BOTH_FLOATS)
 
 
 # Piecewise linear
@@ -136,35 +71,42 @@ def _hardsigmoid(x: Tensor, out: Tensor | None = None) -> Tensor:
     return F.hardsigmoid(x) if out is None else aten.hardsigmoid.out(x, out=out)
 
 
-_exactly = partial(_native, is_exact=True, dtypes=_BOTH)
-_exactly(lambda x: nv.relu(x), _relu, only_copies=True)
-_exactly(lambda x, alpha: nv.leaky_relu(x, alpha), _leaky_relu, 1)
+_as_exact_kernel = partial(as_one_kernel, is_exact=True, dtypes=BOTH_FLOATS)
+_as_exact_kernel(lambda x: nv.relu(x), _relu, only_copies=True)
+_as_exact_kernel(lambda x, alpha: nv.leaky_relu(x, alpha), _leaky_relu, numbers=1)
 shortcut(  # alpha is a tensor. Where it is 0, the bound keeps 0 · -inf out.
     lambda x, alpha: nv.leaky_relu(x, alpha),
     lambda x, alpha: (
         maximum(nv.clip(x, -math.inf, 0), where(eq(alpha, 0), -1, alpha.constant(-math.inf))) * alpha + nv.relu(x)
     ),
-    dtypes=_BOTH,
+    dtypes=BOTH_FLOATS,
 )
-_exactly(lambda x, alpha, beta: nv.clip(x, alpha, beta), _clip, 2)
-_exactly(lambda x: functional.hardsigmoid(x), _hardsigmoid)
-above = _exactly(lambda g, x, at: where(x <= at, 0, g), _backward(aten.threshold_backward), 1, only_copies=True)
-shortcut(lambda x, alpha: nv.thresholded_relu(x, alpha), lambda x, alpha: above(x, x, alpha), 1, _BOTH)
-_exactly(
-    lambda g, x, alpha: where(x > 0, g, g * alpha), _backward(aten.leaky_relu_backward, lambda *own: (*own, False)), 1
+_as_exact_kernel(lambda x, alpha, beta: nv.clip(x, alpha, beta), _clip, numbers=2)
+_as_exact_kernel(lambda x: functional.hardsigmoid(x), _hardsigmoid)
+# above(g, x, at) is g where x > at, and 0 elsewhere. The CPU makes every selection with it.
+above = _as_exact_kernel(
+    lambda g, x, at: where(x <= at, 0, g), _backward(aten.threshold_backward), numbers=1, only_copies=True
+)
+shortcut(
+    lambda x, alpha: nv.thresholded_relu(x, alpha), lambda x, alpha: above(x, x, alpha), numbers=1, dtypes=BOTH_FLOATS
+)
+_as_exact_kernel(
+    lambda g, x, alpha: where(x > 0, g, g * alpha),
+    _backward(aten.leaky_relu_backward, lambda *own: (*own, False)),
+    numbers=1,
 )
 # These two treat NaN otherwise outside a vector.
-_native(lambda g, x: where((x > -3) & (x < 3), g * (1 / 6), 0), _backward(aten.hardsigmoid_backward))
-_native(
+as_one_kernel(lambda g, x: where((x > -3) & (x < 3), g * (1 / 6), 0), _backward(aten.hardsigmoid_backward))
+as_one_kernel(
     lambda g, x, alpha, beta: where((x > alpha) & (x < beta), g, 0),
     _backward(aten.hardtanh_backward),
-    2,
-    dtypes=_BOTH,
+    numbers=2,
+    dtypes=BOTH_FLOATS,
     only_copies=True,
 )
 
-shortcut(lambda x: nv.hard_swish(x), lambda x: functional.hardsigmoid(_from(x, -3)) * _from(x, -3))
-_native(lambda g, x: g * nv.hard_swish_slope(x), lambda g, x, out: aten.hardswish_backward(g, x), fills_out=False)
+shortcut(lambda x: nv.hard_swish(x), lambda x: functional.hardsigmoid(_at_least(x, -3)) * _at_least(x, -3))
+as_one_kernel(lambda g, x: g * nv.hard_swish_slope(x), lambda g, x, out: aten.hardswish_backward(g, x), fills_out=False)
 
 
 # Exponentials. Torch's kernels are accurate enough in float32 only.
@@ -180,26 +122,30 @@ def _softplus(x: Tensor, _: float, beta: float, threshold: float, out: Tensor | 
 
 
 def _is_torchs_softplus(inverse: float, beta: float, _: float) -> bool:
-    return _moderate(beta) and abs(inverse * beta - 1) < 2**-22
+    return _are_moderate(beta) and abs(inverse * beta - 1) < 2**-22
 
 
 _selu_backward = _backward(aten.elu_backward, lambda g, x, alpha, beta=1.0: (g, alpha, beta, 1.0, False, x))
-_softplus_backward = _backward(aten.softplus_backward, lambda g, x, _, beta, t: (g, x, beta, min(t, nv.STRAIGHT)))
-_native(lambda x, alpha: nv.elu(x, alpha), _selu, 1, cost=10)
-_native(lambda x, alpha, beta: nv.selu(x, alpha, beta), _selu, 2, serves=_moderate, cost=10)
-_native(lambda g, x, alpha: g * nv.elu_slope(x, alpha), _selu_backward, 1, serves=_moderate)
-_native(lambda g, x, alpha, beta: g * nv.selu_slope(x, alpha, beta), _selu_backward, 2, serves=_moderate)
-_native(
+_softplus_backward = _backward(
+    aten.softplus_backward, lambda g, x, _, beta, threshold: (g, x, beta, min(threshold, nv.STRAIGHT))
+)
+as_one_kernel(lambda x, alpha: nv.elu(x, alpha), _selu, numbers=1, cost=10)
+as_one_kernel(lambda x, alpha, beta: nv.selu(x, alpha, beta), _selu, numbers=2, serves=_are_moderate, cost=10)
+as_one_kernel(lambda g, x, alpha: g * nv.elu_slope(x, alpha), _selu_backward, numbers=1, serves=_are_moderate)
+as_one_kernel(
+    lambda g, x, alpha, beta: g * nv.selu_slope(x, alpha, beta), _selu_backward, numbers=2, serves=_are_moderate
+)
+as_one_kernel(
     lambda x, inverse, beta, threshold: functional.softplus_below(x, inverse, beta, threshold),
     _softplus,
-    3,
+    numbers=3,
     serves=_is_torchs_softplus,
     cost=12,
 )
-_native(
+as_one_kernel(
     lambda g, x, inverse, beta, threshold: where(x * beta > threshold, g, g * nv.softplus_slope(x, inverse, beta)),
     _softplus_backward,
-    3,
+    numbers=3,
     serves=_is_torchs_softplus,
 )
 
@@ -213,24 +159,27 @@ def _numpys_tanh(x: Tensor, out: Tensor | None = None) -> Tensor:
     return torch.from_numpy(np.asarray(np.tanh(np.from_dlpack(x.detach()))))
 
 
-def _from(x: Node, low: float) -> Node:
+def _at_least(x: Node, low: float) -> Node:
     return nv.clip(x, low, math.inf)
 
 
-silu, silu_backward = kernel(_silu, cost=4), kernel(_backward(aten.silu_backward))
+silu = kernel(_silu, cost=4)
+silu_backward = kernel(_backward(aten.silu_backward))
 sigmoid_backward = kernel(_backward(aten.sigmoid_backward))  # g · (1 − y) · y, which is accurate for y ≤ ½
-shortcut(lambda x: nv.silu(x), lambda x: silu(_from(x, -FAR)))
+shortcut(lambda x: nv.silu(x), lambda x: silu(_at_least(x, -FAR)))
 shortcut(lambda g, x: g * nv.silu_slope(x), lambda g, x: silu_backward(g, nv.clip(x, -FAR, FAR)))
 shortcut(lambda g, x: g * nv.sigmoid_slope(x), lambda g, x: sigmoid_backward(g, nv.sigmoid(-abs(x))))
 shortcut(lambda g, x: g * nv.tanh_slope(x), lambda g, x: sigmoid_backward(g, nv.sigmoid(abs(x) * -2)) * 4)
-torchs_tanh, numpys_tanh = kernel(torch.tanh, cost=3), exact(_numpys_tanh, fills_out=False, cost=6)
+torchs_tanh = kernel(torch.tanh, cost=3)
+numpys_tanh = exact(_numpys_tanh, fills_out=False, cost=6)
 shortcut(lambda x: nv.tanh(x), lambda x: torchs_tanh(x) if IS_MKL_FAST else numpys_tanh(x))
 
 
 # GELU. Torch's own cancels in the lower tail. Where `erfc` is slow, a continued fraction takes its place.
 
 # Φ(−a) = SCALE · φ(a) / F, where F = a + c₀ + b₁ / (a + c₁ + b₂ / ...). From tools/fit_polynomials.py.
-_SCALE, _FRACTION = 0.99958974, (-0.01608417, 1.2839519, 2.4125736, -11.084066, 3.4959173, 16.82801, 1.7196535)
+_SCALE = 0.99958974
+_FRACTION = (-0.01608417, 1.2839519, 2.4125736, -11.084066, 3.4959173, 16.82801, 1.7196535)  # c₀, b₁, c₁, ...
 _GELU_END = 15.0  # φ is 0 from here on
 _ERFC_END = 12.9  # GELU and its slope are under 1e-35 beyond this, where erfc underflows and takes 30 times as long
 
@@ -247,11 +196,13 @@ def _add_multiple(a: Tensor, b: Tensor, factor: float, out: Tensor | None = None
     return torch.add(a, b, alpha=factor, out=out)
 
 
-add_multiple = _with_numbers(kernel(_add_multiple), 1)
-add_product, add_quotient = _with_numbers(kernel(_add_product), 1), _with_numbers(exact(_add_quotient), 1)
+add_multiple = taking_numbers(kernel(_add_multiple), numbers=1)  # a + b · factor
+add_product = taking_numbers(kernel(_add_product), numbers=1)  # a + b · c · factor
+add_quotient = taking_numbers(exact(_add_quotient), numbers=1)  # a + b / c · factor
 
 
 def _density(x: Node) -> Node:
+    """φ(x), the normal distribution's."""
     return exp2(add_product(-math.log2(math.tau) / 2, x, x, -nv.LOG2_E / 2))
 
 
@@ -290,6 +241,7 @@ shortcut(lambda x: nv.gelu_erf_slope(x), _gelu_erf_slope)
 
 
 def _odd_cubic(x: Node, cubic: float) -> Node:
+    """GELU_LINEAR · x + cubic · x³."""
     return add_product(nv.GELU_LINEAR, x, x, cubic) * x
 
 
@@ -301,8 +253,9 @@ def _gelu_tanh_gate(x: Node) -> tuple[Node, Node]:
 
 def _gelu_tanh_slope(x: Node) -> Node:
     x, z = _gelu_tanh_gate(x)
-    return add_product(nv.sigmoid(z), nv.sigmoid(z), _odd_cubic(x, 3 * nv.GELU_CUBIC) * nv.sigmoid(-z), 1)
+    gate = nv.sigmoid(z)
+    return add_product(gate, gate, _odd_cubic(x, 3 * nv.GELU_CUBIC) * nv.sigmoid(-z), 1)
 
 
-shortcut(lambda x: nv.gelu_tanh(x), lambda x: nv.sigmoid(_gelu_tanh_gate(x)[1]) * _from(x, -FAR))
+shortcut(lambda x: nv.gelu_tanh(x), lambda x: nv.sigmoid(_gelu_tanh_gate(x)[1]) * _at_least(x, -FAR))
 shortcut(lambda x: nv.gelu_tanh_slope(x), _gelu_tanh_slope)
