@@ -92,7 +92,7 @@ def test_broadcasts(name, layout, dtype):
         assert_fills_a_gpu(launches)
         assert len(launches) <= 1 + len(shapes), shapes
         if shapes in LARGE:
-            partials = sum(launch.arguments[0].nbytes for launch in launches[2:])
+            partials = sum(launch.arguments[0][0].nbytes for launch in launches[2:])
             assert 2 * partials <= 0.04 * (bytes_of(launches[1]) - partials), shapes
 
 
@@ -113,7 +113,7 @@ def test_random_broadcasts(operands):
         assert_fills_a_gpu(launches)
         if operands == 1:
             assert len(launches) <= 3, shapes
-            partials = sum(launch.arguments[0].nbytes for launch in launches[2:])
+            partials = sum(launch.arguments[0][0].nbytes for launch in launches[2:])
             assert elements < 2**26 or 2 * partials <= 0.04 * (bytes_of(launches[1]) - partials), (shapes, layout)
 
 
@@ -146,7 +146,7 @@ def test_a_sum_of_any_length(triton_device, monkeypatch, kept, terms):
         sums.finisher(Buffer(FP32, (kept, terms), (1, kept)), (False, True), FP32, triton_device)(source, result)
 
     assert_fills_a_gpu(launches_of(finish))
-    monkeypatch.setattr(sums, "_SHARES", 2)
+    monkeypatch.setattr(sums, "TUNING", sums.Tuning(shares=2))
     finish()
     assert torch.equal(result, source.sum(0))
 

@@ -307,15 +307,14 @@ def without_grad(x):
 @pytest.mark.parametrize(
     ("function", "named"),
     [
-        (lambda x: x.sum(0), "sum over dim 0"),
-        (lambda x: x - x.mean(), "after a sum or mean of all"),
+        (lambda x: x.softmax(0).T * 2, "a view that moves"),
         (lambda x: x @ x, "matmul"),
         (lambda x: x if x > 0 else -x, "`if` on a tensor"),
         (lambda x: x[x > 0], "indexing"),
         (lambda x: x.softmax(-1).T * 2, "a view that moves"),
         (lambda x: float(x), "float"),
         (lambda x: x.max(0), "max as a reduction"),
-        (lambda x: F.softmax(x, 0), "softmax"),
+        (lambda x: torch.linalg.norm(x, 2), "the matrix norm"),
         (lambda x: nn.Linear(2, 2)(x), "linear"),
         (lambda x: x.to("meta"), "only the dtype may change"),
         (lambda x: x.add_(1), "in-place add_ on an input"),

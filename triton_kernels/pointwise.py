@@ -5,7 +5,8 @@ type, one byte of a bit mask, and one Philox call of a dropout mask. Coordinates
 
 The dimensions are merged into three axes: columns, rows and batch. Most launches have only columns, and one tile for
 each block. For a broadcast operand, a tile spans several rows and a block loops over tiles along one axis. The operand
-is then read once, and its gradient is summed in registers and across the tile.
+is then read once, and its gradient is summed in registers and across the tile. The first stage of a reduction over
+other dimensions than the last is such a sum too, or another of the folds in `folds.py`.
 """
 
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from .draws import widened
+from .folds import empty, merged_along, of_one, store_state, with_one_more
 from .indexing import offset_of, unravel
 from .steps import Body, evaluate, tiles_of
 
@@ -29,6 +30,7 @@ class Operand:
     access: str
     fixed: bool = False  # the same place in all of a block's tiles
     summed_over: tuple[bool, bool] = (False, False)  # a tile's columns, and its rows
+    fold: str = "sum"  # how "sums" are taken
     in_pairs: bool = False  # of a one-byte type: a full block writes two groups at once
 
     @property
@@ -148,7 +150,7 @@ def write(
 @triton.jit
 def write_sums(
     pointer: tl.tensor,
-    terms: tl.tensor,
+    state: tl.tuple,
     tile: tl.tuple,
     strides: tl.tuple,
     count: tl.tensor,
@@ -158,21 +160,26 @@ def write_sums(
 ) -> None:
     """The sums are dense by columns, rows and batch. Along an axis that is summed over, there is one for each block."""
     columns = rows[0] if K.has_rows else count
+    FOLD: tl.constexpr = K.operands[i].fold
     # Groups and lanes stay apart. Merged, their threads may not be neighbours, and Triton 3.6 then sums the wrong ones.
-    sums, exists = tl.reshape(terms, (K.height, K.width, 8)), tl.full((1, 1, 1), True, tl.int1)
+    sums = ()
+    for number in tl.static_range(len(state)):
+        sums = sums + (tl.reshape(state[number], (K.height, K.width, 8)),)
+    exists = tl.full((1, 1, 1), True, tl.int1)
     if K.operands[i].summed_over[0]:
-        sums, place = tl.sum(tl.sum(sums, 2), 1)[:, None, None], tl.full((1, 1, 1), tile[0], K.index_type)
+        sums = merged_along(FOLD, merged_along(FOLD, sums, 2), 1)
+        place = tl.full((1, 1, 1), tile[0], K.index_type)
     else:
         place = (tile[0] * K.width + tl.arange(0, K.width)[None, :, None]) * 8 + tl.arange(0, 8)[None, None, :]
         exists = place < columns
     if K.has_rows:
         if K.operands[i].summed_over[1]:
-            sums, row = tl.sum(sums, 0, keep_dims=True), tile[1]
+            sums, row = merged_along(FOLD, sums, 0), tile[1]
         else:
             row = tile[1] * K.height + tl.arange(0, K.height)[:, None, None]
             exists = exists & (row * columns < count)
         place = place + offset_of((row, tile[2]), strides)
-    tl.store(pointer + place, sums, exists)
+    store_state(pointer, place, sums, exists)
 
 
 @triton.jit
@@ -183,9 +190,13 @@ def visit(
     numbers: tl.tuple,
     whole: tl.tensor,
     each: tl.tensor,
+    nth: tl.tensor,
     K: tl.constexpr,
 ) -> tl.tuple:
-    """Read, evaluate and write one tile. `held` has the fixed inputs' values and the running sums, and is returned."""
+    """Read, evaluate and write a block's nth tile.
+
+    `held` has the fixed inputs' values and the running sums, and is returned.
+    """
     values = ()
     for i in tl.static_range(len(K.inputs)):
         values = values + (held[i] if K.operands[i].fixed else read(pointers[i], places[i], whole, each, K, i),)
@@ -194,8 +205,11 @@ def visit(
     for i in tl.static_range(len(K.inputs), len(K.operands)):
         value = results[i - len(K.inputs)]
         if K.operands[i].content == "sums":
-            terms = tl.where(each, value, 0).to(held[i].dtype)
-            updated = updated + (held[i] + terms if K.operands[i].fixed else terms,)
+            terms = tl.broadcast_to(value.to(held[i][0].dtype), (K.groups, 8))
+            if K.operands[i].fixed:
+                updated = updated + (with_one_more(K.operands[i].fold, held[i], terms, each, nth),)
+            else:
+                updated = updated + (of_one(K.operands[i].fold, terms, each),)
         else:
             updated = updated + (held[i],)
             write(pointers[i], places[i], value, whole, each, K, i)
@@ -223,7 +237,7 @@ def pointwise(
     held = ()
     for i in tl.static_range(len(K.operands)):
         if K.operands[i].content == "sums":
-            held = held + (widened(tl.full((K.groups, 8), 0, pointers[i].dtype.element_ty)),)
+            held = held + (empty(K.operands[i].fold, (K.groups, 8), pointers[i].dtype.element_ty),)
         elif K.operands[i].fixed:  # what does not exist in the first tile exists in no later one
             exists = (start + lanes() if K.ragged == "every_row" else start) < limit
             held = held + (read(pointers[i], starts[i], start < limit, exists, K, i),)
@@ -231,16 +245,18 @@ def pointwise(
             held = held + (first[0],)  # only fills the place
 
     LOOPS: tl.constexpr = K.loops_along >= 0
+    nth = tl.full((), 0, tl.int32)
     for turn in range(first[K.loops_along] if LOOPS else 0, loop[0] if LOOPS else 1, loop[1] if LOOPS else 1):
         tile = first[: K.loops_along] + (turn,) + first[K.loops_along + 1 :] if LOOPS else first
         places, column, length = locate(tile, strides, dividers, count, rows, K)
         whole = column < length
+        nth += 1
         end = (tile[1] + 1) * K.height * rows[0] if K.has_rows else (tile[0] + 1) * (K.width * 8)
         # A mask that can change within a group splits 16-byte accesses, so only the last tiles get one.
         if K.ragged == "every_row" or (K.ragged == "end" and end > count):
-            held = visit(pointers, places, held, numbers, whole, column + lanes() < length, K)
+            held = visit(pointers, places, held, numbers, whole, column + lanes() < length, nth, K)
         else:
-            held = visit(pointers, places, held, numbers, whole, whole, K)
+            held = visit(pointers, places, held, numbers, whole, whole, nth, K)
         for i in tl.static_range(len(K.inputs), len(K.operands)):
             if K.operands[i].content == "sums" and not K.operands[i].fixed:
                 write_sums(pointers[i], held[i], tile, strides[i], count, rows, K, i)

@@ -1,8 +1,8 @@
-"""One pass over memory, as both back ends are asked for it."""
+"""A call's work, as both back ends are asked for it. Unless its code is staged, it is one pass over memory."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._ir.graph import Code, Instruction
-from .._ir.lowering import noise_shape
+from .._ir.op import Op
 from .._ir.shapes import Shape, Strides
 
 
@@ -50,12 +50,15 @@ class Task:
     inputs: Mapping[int, Buffer]  # by slot
     outputs: Sequence[Buffer]  # one that is smaller than the domain is summed over its broadcast dimensions
     input_shapes: Sequence[Shape]  # by slot, of those that it does not read too
+    # In a stage: the outputs that a later stage finishes, each with how its terms are folded together.
+    folds: Mapping[int, Op] = field(default_factory=dict)
+    is_derived: bool = False  # it is a backward pass
 
     def is_summed(self, output: Buffer) -> bool:
         return math.prod(output.shape[:-1] if self.code.by_rows else output.shape) != math.prod(self.shape)
 
     def noise_shape(self, random: Instruction) -> Shape:
-        return noise_shape(random, self.input_shapes)
+        return random.detail.shape(self.input_shapes)
 
 
 class Runner(Protocol):

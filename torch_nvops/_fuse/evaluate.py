@@ -1,15 +1,16 @@
 """Computes values, in as few launches as autograd allows."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._ir.op import Kind
 from .._ir.program import Rounding, program_of
 from .._ir.value import Value, upstream
 from .._ops.reshaping import PENDING, tensor_of, view_in
-from .._ops.rows import total
 from .._runtime.run import run
 
 
@@ -26,7 +27,9 @@ def _computed_for(value: Value, wanted: Sequence[Value]) -> Value | None:
 
 
 def _walked(value: Value) -> tuple[Any, ...]:
-    shape = value.operands[0].shape if value.op is total else value.shape
+    """The shape of the largest pass that computes it."""
+    reduced = [each.operands[0].shape for each in upstream([value]) if each.op.kind is Kind.STAGED]
+    shape = max([*reduced, value.shape], key=math.prod)
     return tuple(map(str, shape)) if torch.SymInt in map(type, shape) else shape  # a symbolic size has no hash
 
 
@@ -66,6 +69,11 @@ def _related(values: Sequence[Value]) -> list[list[Value]]:
     return [first + constants, *others]
 
 
+def _has_own_widths(group: Sequence[Value]) -> bool:
+    program, *_ = program_of(group)
+    return program.by_rows or program.is_staged
+
+
 def launches_of(values: Sequence[Value]) -> list[list[Value]]:
     """The values that kernels have to write, grouped into programs."""
     needed = dict.fromkeys(found for value in values if (found := _computed_for(value, values)))
@@ -81,7 +89,7 @@ def launches_of(values: Sequence[Value]) -> list[list[Value]]:
             by_shape: dict[Any, list[Value]] = {}
             for value in group:
                 by_shape.setdefault(_walked(value), []).append(value)
-            launches += [group] if len(by_shape) == 1 or program_of(group)[0].by_rows else by_shape.values()
+            launches += [group] if len(by_shape) == 1 or _has_own_widths(group) else by_shape.values()
     return launches
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from .._ir.op import NUMBER, TENSOR, Kind
 from .._ir.program import Program, Step
-from .._ops import casts, random, rows, views
+from .._ops import casts, random, views
 
 
 def _call(step: Step, arguments: list[str]) -> str:
@@ -20,8 +20,12 @@ def _call(step: Step, arguments: list[str]) -> str:
         return f"{str(type.dtype).removeprefix('torch.')}({arguments[0]})"
     if op.kind is Kind.RANDOM:
         return f"{op.name}()"
-    if op is rows.total:
-        return f"{'mean' if arguments[1:] else 'sum'}({arguments[0]})"
+    if op.kind is Kind.STAGED:
+        if detail.groups > 1:
+            arguments.append(f"groups={detail.groups}")
+        elif detail.rank != 0:
+            arguments.append(f"dim={list(detail.dims)}")
+        return f"{op.name.removesuffix('_over').removesuffix('_on_cpu')}({', '.join(arguments)})"
     name = ("cat" if detail[0][0].step == 1 else "interleave") if op is views.place else op.name
     return f"{name}({', '.join(arguments)})"
 

@@ -1,39 +1,56 @@
-"""From a program to code: compositions are expanded, and every conversion and rounding is spelled out."""
+"""From a program to code: compositions are expanded, and every conversion and rounding is spelled out.
 
+For bfloat16 `x * 2.0`:
+
+    program          code
+    0 tensor         0 tensor 0    bfloat16
+    1 number         1 convert 0   float32
+    2 mul 0 1        2 number 0    float32
+                     3 mul 1 2     float32
+"""
+
+import math
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import torch
 
 from .dtypes import Type, category, computed_in
-from .graph import Code, Graph, Instruction, Node
-from .op import NUMBER, OPS, TENSOR, Kind
+from .frames import Frame, Over, Shapes
+from .graph import Code, Graph, Node, width_of
+from .op import NUMBER, TENSOR, Kind
 from .program import Program, Step
 from .scalars import kept_wide
 from .shapes import Shape, broadcast
 
 
-def lower(program: Program, shapes: Sequence[Sequence[int]]) -> Code:
+def lower(program: Program, shapes: Shapes) -> Code:
     """For tensors of these shapes. Only the widths of rows matter, and to elementwise code not even those."""
-    return _lower(program, tuple(int(shape[-1]) if shape else 1 for shape in shapes) if program.by_rows else None)
+    if not program.by_rows:
+        return _lower(program, None)
+    has_rows = zip(shapes, program.has_rows, strict=True)
+    return _lower(program, tuple(int(shape[-1]) if shape and is_row else 1 for shape, is_row in has_rows))
 
 
-def domain_of(program: Program, shapes: Sequence[Sequence[int]]) -> Shape:
-    """The shape that a call walks: one element for each row."""
-    return (*broadcast(shape[:-1] for shape in shapes), 1) if program.by_rows else broadcast(shapes)
+def domain_of(program: Program, shapes: Shapes) -> Shape:
+    """The shape that a call walks, with one element for each row. Of several stages, the largest's."""
+    if program.is_staged:
+        return largest_frame(lower(program, shapes), shapes).domain(shapes)
+    if program.by_rows:
+        return (*broadcast(shape[:-1] for shape in shapes), 1)
+    return broadcast(shapes)
+
+
+def largest_frame(code: Code, shapes: Shapes) -> Frame:
+    reduced = [each.detail.source for each in code.instructions if isinstance(each.detail, Over)]
+    written = [code.frames[result] for result in code.results]
+    return max([*reduced, *written], key=lambda frame: math.prod(frame.shape(shapes)))
 
 
 def shape_in(domain: Shape, width: int) -> Shape:
     """Of a value of this width."""
     return domain if width == 1 else (*domain[:-1], width)
-
-
-def noise_shape(random: Instruction, shapes: Sequence[Sequence[int]]) -> Shape:
-    """The shape in which a random instruction numbers its elements: that of the inputs that it is like."""
-    slots, by_rows = random.detail
-    if by_rows:
-        return (*broadcast(shapes[slot][:-1] for slot in slots), random.width)
-    return broadcast(shapes[slot] for slot in slots)
 
 
 def _operand_dtypes(step: Step, types: Sequence[Type], program: Program) -> Sequence[torch.dtype]:
@@ -49,7 +66,8 @@ def _operand_dtypes(step: Step, types: Sequence[Type], program: Program) -> Sequ
 
 
 def _converted(graph: Graph, value: Node | int, own: Type, dtype: torch.dtype, step: Step) -> Node:
-    if isinstance(value, int):  # a number's slot
+    """An operand whose type in torch is `own`, as the step gets it: rounded to `dtype`."""
+    if isinstance(value, int):
         loaded = dtype if category(dtype) >= category(own.dtype) else own.dtype
         node = graph.add(NUMBER, (), computed_in(loaded), value).rounded(dtype)
     else:
@@ -58,35 +76,67 @@ def _converted(graph: Graph, value: Node | int, own: Type, dtype: torch.dtype, s
     return node.to(torch.int64) if node.dtype == torch.bool and not step.op.takes_bool else node
 
 
-@lru_cache(maxsize=2048)
-def _lower(program: Program, input_widths: tuple[int, ...] | None) -> Code:
-    graph, slots = Graph(), {TENSOR: 0, NUMBER: 0}
-    values: list[Node | int] = []  # a number stays a slot until its use says which type to round it to
-    widths: list[int] = []  # as torch sees them: a node that is constant along the row stays at width 1
-    sources: list[frozenset[int]] = []
-    for step in program.steps:
-        op, dtype = step.op, step.type.dtype
-        if op.kind is Kind.LEAF:
-            slot, slots[op] = slots[op], slots[op] + 1
-            widths.append(input_widths[slot] if input_widths and op is TENSOR else 1)
-            sources.append(frozenset([slot] if op is TENSOR else []))
-            values.append(graph.add(TENSOR, (), dtype, slot, widths[-1]) if op is TENSOR else slot)
-            continue
-        shapes = [(widths[o],) for o in step.operands]
-        widths.append((1, *(op.shape(shapes, step.detail) if op.shape else broadcast(shapes)))[-1])
-        sources.append(frozenset().union(*(sources[o] for o in step.operands)))
-        types = [program.steps[o].type for o in step.operands]
-        operands = list(zip(step.operands, _operand_dtypes(step, types, program), strict=True))[not op.reads_first :]
-        nodes = [_converted(graph, values[o], program.steps[o].type, to, step) for o, to in operands]
+class _Lowered(NamedTuple):
+    """What became of a step."""
+
+    value: Node | int  # a number stays a slot until its use says which type to round it to
+    frame: Frame  # its shape as torch sees it. The node may be smaller, as that of `zeros_like` is.
+
+
+def _staged(step: Step, nodes: list[Node], frames: list[Frame]) -> _Lowered:
+    if step.detail is None:  # it was raised from code, and its last two operands only give it their shapes
+        over = Over(*frames[-2:])
+        nodes = nodes[:-2]
+    else:
+        over = step.detail.over(frames[0])
+    node = step.op(nodes[0].with_width(over.source.width), *nodes[1:], detail=over)
+    is_reduction = step.op.shape is not None
+    return _Lowered(node, over.target if is_reduction else Frame.joining(frames, over.source.width))
+
+
+def _lower_step(graph: Graph, program: Program, step: Step, earlier: Sequence[_Lowered]) -> _Lowered:
+    op, dtype = step.op, step.type.dtype
+    frames = [earlier[operand].frame for operand in step.operands]
+    types = [program.steps[operand].type for operand in step.operands]
+    operands = list(zip(step.operands, types, _operand_dtypes(step, types, program), strict=True))
+    if not op.reads_first:
+        operands = operands[1:]
+    nodes = [_converted(graph, earlier[operand].value, own, wanted, step) for operand, own, wanted in operands]
+
+    if op.kind is Kind.STAGED:
+        node, frame = _staged(step, nodes, frames)
+        assert isinstance(node, Node)
+    else:
+        frame = Frame.joining(frames, width_of(op, [each.width for each in frames], step.detail))
         if op.kind is Kind.RANDOM:
-            values.append(graph.add(op, nodes, dtype, (tuple(sorted(sources[-1])), program.by_rows), widths[-1]))
-            continue
+            return _Lowered(graph.add(op, nodes, dtype, frame, frame.width), frame)
         if op.kind.is_by_rows:
-            nodes[0] = nodes[0].with_width(widths[step.operands[0]])
+            nodes[0] = nodes[0].with_width(frames[0].width)
         node = op(*nodes, detail=step.detail)
-        is_total = op is OPS["total"]  # it is rounded only once it is summed
-        rounds = not dtype.is_floating_point or (program.rounding != "once" and not is_total)
-        values.append(node.rounded(dtype) if rounds else node.to(computed_in(dtype)))
-    results = [(value, widths[r]) for r in program.results if isinstance(value := values[r], Node)]
-    positions = [node.to(computed_in(node.dtype)).with_width(width).position for node, width in results]
-    return graph.extract(positions, is_exact=program.rounding != "once")
+
+    is_rounded = program.rounding != "once" or not dtype.is_floating_point
+    return _Lowered(node.rounded(dtype) if is_rounded else node.to(computed_in(dtype)), frame)
+
+
+@lru_cache(maxsize=2048)
+def _lower(program: Program, widths: tuple[int, ...] | None) -> Code:
+    graph = Graph()
+    lowered: list[_Lowered] = []
+    tensors = numbers = 0
+    for step in program.steps:
+        if step.op is TENSOR:
+            width = widths[tensors] if widths else 1
+            node = graph.add(TENSOR, (), step.type.dtype, tensors, width)
+            lowered.append(_Lowered(node, Frame.of_input(tensors, width)))
+            tensors += 1
+        elif step.op is NUMBER:
+            lowered.append(_Lowered(numbers, Frame()))
+            numbers += 1
+        else:
+            lowered.append(_lower_step(graph, program, step, lowered))
+
+    results = []
+    for value, frame in (lowered[result] for result in program.results):
+        assert isinstance(value, Node)
+        results.append(value.to(computed_in(value.dtype)).with_width(frame.width).position)
+    return graph.extract(results, is_exact=program.rounding != "once")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import torch
 
 from .dtypes import Type, promote
-from .shapes import Shape
+from .shapes import Shape, Strides
 
 if TYPE_CHECKING:
     from .graph import Node
@@ -26,6 +26,7 @@ class Kind(Enum):
     ELEMENTWISE = auto()  # those at its own index
     REDUCTION = auto()  # all of its row, which is the last dimension
     VIEW = auto()  # one from elsewhere in its row
+    STAGED = auto()  # all along the dimensions that its detail names, so later steps need a later launch
     RANDOM = auto()  # none: it depends on a seed and on its index
 
     @property
@@ -94,6 +95,7 @@ class Op:
     widened_by_float32: bool = False  # but only if an operand is float32 already, however few dimensions it has
     shape: Callable[[Sequence[Shape], Any], Shape] | None = None  # or the operands' shapes broadcast
     is_contiguous: bool = False  # others follow the strides of their operands
+    strides: Callable[[Shape, Strides], Strides] | None = None  # or by this rule, from its first operand's layout
     reads_first: bool = True  # whether the first operand gives its values, or only its shape
 
     # Values
@@ -126,6 +128,8 @@ class Op:
         rules = [] if self.definition else ["formula"]
         if self.kind is Kind.ELEMENTWISE and self.formula:
             rules.append("kernel")
+        if self.kind is Kind.STAGED and self.formula:
+            rules.append("pushforward")
         if self.formula and self.kind is not Kind.RANDOM and self.types is not boolean:
             rules.append("pullback")
         if self.kind.is_by_rows:
@@ -143,6 +147,7 @@ class Op:
 
 # The leaves. In Code, the detail of the first three is a slot among the call's tensors or numbers.
 TENSOR, BITS, NUMBER, CONSTANT = (Op(name, Kind.LEAF) for name in ("tensor", "bits", "number", "constant"))
+COUNT = Op("count", Kind.LEAF)  # a number: the elements that a staged reduction takes together, as a mean needs
 
 # The value of a composition that has its own pullback. The detail is that composition; the operands are its operands,
 # then its value. Only derivatives look at this: back ends get the value itself.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property, lru_cache
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple
@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from .dtypes import NUMBER_TYPES, SUPPORTED, TYPES, Type, Weight, computed_in
+from .frames import Dims, Frame
 from .graph import Code, reachable
-from .op import CONSTANT, NUMBER, OPS, TENSOR, Kind, Op
+from .op import CONSTANT, COUNT, NUMBER, OPS, TENSOR, Kind, Op
 from .scalars import as_on_gpu, reciprocal
 from .value import Value, check_length, result_type
 
@@ -36,7 +37,8 @@ class Program:
     """Equal programs are one object, so it is quick to hash.
 
     All its tensors broadcast to one shape, which every result has. A program that works `by_rows` broadcasts all but
-    the last dimension, and each result has its own width. A total is then summed to one number.
+    the last dimension, and each result has its own width. In one that `is_staged`, each step has the shape that
+    torch would give it.
     """
 
     steps: tuple[Step, ...]
@@ -50,23 +52,65 @@ class Program:
         return tuple(self.steps[result].type.dtype for result in self.results)
 
     @cached_property
-    def totals(self) -> tuple[bool, ...]:
-        return tuple(self.steps[result].op is OPS["total"] for result in self.results)
+    def is_staged(self) -> bool:
+        return any(step.op.kind is Kind.STAGED for step in self.steps)
 
     @cached_property
-    def without_totals(self) -> Program:
-        """Gives each total's terms in its place, unrounded."""
+    def has_rows(self) -> list[bool]:
+        """For each tensor, whether its last dimension is a row, whose width the code must know."""
+        tensors = [position for position, step in enumerate(self.steps) if step.op is TENSOR]
+        if not self.is_staged:
+            return [self.by_rows] * len(tensors)
+        with_rows = _meeting_rows(self.steps)
+        return [position in with_rows for position in tensors]
 
-        def terms(step: Step) -> Step:
-            return step._replace(op=OPS["terms"], type=TYPES[computed_in(step.type.dtype), Weight.TENSOR])
-
-        steps = tuple(terms(step) if step.op is OPS["total"] else step for step in self.steps)
+    @cached_property
+    def keeping_rank(self) -> Program:
+        """No reduction drops a dimension, so that a batch can stand in front of them all."""
+        steps = tuple(
+            step._replace(detail=replace(step.detail, rank=None)) if isinstance(step.detail, Dims) else step
+            for step in self.steps
+        )
         return _interned(steps, self.results, self.rounding, self.by_rows, self.is_derived)
+
+    @cached_property
+    def unrounded(self) -> Program:
+        """Gives its results in the types that they are computed in."""
+        wide = [computed_in(dtype) for dtype in self.dtypes]
+        last = [
+            Step(OPS["retype"], (result,), TYPES[dtype, Weight.TENSOR], dtype)
+            for result, dtype in zip(self.results, wide, strict=True)
+        ]
+        results = tuple(range(len(self.steps), len(self.steps) + len(last)))
+        return _interned((*self.steps, *last), results, self.rounding, self.by_rows, self.is_derived)
 
     @cached_property
     def text(self) -> str:
         """The program as an operator's argument. It lives only as long as a trace: nothing stores it."""
         return json.dumps([self.steps, self.results, self.rounding, self.by_rows, self.is_derived], default=_encoded)
+
+
+def _meeting_rows(steps: Sequence[Step]) -> set[int]:
+    """The steps along rows, and all that are linked to them by more than a scalar.
+
+    In `x.logsumexp(-1).sum() / mask.sum()` the mask is not, so its last size may change freely.
+    """
+    scalars: set[int] = set()
+    linked: list[set[int]] = []
+    for position, (op, operands, type, detail) in enumerate(steps):
+        members = {position, *operands} - scalars
+        if op.kind is Kind.LEAF:
+            is_scalar = type.weight != Weight.TENSOR
+        elif isinstance(detail, Dims):
+            is_scalar = detail.rank == 0
+        else:
+            is_scalar = op.kind is Kind.ELEMENTWISE and scalars.issuperset(operands)
+        if is_scalar:
+            scalars.add(position)
+        touched = [each for each in linked if not each.isdisjoint(members)]
+        linked = [each for each in linked if each.isdisjoint(members)]
+        linked.append(members.union(*touched))
+    return set().union(*(each for each in linked if any(steps[member].op.kind.is_by_rows for member in each)))
 
 
 _interned = lru_cache(maxsize=2048)(Program)
@@ -79,6 +123,8 @@ def _encoded(value: Any) -> dict[str, Any]:
         return {"type": (value.dtype, value.weight)}
     if isinstance(value, range):
         return {"range": (value.start, value.stop, value.step)}
+    if isinstance(value, Dims):
+        return {"dims": astuple(value)}
     return {"op" if isinstance(value, Op) else "dtype": str(value)}
 
 
@@ -88,6 +134,8 @@ def _decoded(value: Any) -> Any:
             return TYPES[_decoded(parts)]
         case {"range": parts}:
             return range(*parts)
+        case {"dims": parts}:
+            return Dims(*_decoded(parts))
         case {"op": name}:
             return OPS[name]
         case {"dtype": name}:
@@ -112,7 +160,7 @@ def _of_steps(rounding: DeviceRounding, results: tuple[int, ...], *steps: Any) -
 
     check_length(sum(not isinstance(each, Type) for each in steps))
     full = tuple(map(step_of, steps))
-    by_rows = any(step.op.kind.is_by_rows and step.op is not OPS["total"] for step in full)
+    by_rows = any(step.op.kind.is_by_rows for step in full)
     return _interned(full, results, rounding, by_rows)
 
 
@@ -185,27 +233,49 @@ def with_tensor_at(program: Program, position: int) -> Program:
     return _interned(steps, program.results, program.rounding, program.by_rows)
 
 
-@lru_cache(maxsize=1024)
-def raised(code: Code, dtypes: tuple[torch.dtype, ...]) -> tuple[Program, list[int], list[int]]:
-    """Derived code as a program with results of these types, so that it can go wherever a recorded one can.
+class Raised(NamedTuple):
+    """Derived code as a program, so that it can go wherever a recorded one can."""
 
-    Also gives the positions in the code that become its tensors, noise among them, and those that become its numbers.
-    """
+    program: Program
+    # What becomes each of its tensors: a position in the code, or a frame. For a frame any tensor of its shape will
+    # do, since none of its values is read.
+    tensors: list[int | Frame]
+    numbers: list[int]  # the positions that become its numbers
+
+
+@lru_cache(maxsize=1024)
+def raised(code: Code, dtypes: tuple[torch.dtype, ...]) -> Raised:
+    """With results of these types."""
     steps: list[Step] = []
-    places, tensors, numbers = list[int](), list[int](), list[int]()
-    for position, (op, operands, dtype, detail, _) in enumerate(code.instructions):
-        if op in (NUMBER, CONSTANT):
+    tensors: dict[int | Frame, int] = {}  # each with its step
+    numbers: list[int] = []
+
+    def add_step(op: Op, operands: Sequence[int], dtype: torch.dtype, detail: Any = None) -> int:
+        steps.append(Step(op, tuple(operands), TYPES[dtype, Weight.TENSOR], detail))
+        return len(steps) - 1
+
+    def tensor_for(source: int | Frame, dtype: torch.dtype) -> int:
+        if source not in tensors:
+            tensors[source] = add_step(TENSOR, (), dtype)
+        return tensors[source]
+
+    places: list[int] = []  # of each instruction's step
+    for position, (op, positions, dtype, detail, _) in enumerate(code.instructions):
+        operands = [places[each] for each in positions]
+        if op in (NUMBER, CONSTANT, COUNT):
             numbers.append(position)
             steps.append(Step(NUMBER, (), NUMBER_TYPES[float if dtype.is_floating_point else int]))
-            steps.append(Step(OPS["cast"], (len(steps) - 1,), TYPES[dtype, Weight.TENSOR], dtype))
+            places.append(add_step(OPS["cast"], [len(steps) - 1], dtype, dtype))
         elif op.kind in (Kind.LEAF, Kind.RANDOM):
-            tensors.append(position)
-            steps.append(Step(TENSOR, (), TYPES[dtype, Weight.TENSOR]))
+            places.append(tensor_for(position, dtype))
+        elif op.kind is Kind.STAGED:
+            frames = [tensor_for(frame, torch.uint8) for frame in (detail.source, detail.target)]
+            places.append(add_step(op, operands + frames, dtype))
         else:
-            own = tuple(places[operand] for operand in operands)
-            steps.append(Step(OPS["cast"] if op is OPS["convert"] else op, own, TYPES[dtype, Weight.TENSOR], detail))
-        places.append(len(steps) - 1)
-    for result, dtype in zip(code.results, dtypes, strict=True):
-        steps.append(Step(OPS["retype"], (places[result],), TYPES[dtype, Weight.TENSOR], dtype))
-    results = tuple(range(len(steps) - len(dtypes), len(steps)))
-    return _interned(tuple(steps), results, "once", code.by_rows, True), tensors, numbers
+            places.append(add_step(OPS["cast"] if op is OPS["convert"] else op, operands, dtype, detail))
+
+    results = tuple(
+        add_step(OPS["retype"], [places[result]], dtype, dtype)
+        for result, dtype in zip(code.results, dtypes, strict=True)
+    )
+    return Raised(_interned(tuple(steps), results, "once", code.by_rows, True), list(tensors), numbers)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from .._compat import is_transforming
+from .._ir.frames import Frame
 from .._ir.graph import Node
 from .._ir.op import Kind, Op
 from .._ir.value import Value, leaf, record
@@ -49,5 +50,4 @@ def numbered_like(like: Value, op: Op, *operands: Value | Tensor | int) -> Value
 
 def columns_of(x: Node) -> Node:
     """The index within a row of x. It takes its shape from no input, so it is the same in every row."""
-    no_inputs, by_rows = (), True
-    return x.graph.add(index, (), torch.int64, (no_inputs, by_rows), x.width)
+    return x.graph.add(index, (), torch.int64, Frame(width=x.width), x.width)

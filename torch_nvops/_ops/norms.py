@@ -13,20 +13,32 @@ wider types the pivot is the mean itself, at the price of one more round.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from .._ir.dtypes import HALVES, Type, computed_in
+from .._ir.dtypes import HALVES, computed_in
+from .._ir.frames import Over
 from .._ir.graph import Node
 from .._ir.op import Op, of_first
 from .._ir.shapes import Shape
 from .._ir.value import Value, record, refuse
 from .arithmetic import div, eq
 from .casts import detach
+from .group_norm import affine_differs, affine_operands, layer_norm_over
 from .records import refusing
-from .rows import check_float, in_dtype, normalisation, over_rows, reduction, row_max, row_sum
+from .reductions import (
+    count_of,
+    max_over,
+    mean_over,
+    record_over,
+    staged_normalisation,
+    staged_reduction,
+    sum_over,
+    variance_over,
+)
+from .rows import Forms, check_float, dimensions, in_dtype, normalisation, reduced, reduction, row_max, row_sum
 from .selection import clamp_min, maximum, minimum, where
 from .spelling import spelled
 from .unary import recip, rsqrt, sqrt
@@ -78,14 +90,14 @@ def _root(square: Node) -> Node:
     return where(eq(square, 0), 0, sqrt(where(eq(square, 0), 1, square)))
 
 
-def _unit(x: Node) -> Node:
+def _unit(x: Node, over: Over | None = None) -> Node:
     """What to measure a row in, so that its squares neither overflow nor vanish. Mostly 1.
 
     Torch has that range because it sums float32 in float64.
     """
     if x.dtype == torch.float64:
         return x.constant(1)
-    largest = detach(row_max(abs(x)))
+    largest = detach(max_over(abs(x), detail=over) if over else row_max(abs(x)))
     is_safe = (largest > _SAFE_TO_SQUARE[0]) & (largest < _SAFE_TO_SQUARE[1])
     return where(is_safe, 1, minimum(maximum(largest, _INVERTIBLE[0]), _INVERTIBLE[1]))
 
@@ -134,6 +146,18 @@ def std(x: Node, correction: Node) -> Node:
     return sqrt(_var_in_units(x, correction)) * _unit(x)
 
 
+@staged_reduction(types=of_first)
+def var_over(x: Node, correction: Node, over: Over) -> Node:
+    count = count_of(x, over)
+    return variance_over(x, detail=over) * (count / maximum(count - correction, 0))
+
+
+@staged_reduction(types=of_first)
+def std_over(x: Node, correction: Node, over: Over) -> Node:
+    unit = _unit(x, over)
+    return _root(var_over(x * recip(unit), correction, detail=over)) * unit
+
+
 @reduction(autocast="linalg_vector_norm")
 def norm1(x: Node) -> Node:
     return row_sum(abs(x))
@@ -142,6 +166,16 @@ def norm1(x: Node) -> Node:
 @reduction(autocast="linalg_vector_norm")
 def norm2(x: Node) -> Node:
     return _root(row_sum(x * x))
+
+
+@staged_reduction(autocast="linalg_vector_norm")
+def norm1_over(x: Node, over: Over) -> Node:
+    return sum_over(abs(x), detail=over)
+
+
+@staged_reduction(autocast="linalg_vector_norm")
+def norm2_over(x: Node, over: Over) -> Node:
+    return _root(sum_over(x * x, detail=over))
 
 
 def _through_standardise(g: Node, x: Node, pivot: Node, eps: Node) -> Node:
@@ -160,15 +194,10 @@ def standardise(x: Node, pivot: Node, eps: Node) -> Node:
     return deviations * rsqrt(variance + eps)
 
 
-def _affine_differs(types: Sequence[Type], dtype: torch.dtype) -> bool:
-    found = {each.dtype for each in types[2:]}
-    return bool(found) and found != {dtype} and not (found == {torch.float32} and dtype in HALVES)
-
-
 @normalisation(
     is_contiguous=True,
     autocast="layer_norm",
-    types=refusing(_affine_differs, "weight and bias must have the input's dtype", of_first),
+    types=refusing(affine_differs, "weight and bias must have the input's dtype", of_first),
 )
 def layer_norm(x: Node, eps: Node, *rest: Any) -> Node:
     """`rest` is the weight and the bias, where there are any, and then the detail."""
@@ -184,17 +213,27 @@ def rms_norm(x: Node, eps: Node, weight: Node | None = None) -> Node:
     return y * weight if weight else y
 
 
-def _dispersion(op: Op) -> None:
-    @spelled(op.name, "floats")
+@staged_normalisation(autocast="rms_norm")
+def rms_norm_over(x: Node, eps: Node, *rest: Any) -> Node:
+    """`rest` is the weight, if there is one, and then the `Over`."""
+    *weight, over = rest
+    y = x * rsqrt(mean_over(x * x, detail=over) + eps)
+    return y * weight[0] if weight else y
+
+
+def _dispersion(forms: Forms) -> None:
+    name = forms.along_rows.name
+
+    @spelled(name, "floats")
     def spelling(
         input: Value, dim: Any = None, unbiased: Any = True, keepdim: bool = False, *, correction: Any = None
     ) -> Value:
         dim, unbiased = (None, dim) if isinstance(dim, bool) else (dim, unbiased)
-        return over_rows(op, op.name, input, dim, keepdim, float(unbiased if correction is None else correction))
+        return reduced(forms, name, input, dim, keepdim, float(unbiased if correction is None else correction))
 
 
-_dispersion(var)
-_dispersion(std)
+_dispersion(Forms(var, var_over))
+_dispersion(Forms(std, std_over))
 
 
 @spelled("torch.norm Tensor.norm")
@@ -204,12 +243,23 @@ def _norm(input: Value, p: Any = "fro", dim: Any = None, keepdim: bool = False, 
     check_float("norm", input)
     if dtype not in (None, input.dtype) and not (dtype.is_floating_point and dtype.itemsize > input.dtype.itemsize):
         raise RuntimeError(f"norm: dtype must be a float that holds {input.dtype}, not {dtype}")
-    return in_dtype(input, dtype, lambda x: over_rows(norm1 if p == 1 else norm2, "norm", x, dim, keepdim))
+    forms = Forms(norm1, norm1_over) if p == 1 else Forms(norm2, norm2_over)
+    return in_dtype(input, dtype, lambda x: reduced(forms, "norm", x, dim, keepdim))
 
 
-@spelled("linalg.vector_norm linalg.norm")
+@spelled("linalg.vector_norm")
 def _vector_norm(x: Value, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Value:
     return _norm(x, ord, dim, keepdim, dtype=dtype)
+
+
+@spelled("linalg.norm")
+def _linalg_norm(A: Value, ord: Any = None, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Value:
+    count = len(dimensions("linalg.norm", A, dim))
+    if count > 2 and (dim is not None or ord is not None):
+        raise RuntimeError(f"linalg.norm: it takes 1 or 2 dimensions, not {count}")
+    if count == 2 and ord not in (None, "fro"):
+        refuse(f"the matrix norm of order {ord}", "call it outside, or use linalg.vector_norm")
+    return _norm(A, ord, dim, keepdim, dtype=dtype)
 
 
 @spelled("F.normalize", "floats")
@@ -221,8 +271,6 @@ def _check_shapes(name: str, input: Value, normalized_shape: Shape, *affine: Val
     shape = tuple(normalized_shape)
     if not shape or input.shape[-len(shape) :] != shape or any(each.shape != shape for each in affine):
         raise RuntimeError(f"{name}: the input must end in normalized_shape {shape}, which weight and bias must have")
-    if len(shape) > 1:
-        refuse(f"{name} over {len(shape)} dimensions", "flatten them into one before the call")
 
 
 @spelled("layer_norm", "floats")
@@ -236,6 +284,9 @@ def _layer_norm(
 ) -> Value:
     affine = [each for each in (weight, bias) if each is not None]
     _check_shapes("layer_norm", input, normalized_shape, *affine)
+    if len(normalized_shape) > 1:
+        dims = range(-len(normalized_shape), 0)
+        return record_over(layer_norm_over, input, dims, True, eps, *affine_operands(weight, bias))
     detail = (weight is not None, input.dtype in HALVES)
     return record(layer_norm, input, eps, *affine, detail=detail)
 
@@ -244,4 +295,7 @@ def _layer_norm(
 def _rms_norm(input: Value, normalized_shape: Shape, weight: Any = None, eps: float | None = None) -> Value:
     affine = [] if weight is None else [weight]
     _check_shapes("rms_norm", input, normalized_shape, *affine)
-    return record(rms_norm, input, torch.finfo(computed_in(input.dtype)).eps if eps is None else eps, *affine)
+    eps = torch.finfo(computed_in(input.dtype)).eps if eps is None else eps
+    if len(normalized_shape) > 1:
+        return record_over(rms_norm_over, input, range(-len(normalized_shape), 0), True, eps, *affine)
+    return record(rms_norm, input, eps, *affine)

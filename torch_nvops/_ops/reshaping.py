@@ -1,14 +1,19 @@
 """Views that no kernel computes: reshapes, transposes, expansions and slices of the leading dimensions.
 
-Such a view stays *pending*. As a result, it is taken of the computed tensor. As an operand, it is pushed down to the
-leaves, where it is torch's own view: the transpose of a + b is the sum of their transposes.
+Such a view stays *pending*. If it is a result, it is taken of the computed tensor. If a step uses it,
+it is moved out of the way, in one of two directions:
+
+    pushed down to the leaves, where it is torch's own view     (a + b).T * c  →  (a.T + b.T) * c
+    lifted over the step, where a reduction blocks the way      x.sum(-1) * 2  →  (x.sum(-1, True) * 2).squeeze(-1)
+
+Where neither works, the step is refused.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from operator import is_not
 from typing import Any, NoReturn
 
@@ -16,10 +21,12 @@ import torch
 from torch import Tensor
 
 from .._ir.dtypes import TENSOR_TYPES
+from .._ir.frames import resized
 from .._ir.op import OPS, Kind, Op
 from .._ir.shapes import Shape, broadcast
 from .._ir.value import Refusal, Value, leaf, record, refuse, upstream
 
+Operand = Value | float
 _EMPTY = 2**61 - 1  # a prime that stands for size 0 where sizes are factored
 
 
@@ -30,20 +37,28 @@ def _cannot() -> NoReturn:
     )
 
 
+def _shape_of(operand: Operand) -> Shape:
+    return tuple(map(int, operand.shape)) if isinstance(operand, Value) else ()
+
+
+def _padded(shape: Shape, rank: int) -> Shape:
+    return (1,) * (rank - len(shape)) + shape
+
+
 class View:
     def of(self, tensor: Tensor) -> Tensor:
         raise NotImplementedError
 
     def shape_after(self, shape: Shape) -> Shape:
-        return shape
+        raise NotImplementedError
 
     def keeps_rows(self, shape: Shape) -> bool:
         """Whether it leaves the last dimension as it is."""
-        return False
+        raise NotImplementedError
 
     def for_operand(self, whole: Shape, own: Shape) -> View | None:
         """The same view of an operand that broadcasts to `whole`, or None if the operand can stay as it is."""
-        _cannot()
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -59,34 +74,61 @@ class Reshape(View):
     def keeps_rows(self, shape: Shape) -> bool:
         return bool(shape) and shape[-1:] == self.shape[-1:]
 
+    def changes_only_rank(self, shape: Shape) -> bool:
+        """Whether it only adds or drops leading dimensions of size 1."""
+        return _padded(shape, len(self.shape)) == _padded(self.shape, len(shape))
+
     def for_operand(self, whole: Shape, own: Shape) -> View | None:
-        padded = (1,) * (len(whole) - len(own)) + own
+        padded = _padded(own, len(whole))
         if self.keeps_rows(whole):
             shape = _regrouped(whole[:-1], self.shape[:-1], padded[:-1]) + padded[-1:]
         else:
             shape = _regrouped(whole, self.shape, padded)
-        return None if len(own) < len(whole) and shape == (1,) * (len(shape) - len(own)) + own else Reshape(shape)
+        broadcasts_anyway = len(own) < len(whole) and shape == _padded(own, len(shape))
+        return None if broadcasts_anyway else Reshape(shape)
+
+
+@dataclass
+class _Run:
+    """Neighbouring dimensions that an operand either has all of, or is broadcast along all of."""
+
+    is_present: bool
+    size: int
+
+
+def _runs(whole: Shape, own: Shape) -> list[_Run]:
+    runs: list[_Run] = []
+    for size, own_size in zip(whole, own, strict=True):
+        if size == 1:
+            continue
+        if not runs or runs[-1].is_present != (own_size != 1):
+            runs.append(_Run(own_size != 1, 1))
+        runs[-1].size *= size or _EMPTY
+    return runs
 
 
 def _regrouped(before: Shape, after: Shape, own: Shape) -> Shape:
-    """`after`, with size 1 wherever an operand of shape `own` is broadcast."""
-    runs: list[
-        list[int]
-    ] = []  # of neighbouring dimensions that the operand has or lacks alike: whether it has, their size
-    for size, own_size in zip(before, own, strict=True):
-        if runs and size != 1 and runs[-1][0] == (own_size != 1):
-            runs[-1][1] *= size or _EMPTY
-        elif size != 1:
-            runs.append([own_size != 1, size or _EMPTY])
-    shape, is_mixed = [], len(runs) > 1
+    """`after`, with size 1 wherever an operand of shape `own` is broadcast.
+
+    Reshaping (6, 4) to (2, 3, 4) takes an operand of (6, 1) to (2, 3, 1). Reshaping it to (24,) is refused, since that
+    one dimension would be half present.
+    """
+    runs = _runs(before, own)
+    is_mixed = len(runs) > 1
+    shape = []
     for size in reversed(after):
-        if size != 1 and (not runs or runs[-1][1] % (size or _EMPTY)):
+        if size == 1:
+            shape.append(1)
+            continue
+        if not runs or runs[-1].size % (size or _EMPTY):
             _cannot()
-        shape.append(size if size != 1 and runs[-1][0] else 1)
-        if size != 1:
-            runs[-1][1] //= size or _EMPTY
-            runs = runs[:-1] if runs[-1][1] == 1 else runs
-    return _cannot() if runs and is_mixed else tuple(reversed(shape))  # only an empty tensor leaves runs over
+        shape.append(size if runs[-1].is_present else 1)
+        runs[-1].size //= size or _EMPTY
+        if runs[-1].size == 1:
+            runs.pop()
+    if runs and is_mixed:  # only an empty tensor leaves runs over
+        _cannot()
+    return tuple(reversed(shape))
 
 
 @dataclass(frozen=True)
@@ -98,7 +140,7 @@ class Permute(View):
         return (tensor[(None,) * lacking] if lacking else tensor).permute(self.order)
 
     def shape_after(self, shape: Shape) -> Shape:
-        padded = (1,) * (len(self.order) - len(shape)) + shape
+        padded = _padded(shape, len(self.order))
         return tuple(padded[d] for d in self.order)
 
     def keeps_rows(self, shape: Shape) -> bool:
@@ -106,7 +148,8 @@ class Permute(View):
 
     def for_operand(self, whole: Shape, own: Shape) -> View | None:
         first = len(self.order) - len(own)
-        return None if first and self.order[first:] == tuple(range(first, len(self.order))) else self
+        moves_only_others = first > 0 and self.order[first:] == tuple(range(first, len(self.order)))
+        return None if moves_only_others else self
 
 
 @dataclass(frozen=True)
@@ -115,17 +158,19 @@ class Slice(View):
     indices: range
 
     def of(self, tensor: Tensor) -> Tensor:
-        index: Any = (..., slice(self.indices.start, self.indices.stop, self.indices.step), *[slice(None)] * ~self.dim)
+        later_dims = [slice(None)] * (-self.dim - 1)
+        index: Any = (..., slice(self.indices.start, self.indices.stop, self.indices.step), *later_dims)
         return tensor[index]
 
     def shape_after(self, shape: Shape) -> Shape:
-        return (*shape[: self.dim], len(self.indices), *shape[self.dim :][1:])
+        return resized(shape, {self.dim: len(self.indices)})
 
     def keeps_rows(self, shape: Shape) -> bool:
         return self.dim < -1
 
     def for_operand(self, whole: Shape, own: Shape) -> View | None:
-        return self if len(own) >= -self.dim and own[self.dim] == whole[self.dim] else None
+        has_dim = len(own) >= -self.dim and own[self.dim] == whole[self.dim]
+        return self if has_dim else None
 
 
 @dataclass(frozen=True)
@@ -144,8 +189,9 @@ class Expand(View):
     def for_operand(self, whole: Shape, own: Shape) -> View | None:
         if len(own) < len(whole):
             return None
-        sizes = zip(whole, own, self.shape[len(self.shape) - len(own) :], strict=True)
-        return Expand((*self.shape[: len(self.shape) - len(own)], *(n if old == new else new for old, n, new in sizes)))
+        expanded = {dim: self.shape[dim] for dim in range(-len(own), 0) if whole[dim] != self.shape[dim]}
+        gained = self.shape[: len(self.shape) - len(own)]
+        return Expand(gained + resized(own, expanded))
 
 
 def pending(value: Value, view: View) -> Value:
@@ -153,99 +199,145 @@ def pending(value: Value, view: View) -> Value:
     return Value(PENDING, (value,), TENSOR_TYPES[value.dtype][len(shape) > 0], shape, view, value.depth)
 
 
+def reshaped(value: Value | Tensor, shape: Sequence[int]) -> Value:
+    value = leaf(value)
+    shape = tuple(map(int, shape))
+    assert math.prod(shape) == value.shape.numel()
+    if isinstance(value.detail, Reshape):
+        (value,) = value.operands
+    return value if value.shape == shape else pending(value, Reshape(shape))
+
+
 def view_in(value: Value) -> View | None:
     """What makes this value of its operand, if that is a view in torch."""
-    return value.detail if value.op is PENDING else Slice(-1, value.detail) if value.op is OPS["take"] else None
+    if value.op is PENDING:
+        return value.detail
+    return Slice(-1, value.detail) if value.op is OPS["take"] else None
 
 
 def tensor_of(value: Value, computed: Mapping[Value, Tensor] = {}) -> Tensor | None:
     """The value's tensor, if it is a leaf, one of `computed`, or a view of those."""
     tensor = computed.get(value, value.tensor)
-    if tensor is None and (view := view_in(value)) and (base := tensor_of(value.operands[0], computed)) is not None:
-        return view.of(base)
-    return tensor
+    view = view_in(value)
+    if tensor is not None or view is None:
+        return tensor
+    base = tensor_of(value.operands[0], computed)
+    return None if base is None else view.of(base)
 
 
-def _typed(view: Value, original: Value) -> Value:
+def in_any_order(value: Value) -> Value:
+    """The same elements without the views that only rearrange them, for a reduction of them all."""
+    while isinstance(value.detail, Reshape | Permute):
+        (value,) = value.operands
+    return value
+
+
+def before_reshape(value: Value, dims: Collection[int]) -> tuple[Value, list[int]]:
+    """Lifts a reshape over a reduction along these dimensions: gives what to reduce instead, and along which.
+
+    So `x.sum(-1).mean(-1)` reduces dimension −2 of `x.sum(-1, keepdim=True)`.
+    """
+    if not _is_blocked_reshape(value):
+        return value, list(dims)
+    (base,) = value.operands
+    whole, before = _shape_of(value), _shape_of(base)
+    left = _regrouped(whole, before, resized(whole, dict.fromkeys(dims, 1)))
+    return base, [dim for dim in range(-len(before), 0) if left[dim] != before[dim]]
+
+
+# Pushing a view down
+
+
+def _promoting_as(original: Value, view: Value) -> Value:
     """An operand promotes as it did, even if the view gives it its first dimension or takes its last."""
-    return (
-        view if view.type is original.type else Value(OPS["copy"], (view,), original.type, view.shape, None, view.depth)
-    )
+    if view.type is original.type:
+        return view
+    return Value(OPS["copy"], (view,), original.type, view.shape, None, view.depth)
+
+
+def _push(value: Value, view: View) -> Value:
+    shape, kind = _shape_of(value), value.op.kind
+    if kind is Kind.LEAF or (kind.is_by_rows and not view.keeps_rows(shape)):
+        tensor = tensor_of(value)
+        return _cannot() if tensor is None else leaf(view.of(tensor))
+    if kind is Kind.RANDOM and not isinstance(view, Reshape):  # any other would change the elements' indices
+        _cannot()
+
+    model = pending(value, view)
+    if kind is Kind.STAGED:
+        if not (value.op.shape and isinstance(view, Reshape) and view.changes_only_rank(shape)):
+            _cannot()
+        detail = replace(value.detail, rank=len(view.shape))
+        return Value(value.op, value.operands, model.type, model.shape, detail, value.depth)
+
+    operands = []
+    for each in value.operands:
+        own_view = view.for_operand(shape, _shape_of(each)) if isinstance(each, Value) else None
+        operands.append(_promoting_as(each, _pushed(each, own_view)) if own_view else each)
+    return Value(value.op, operands, model.type, model.shape, value.detail, value.depth)
 
 
 def _pushed(value: Value, view: View) -> Value:
-    """The view, as the same steps on views of the leaves."""
+    """The view, as the same steps on views of the leaves. Equal views of a value give one value."""
     if value.views is None:
         value.views = {}
     if view not in value.views:
-        shape, kind = tuple(map(int, value.shape)), value.op.kind
-        if kind is Kind.LEAF or (kind.is_by_rows and not view.keeps_rows(shape)):
-            tensor = tensor_of(value)
-            value.views[view] = _cannot() if tensor is None else leaf(view.of(tensor))
-        elif kind is Kind.RANDOM and not isinstance(view, Reshape):  # any other would change the elements' indices
-            _cannot()
-        else:
-            owns = [
-                type(each) is Value and view.for_operand(shape, tuple(map(int, each.shape))) for each in value.operands
-            ]
-            operands = [
-                _typed(_pushed(each, own), each) if own else each
-                for each, own in zip(value.operands, owns, strict=True)
-            ]
-            model = pending(value, view)
-            value.views[view] = Value(value.op, operands, model.type, model.shape, value.detail, value.depth)
+        value.views[view] = _push(value, view)
     return value.views[view]
 
 
 def _resolved(operand: Any) -> Any:
-    is_pending = type(operand) is Value and operand.op is PENDING
-    return _pushed(_resolved(operand.operands[0]), operand.detail) if is_pending else operand
+    """The operand without a pending view."""
+    if isinstance(operand, Value) and operand.op is PENDING:
+        return _pushed(_resolved(operand.operands[0]), operand.detail)
+    return operand
 
 
-def _lifted(op: Op, operands: Sequence[Any], detail: Any, reshape: Value) -> Value:
-    """The step, done in the shape that one of its operands had before a reshape. So `x.sum(-1) * 2` stays a row's."""
-    shapes = [tuple(getattr(each, "shape", ())) for each in operands]
-    whole, back = tuple(reshape.shape), Reshape(tuple(reshape.operands[0].shape))
-    if broadcast(shapes) != whole:
-        _cannot()
-    views = [type(each) is Value and back.for_operand(whole, own) for each, own in zip(operands, shapes, strict=True)]
-    before = [
-        reshaped(each, view.shape_after(whole)) if view else each for each, view in zip(operands, views, strict=True)
-    ]
-    return reshaped(record(op, *map(_resolved, before), detail=detail), whole)
+# Lifting a reshape
 
 
-def _regroups_rows(value: Any) -> bool:
-    if not (type(value) is Value and isinstance(value.detail, Reshape)):
+def _is_blocked_reshape(operand: Operand) -> bool:
+    """Whether it is a reshape that a step along rows, or a staged one, may keep from being pushed down."""
+    if not (isinstance(operand, Value) and isinstance(operand.detail, Reshape)):
         return False
-    (base,) = value.operands
-    return not value.detail.keeps_rows(tuple(base.shape)) and any(
-        each.op.kind.is_by_rows for each in upstream([base]) if each.op is not PENDING
-    )
+    (base,) = operand.operands
+    steps = [each for each in upstream([base]) if each.op is not PENDING]
+    if any(each.op.kind is Kind.STAGED and each.shape for each in steps):
+        return True
+    return not operand.detail.keeps_rows(tuple(base.shape)) and any(each.op.kind.is_by_rows for each in steps)
 
 
-def _before_broadcast(operand: Any) -> Any:
+def _lifted(op: Op, operands: Sequence[Operand], detail: Any, reshape: Value) -> Value:
+    """The step, done in the shape that one of its operands had before a reshape."""
+    whole = _shape_of(reshape)
+    if broadcast(map(_shape_of, operands)) != whole:
+        _cannot()
+    back = Reshape(_shape_of(reshape.operands[0]))
+    before = []
+    for each in operands:
+        view = back.for_operand(whole, _shape_of(each)) if isinstance(each, Value) else None
+        before.append(_resolved(reshaped(each, view.shape_after(whole))) if view else _resolved(each))  # type: ignore[arg-type]
+    return reshaped(record(op, *before, detail=detail), whole)
+
+
+def _before_broadcast(operand: Operand) -> Operand:
     """What an expansion was made of; or for a reduction of one row to no dimensions, that row's value."""
-    if type(operand) is not Value or operand.op is not PENDING:
+    if not isinstance(operand, Value) or operand.op is not PENDING:
         return operand
     (base,) = operand.operands
-    if not operand.shape and _regroups_rows(operand):  # it still promotes as a tensor without dimensions
+    if not operand.shape and _is_blocked_reshape(operand):  # it still promotes as a tensor without dimensions
         return Value(base.op, base.operands, operand.type, base.shape, base.detail, base.depth)
     return base if isinstance(operand.detail, Expand) and base.shape else operand
 
 
-def _shape_of(operands: Sequence[Any]) -> Shape:
-    return broadcast(getattr(each, "shape", ()) for each in operands)
-
-
 def _with_pending_operand(op: Op, operands: Sequence[Any], detail: Any) -> Value:
-    if op is OPS["total"] and isinstance(operands[0].detail, Reshape | Permute):
-        return record(op, operands[0].operands[0], *operands[1:])
-    if not op.kind.is_by_rows:
+    """Records a step that has a pending view among its operands."""
+    if op.kind in (Kind.ELEMENTWISE, Kind.RANDOM):
         bases = [*map(_before_broadcast, operands)]
-        if op.reads_first and any(map(is_not, bases, operands)) and _shape_of(bases) == _shape_of(operands):
+        is_simpler = op.reads_first and any(map(is_not, bases, operands))
+        if is_simpler and broadcast(map(_shape_of, bases)) == broadcast(map(_shape_of, operands)):
             operands = bases  # the step broadcasts anyway
-        for each in filter(_regroups_rows, operands):
+        for each in filter(_is_blocked_reshape, operands):
             try:
                 return _lifted(op, operands, detail, each)
             except Refusal:
@@ -254,11 +346,3 @@ def _with_pending_operand(op: Op, operands: Sequence[Any], detail: Any) -> Value
 
 
 PENDING = Op("view", Kind.VIEW, intercept=_with_pending_operand)
-
-
-def reshaped(value: Value | Tensor, shape: Sequence[int]) -> Value:
-    value, shape = leaf(value), tuple(map(int, shape))
-    assert math.prod(shape) == value.shape.numel()
-    if isinstance(value.detail, Reshape):
-        (value,) = value.operands
-    return value if value.shape == shape else pending(value, Reshape(shape))

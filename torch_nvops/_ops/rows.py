@@ -1,22 +1,27 @@
-"""Reductions over the last dimension, what is made of them, and the total that may end a loss."""
+"""Reductions over the last dimension, and torch's spellings of the plain reductions over any.
+
+A spelling records a step along rows where it can, since a kernel then reads each row only once.
+Over other dimensions it records the staged form, from `reductions.py`.
+"""
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._ir.dtypes import HALVES, Type
+from .._ir.frames import resized
 from .._ir.graph import Node
 from .._ir.op import Kind, Op, floating, of_first
-from .._ir.value import Value, record, refuse
-from .arithmetic import div, eq, isinf, mul, neg
+from .._ir.value import Value, leaf, record
+from . import reductions
+from .arithmetic import eq, isinf
 from .casts import detach, to_dtype
 from .records import composition, primitive
-from .reshaping import View, pending, reshaped
+from .reductions import record_over, type_of_sum
+from .reshaping import before_reshape, reshaped
 from .selection import where
 from .spelling import retyped, spelled
 from .unary import exp, log, recip
@@ -30,13 +35,9 @@ reduction = partial(composition, **_REDUCES)
 normalisation = partial(composition, kind=Kind.REDUCTION, shape=lambda shapes, _: shapes[0], types=of_first)
 
 
-def _of_sum(types: Sequence[Type], *_: Any) -> torch.dtype:
-    return types[0].dtype if types[0].dtype.is_floating_point else torch.int64
-
-
 @primitive(
     "row_reductions.row_sum",
-    types=_of_sum,
+    types=type_of_sum,
     autocast="sum.dim_IntList",
     pullback=lambda g, x: (g,),
     pushforward=lambda tangents, x: row_sum(tangents[0]),
@@ -114,71 +115,54 @@ def log_softmax(x: Node) -> Node:
     return shifted - log(row_sum(exp(shifted)))
 
 
-def _scaled(x: Node, factor: Node | None = None) -> Node:
-    return x * factor if factor else x
+total, sum_of_all, mean_of_all = reductions.sum_over, reductions.sum_of_all, reductions.mean_of_all
 
 
-def _after_total(op: Op, operands: Sequence[Any], _: Any) -> Value:
-    """A sign or a number moves into the sum, as losses often end in one."""
-    values, numbers = ([each for each in operands if isinstance(each, Value) == wanted] for wanted in (True, False))
-    scales = op is neg or (op is mul and numbers) or (op is div and any(numbers) and operands[0] is values[0])
-    if scales and values[0].dtype.is_floating_point:
-        summed, *factor = values[0].operands
-        scale = -1.0 if op is neg else numbers[0] if op is mul else 1 / numbers[0]
-        return record(total, summed, math.prod(factor) * scale)
-    refuse(
-        "a step after a sum or mean of all elements",
-        "return that and go on outside, or reduce the last dimension with dim=-1, keepdim=True",
-    )
+class Forms(NamedTuple):
+    """The two forms of one reduction or normalisation."""
+
+    along_rows: Op
+    staged: Op
 
 
-# A total's code computes its terms. They are summed as they are written, like the gradient of a broadcast operand.
-terms = Op("terms", definition=_scaled, types=_of_sum)
-total = Op("total", Kind.REDUCTION, definition=_scaled, types=_of_sum, shape=lambda *_: (), intercept=_after_total)
-
-
-def sum_of_all(input: Value) -> Value:
-    if (
-        input.dtype in HALVES
-        and (device := input.device.type) in row_sum.widened_on
-        and torch.is_autocast_enabled(device)
-    ):
-        input = retyped(input, torch.float32)
-    return record(total, input)
-
-
-@dataclass(frozen=True)
-class _OverZero(View):
-    def of(self, tensor: Tensor) -> Tensor:
-        return tensor / 0
-
-
-def mean_of_all(input: Value) -> Value:
-    count = input.shape.numel()
-    return record(total, input, 1 / count) if count else pending(record(total, input), _OverZero())
-
-
-def _dimensions(name: str, input: Value, dim: Any) -> set[int]:
+def dimensions(name: str, input: Value, dim: int | Sequence[int] | None) -> list[int]:
+    """Those that torch's `dim` names, counted from the end."""
     rank = max(input.ndim, 1)
-    if type(dim) is int and -rank <= dim < rank:
-        return {dim % rank}
-    dims = [*dim] if isinstance(dim, Sequence) else [] if dim is None else [dim]
-    for each in dims:
+    given = [*dim] if isinstance(dim, Sequence) else [] if dim is None else [dim]
+    for each in given:
         if not -rank <= each < rank:
             raise IndexError(f"{name}: dim must be in [{-rank}, {rank - 1}], not {each}")
-    if len(found := {each % rank for each in dims}) < len(dims):
+    found = {each % rank - rank for each in given}
+    if len(found) < len(given):
         raise RuntimeError(f"{name}: a dimension appears twice in {dim}")
-    return found or set(range(rank))
+    return sorted(found or range(-rank, 0)) if input.ndim else []
 
 
-def over_rows(op: Op, name: str, input: Value, dim: Any, keepdim: bool, *others: Any, detail: Any = None) -> Value:
-    if _dimensions(name, input, dim) != {max(input.ndim, 1) - 1}:
-        refuse(
-            f"{name} over {'all dimensions' if dim is None else f'dim {dim}'}",
-            "only the last dimension can be reduced, so move or flatten yours to the end before the call",
-        )
-    result = record(op, input if input.ndim else reshaped(input, (1,)), *others, detail=detail)
-    return result if keepdim and input.ndim else reshaped(result, result.shape[:-1])
+def reduced(forms: Forms, name: str, input: Value, dim: Any, keepdim: bool, *others: Any) -> Value:
+    """Records the form that suits the dimensions. `others` are its further operands."""
+    input = leaf(input)
+    dims = dimensions(name, input, dim)
+    is_reduction = forms.staged.shape is not None
+    is_total = is_reduction and len(dims) == input.ndim and (dim is None or input.ndim != 1)
+    if is_total:
+        result = record_over(forms.staged, input, dims, False, *others)
+        return reshaped(result, [1] * input.ndim) if keepdim else result
+
+    base, own_dims = before_reshape(input, dims)
+    if own_dims == [-1]:
+        result = record(forms.along_rows, base, *others)
+    elif base is input:
+        return record_over(forms.staged, input, dims, keepdim, *others)
+    else:
+        result = record_over(forms.staged, base, own_dims, True, *others)
+
+    if not is_reduction:
+        shape = input.shape
+    elif keepdim:
+        shape = resized(input.shape, dict.fromkeys(dims, 1))
+    else:
+        shape = [input.shape[each] for each in range(-input.ndim, 0) if each not in dims]
+    return result if result.shape == shape else reshaped(result, shape)
 
 
 def in_dtype(input: Value, dtype: torch.dtype | None, reduce: Callable[[Value], Value]) -> Value:
@@ -190,53 +174,50 @@ def check_float(name: str, input: Value) -> None:
         raise RuntimeError(f"{name}: the input must be a float, not {input.dtype}")
 
 
-def _summing(name: str, op: Op, of_all: Callable[[Value], Value]) -> None:
+def _summing(name: str, forms: Forms) -> None:
     @spelled(name)
     def spelling(input: Value, dim: Any = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Value:
-        input = input if dtype is None else to_dtype(input, dtype)
-        if op is mean:
-            check_float(name, input)
-        if dim is None or len(_dimensions(name, input, dim)) == input.ndim > 1:
-            result = of_all(input)
-            if dtype not in (None, result.dtype):
-                refuse(f"{name} of all elements into {dtype}", "cast the result outside")
-            return reshaped(result, [1] * input.ndim) if keepdim else result
-        return retyped(result := over_rows(op, name, input, dim, keepdim), dtype or result.dtype)
+        if name == "mean":
+            check_float(name, input if dtype is None else to_dtype(input, dtype))
+        return in_dtype(input, dtype, lambda x: reduced(forms, name, x, dim, keepdim))
 
 
-_summing("sum", row_sum, sum_of_all)
-_summing("mean", mean, mean_of_all)
+_summing("sum", Forms(row_sum, reductions.sum_over))
+_summing("mean", Forms(mean, reductions.mean_over))
 
 
-def _extreme(name: str, op: Op) -> None:
+def _extreme(name: str, forms: Forms) -> None:
     @spelled(name)
     def spelling(input: Value, dim: Any = (), keepdim: bool = False) -> Value:
-        result = over_rows(op, name, input, dim, keepdim)
-        if input.shape[-1:] == (0,):
-            raise IndexError(f"{name}: the last dimension is empty")
-        return result
+        if any(input.shape[each] == 0 for each in dimensions(name, input, dim)):
+            error = IndexError if dim not in ((), [], None) else RuntimeError  # as in torch
+            raise error(f"{name}: a dimension to reduce is empty, in shape {tuple(input.shape)}")
+        return reduced(forms, name, input, None if dim in ((), []) else dim, keepdim)
 
 
-_extreme("amax", row_max)
-_extreme("amin", row_min)
+_extreme("amax", Forms(row_max, reductions.max_over))
+_extreme("amin", Forms(row_min, reductions.min_over))
 
 
 @spelled("logsumexp")
 def _logsumexp(input: Value, dim: Any, keepdim: bool = False) -> Value:
-    return over_rows(logsumexp, "logsumexp", input, dim, keepdim)
+    return reduced(Forms(logsumexp, reductions.logsumexp_over), "logsumexp", input, dim, keepdim)
 
 
-def _exponential(op: Op) -> None:
+def _exponential(forms: Forms) -> None:
+    name = forms.along_rows.name
+
     def spelling(input: Value, dim: int | None, dtype: torch.dtype | None = None) -> Value:
-        check_float(op.name, input if dtype is None else to_dtype(input, dtype))
-        return in_dtype(input, dtype, lambda x: over_rows(op, op.name, x, dim, True))
+        check_float(name, input if dtype is None else to_dtype(input, dtype))
+        return in_dtype(input, dtype, lambda x: reduced(forms, name, x, dim, True))
 
-    @spelled(f"F.{op.name}")
+    @spelled(f"F.{name}")
     def functional(input: Value, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None) -> Value:
-        return spelling(input, int(input.ndim not in (0, 1, 3)) if dim is None else dim, dtype)
+        implicit = 0 if input.ndim in (0, 1, 3) else 1
+        return spelling(input, implicit if dim is None else dim, dtype)
 
-    spelled(" ".join(f"{place}.{op.name}" for place in ("torch", "Tensor", "special")))(spelling)
+    spelled(f"torch.{name} Tensor.{name} special.{name}")(spelling)
 
 
-_exponential(softmax)
-_exponential(log_softmax)
+_exponential(Forms(softmax, reductions.softmax_over))
+_exponential(Forms(log_softmax, reductions.log_softmax_over))

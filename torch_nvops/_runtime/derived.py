@@ -9,15 +9,18 @@ from torch import Tensor
 
 from .._backends import backend
 from .._backends.eager.bits import unpack
-from .._backends.eager.evaluation import by_formulas, source
+from .._backends.eager.evaluation import by_formulas, fitted, source
 from .._compat import is_legacy_batched
-from .._ir.derivatives import Gradient, tangent_code
+from .._ir.derivatives import Gradient
+from .._ir.differentiation import tangent_code
 from .._ir.dtypes import computed_in
+from .._ir.frames import Frame
 from .._ir.graph import Code
 from .._ir.lowering import shape_in
 from .._ir.op import Op
 from .._ir.program import raised
 from .._ir.shapes import Shape
+from .._ops.index import shaped
 from .plan import Plan
 
 # The operations that have a public operator, each with a call of it. `_api` fills this in.
@@ -47,15 +50,21 @@ def _dispatch(
     # `is_grads_batched` cannot batch an operator on lists. All three get the code step by step.
     if torch.compiler.is_compiling() or not code.slots or any(is_legacy_batched(tensors[slot]) for slot in code.slots):
         return by_formulas(code, tensors, numbers, shapes, device, PUBLIC)
-    program, *positions = raised(code, dtypes)
-    leaves = (
-        [source(code, code.instructions[p], tensors, numbers, shapes, device) for p in each] for each in positions
-    )
-    return torch.ops.nvops._fused.default(program.text, *leaves)
+
+    def leaf(at: int | Frame) -> Any:
+        if isinstance(at, Frame):
+            return shaped(at.shape(shapes), device)
+        return source(code, code.instructions[at], tensors, numbers, shapes, device)
+
+    program, of_tensors, of_numbers = raised(code, dtypes)
+    return torch.ops.nvops._fused.default(program.text, [*map(leaf, of_tensors)], [*map(leaf, of_numbers)])
 
 
 def _summed_to(code: Code, domain: Shape, targets: Sequence[tuple[Shape, torch.dtype]], *call: Any) -> list[Tensor]:
     """Runs derived code through the dispatcher, for results of these shapes and types."""
+    if code.is_staged:  # it has made its own sums
+        values = _dispatch(code, tuple(dtype for _, dtype in targets), *call)
+        return [fitted(value, shape).to(dtype) for value, (shape, dtype) in zip(values, targets, strict=True)]
     wholes = [shape_in(domain, width) for width in code.widths]
     dtypes = tuple(
         dtype if tuple(shape) == whole else computed_in(dtype)
@@ -88,7 +97,8 @@ def dispatched_backward(
     grad = tensors[len(gradient.needs) + present.index(True)]
     with backend(call.site.backend) if isinstance(call, Plan) else nullcontext():
         targets = [(call.shapes[slot], dtypes[slot]) for slot in slots]
-        values = _summed_to(code, domain, targets, tensors, numbers, call.shapes, grad.device)
+        shapes = [*call.shapes, *(() if each is None else each.shape for each in tensors[len(call.shapes) :])]
+        values = _summed_to(code, domain, targets, tensors, numbers, shapes, grad.device)
     results: list[Tensor | None] = [None] * len(gradient.needs)
     for slot, value in zip(slots, values, strict=True):
         if not code.slots:  # a constant, which a transform has to see as a gradient

@@ -1,20 +1,20 @@
 """Operators that run a program: each activation and unary operation, and `_fused` for any other."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._backends.eager.evaluation import by_formulas, moved
+from .._backends.eager.evaluation import by_formulas, fitted, moved
 from .._backends.task import Buffer
 from .._compat import OpOverload
 from .._ir.dtypes import computed_in
-from .._ir.lowering import domain_of, lower, shape_in
+from .._ir.lowering import lower
 from .._ir.program import Program, parse
+from .._ir.shapes import Shape
 from .autograd import run_dispatched
-from .layouts import results_of
+from .layouts import result_shapes, results_of
 from .library import define
 from .lookup import plan_for
 
@@ -34,11 +34,10 @@ def on_one_device(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
 
 def _in_torch_operations(program: Program, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> list[Tensor]:
     shapes = [tensor.shape for tensor in tensors]
-    code, domain = lower(program, shapes), domain_of(program, shapes)
-    values = by_formulas(code, tensors, numbers, shapes, tensors[0].device)
-    wholes = [value.expand(shape_in(domain, width)) for value, width in zip(values, code.widths, strict=True)]
+    values = by_formulas(lower(program, shapes), tensors, numbers, shapes, tensors[0].device)
+    results = zip(values, result_shapes(program, shapes), program.dtypes, strict=True)
     # Compilers drop the copy, which keeps a result from being an input or another result.
-    return [each.to(dtype, copy=True) for each, dtype in zip(_summed(program, wholes), program.dtypes, strict=True)]
+    return [fitted(value, shape).to(dtype, copy=True) for value, shape, dtype in results]
 
 
 def _unfilled(program: Program, tensors: Sequence[Tensor], _: Any) -> list[Tensor]:
@@ -48,17 +47,13 @@ def _unfilled(program: Program, tensors: Sequence[Tensor], _: Any) -> list[Tenso
     return [tensors[0].new_empty_strided(each.shape, each.strides, dtype=each.dtype) for each in results]
 
 
-def _summed(program: Program, results: Sequence[Tensor], first_dim: int = 0) -> list[Tensor]:
-    """The results of `program.without_totals`, made into those of `program`."""
-    return [
-        each.reshape(*each.shape[:first_dim], math.prod(each.shape[first_dim:])).sum(-1).to(dtype) if is_total else each
-        for each, dtype, is_total in zip(results, program.dtypes, program.totals, strict=True)
-    ]
+def _example_shape(tensor: Tensor, dim: int | None) -> Shape:
+    return tuple(size for d, size in enumerate(tensor.shape) if d != dim)
 
 
 def _one_example(tensor: Tensor, dim: int | None) -> Tensor:
     """Its shape and type, without its values."""
-    return tensor.new_empty(()).expand([size for d, size in enumerate(tensor.shape) if d != dim])
+    return tensor.new_empty(()).expand(_example_shape(tensor, dim))
 
 
 def _with_batch_first(tensors: Sequence[Tensor], dims: Sequence[int | None], size: int, least: int = 1) -> list[Tensor]:
@@ -87,8 +82,11 @@ def define_program(schema: str, call_of: Callable[..., Call], *tags: torch.Tag) 
         if returns_list:
             text, tensors, numbers = args
             program = parse(text)
-            tensors = _with_batch_first(on_one_device(tensors), dims[1], info.batch_size, 1 + program.by_rows)
-            results = _summed(program, op(program.without_totals.text, tensors, numbers), 1)
+            batches = _with_batch_first(on_one_device(tensors), dims[1], info.batch_size, 1 + program.by_rows)
+            results = op(program.keeping_rank.text, batches, numbers)
+            if program.is_staged:
+                shapes = result_shapes(program, list(map(_example_shape, tensors, dims[1])))
+                results = [each.reshape(len(each), *shape) for each, shape in zip(results, shapes, strict=True)]
             return results, [0] * len(results)
         if len(args) == 1 or not isinstance(args[1], Tensor):
             return op(*args), dims[0]

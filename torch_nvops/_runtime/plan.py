@@ -1,30 +1,43 @@
-"""Everything about a call that its code and its tensors' geometry decide, worked out once."""
+"""Everything about a call that its code and its tensors' geometry decide, worked out once.
+
+A `Family` holds what the calls that differ only in their leading sizes share: what to save for
+backward, and the kernels. A `Plan` is one member of it, and knows the few integers that are left:
+
+    silu(x + bias), x of shape (B, T, 1024)     one family
+    B = 8, T = 512                              one plan; `plan.forward` allocates and launches
+    its backward, for these strides             `plan.backward` gives a plan of another family
+"""
 
 import math
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
+from torch import Tensor
 
 from .._backends.eager import pointwise as eager
-from .._backends.task import Buffer, Runner, Sizer, Task
-from .._ir.derivatives import Gradient, gradient_of
+from .._backends.task import Buffer, Launcher, Runner, Sizer, Task
+from .._caching import Cache
+from .._ir.derivatives import Gradient
 from .._ir.graph import Code, Graph
 from .._ir.op import TENSOR
-from .._ir.shapes import Shape, dense
+from .._ir.shapes import Shape
 from .._ops.casts import convert
+from .._ops.reductions import sum_over
 from .layouts import Domain
 from .leading import Leading
 from .planning import Geometry, saved_buffer
+from .saving import Saving
 
 Needs = tuple[bool, ...] | None  # marks the inputs that want a gradient
+# Where each input's gradient is found: an index into `[*backward's tensors, *its results]`.
 Places = list[int | None]
-ANCHOR = Buffer(torch.float32, (0,), (1,))  # see `autograd._anchor`
-_RESULT_GAINS = 0.75  # a saved result must not be overwritten, so it has to keep clearly less than the inputs
-_LONGEST = 2**48
+_LONGEST = 2**48  # no product of leading sizes reaches this
 _RECENT = 16
+
+Item = TypeVar("Item")
 
 
 class Site(NamedTuple):
@@ -35,11 +48,23 @@ class Site(NamedTuple):
     domain: Domain
 
 
-class Family:
-    """The calls that differ only in their leading sizes. They share all but a few numbers, so a new size is cheap.
+class _Given(NamedTuple):
+    """A tensor of the call that a family was made from."""
 
-    It is made from one of them, whose tensors are `given`: the inputs by slot, then perhaps `out`. `ranks` are the
-    numbers of leading dimensions to try.
+    place: int  # among a plan's `layouts`
+    geometry: Geometry
+
+
+class _BackwardFamily(NamedTuple):
+    needs: Needs
+    family: "Family"
+    places: Places
+
+
+class Family:
+    """It is made from one call, whose tensors are `given`: the inputs by slot, then perhaps `out`.
+
+    `ranks` are the numbers of leading dimensions to try.
     """
 
     def __init__(
@@ -55,33 +80,39 @@ class Family:
         may_save_results: bool,
         is_derived: bool,
     ) -> None:
-        self.code, self.site, self.inputs, self.outputs, self.is_derived = code, site, inputs, outputs, is_derived
-        self.leading = leading = Leading(site.domain, inputs, outputs, ranks)
+        self.code = code
+        self.site = site
+        self.inputs = inputs
+        self.outputs = outputs
+        self.is_derived = is_derived
+        self.leading = leading = Leading(code, site.domain, inputs, outputs, ranks)
+        self.lengths = range(2, _LONGEST) if leading.rank else range(1, 2)  # the products of sizes that it serves
         self.gradient: Gradient | None = None
-        self.lengths = range(2, _LONGEST) if leading.rank else range(1, 2)  # products of the leading sizes
         if needs:
             self._choose_gradient(needs, may_save_results)
-        extras = Plan(self, leading.sizes).extras(self.gradient) if self.gradient else ()
-        # Each result and each given tensor has a place among a plan's `layouts`.
+
+        extras = Plan(self, leading.sizes).extras(self.gradient) if self.gradient else []
         self.results = [(leading.place(each), each.stored.dtype) for each in (*outputs, *extras)]
-        buffers = list(zip(given, (*inputs, *outputs), strict=False))
-        self.given = [at and (leading.place(buffer), at) for at, buffer in buffers]
-        self.varying = [
-            (slot, leading.place(each)) for slot, (at, each) in enumerate(buffers) if at and leading.varies(each)
-        ]
+        self.given: list[_Given | None] = []
+        self.varying: list[tuple[int, int]] = []  # the slot and the place of each given tensor that changes its size
+        for slot, (geometry, buffer) in enumerate(zip(given, (*inputs, *outputs), strict=False)):
+            self.given.append(geometry and _Given(leading.place(buffer), geometry))
+            if geometry and leading.varies(buffer):
+                self.varying.append((slot, leading.place(buffer)))
+
         self.sizers: list[Sizer] = []
-        self.backward_families: list[tuple[Needs, Family, Places]] = []
+        self.backward_families: list[_BackwardFamily] = []
 
     def _choose_gradient(self, needs: tuple[bool, ...], may_save_results: bool) -> None:
         """A checkpoint must save the same when it recomputes. So the family ends where another choice is smaller."""
         sizes = self.leading.sizes
-        self.gradient = Plan(self, sizes).smallest_gradient(needs, may_save_results)
+        self.gradient = Plan(self, sizes).saving.smallest_gradient(needs, may_save_results)
         if not sizes:
             return
 
         def agrees(length: int) -> bool:
             plan = Plan(self, (*[1] * len(sizes[1:]), length))
-            return plan.smallest_gradient(needs, may_save_results) is self.gradient
+            return plan.saving.smallest_gradient(needs, may_save_results) is self.gradient
 
         own, every = math.prod(sizes), range(_LONGEST)
         first = 2 if agrees(2) else bisect_left(every, True, 2, own, key=agrees)
@@ -93,7 +124,14 @@ class Family:
         if len(sizes) != self.leading.rank or math.prod(sizes) not in self.lengths:
             return None
         plan = Plan(self, sizes)
-        expected = [each and (each[1][0], *plan.layouts[each[0]], *each[1][3:]) for each in self.given]
+        expected: list[Geometry | None] = []
+        for each in self.given:
+            if each is None:
+                expected.append(None)
+            else:
+                dtype, _, _, aligned, device = each.geometry
+                shape, strides = plan.layouts[each.place]
+                expected.append((dtype, shape, strides, aligned, device))
         return plan if expected == list(tensors) else None
 
 
@@ -101,9 +139,11 @@ class Plan:
     """Runs a family's code at certain sizes. A backward pass is a plan too, and so can be differentiated in turn."""
 
     def __init__(self, family: Family, sizes: Shape) -> None:
-        self.family, self.sizes, self.gradient, self.is_derived = family, sizes, family.gradient, family.is_derived
+        self.family = family
+        self.sizes = sizes
+        self.gradient = family.gradient
+        self.is_derived = family.is_derived
         self.layouts = family.leading.layouts(sizes)
-        self._backward_plans: dict[Any, tuple[Plan | None, Places]] = {}
 
     @property
     def code(self) -> Code:
@@ -127,115 +167,96 @@ class Plan:
         return [each.shape for each in self.inputs]
 
     @cached_property
-    def forward(self) -> Runner:
-        """Gives the results, then the gradient's extras."""
-        family, layouts = self.family, self.layouts
-        count, device = math.prod(self.sizes) * family.leading.rest, family.site.device
-        for sizer in family.sizers:
-            if launcher := sizer(count):
-                break
-        else:
-            task = self._task()
-            if not count:
-                outputs = task.outputs
-                return lambda _, __, *given: [
-                    *given,
-                    *(each.allocate(device).zero_() for each in outputs[len(given) :]),
-                ]
-            if not (found := _on_triton(task) if family.site.backend == "triton" else None):
-                return eager.prepare(task)
-            remember(family.sizers, found)
-            launcher = found(count)
-            assert launcher
-        allocators = []
-        for place, dtype in family.results:
-            shape, strides = layouts[place]
-            allocators.append(partial(torch.empty_strided, shape, strides, dtype=dtype, device=device))
-        return partial(launcher, allocators)
-
-    def _task(self) -> Task:
-        (device, _, domain), gradient = self.site, self.gradient
-        code = (gradient.forward if gradient else self.code).unmarked
-        outputs = [*self.outputs, *(self.extras(gradient) if gradient else ())]
-        inputs = {slot: self.inputs[slot] for slot in code.slots}
-        return Task(code, device, domain.shape, domain.order, inputs, outputs, self.shapes)
+    def saving(self) -> Saving:
+        device, backend, domain = self.site
+        is_on_the_cpu = backend == "eager" and device.type == "cpu"
+        return Saving(self.code, domain, self.inputs, self.outputs, self.is_derived, is_on_the_cpu)
 
     def extras(self, gradient: Gradient) -> list[Buffer]:
-        shape, order = self.site.domain
-        return [Buffer(dtype, shape, dense(shape, order), packed=gradient.has_bits) for dtype in gradient.extra_dtypes]
+        return self.saving.extras(gradient)
 
     def backward_slots(self, gradient: Gradient) -> list[Buffer]:
-        return [*self.inputs, *self.outputs, *self.outputs, *self.extras(gradient), *[ANCHOR] * gradient.has_bits]
+        return self.saving.backward_slots(gradient)
 
-    def saved_bytes(self, gradient: Gradient) -> int:
-        slots = self.backward_slots(gradient)
-        return sum(slots[slot].nbytes for slot in gradient.saved)
+    # Forward
 
-    def _is_lone_on_the_cpu(self) -> bool:
-        """A patched model, whose code is exact, is there to save memory."""
-        is_eager = self.site.backend == "eager" and self.site.device.type == "cpu"
-        return is_eager and len(self.inputs) == len(self.outputs) == 1 and not self.code.is_exact
+    @cached_property
+    def forward(self) -> Runner:
+        """Gives the results, then the gradient's extras."""
+        family = self.family
+        count = math.prod(self.sizes) * family.leading.rest
+        launcher = self._launcher(count) if count and family.site.backend == "triton" else None
+        if launcher is None:
+            task = self._task()
+            return eager.prepare(task) if count or self.code.is_staged else partial(_zeros, task)
 
-    def smallest_gradient(self, needs: tuple[bool, ...], may_save_results: bool) -> Gradient:
-        code, dtypes = self.code, tuple(output.dtype for output in self.outputs)
-        best = gradient_of(code, dtypes, needs, (), False, code.by_rows)
-        if not code.by_rows and not self.is_derived:
-            masked = min(best, gradient_of(code, dtypes, needs, (), True), key=self.saved_bytes)
-            # On the CPU, bits take several passes. A lone activation keeps its input there, unless that is overwritten.
-            best = best if may_save_results and self._is_lone_on_the_cpu() else masked
-        # The caller may go on in place with the only result of an elementwise function.
-        if may_save_results and best.saved and (code.by_rows or code.is_exact or len(dtypes) > 1):
-            results = [
-                i
-                for i, each in enumerate(self.outputs)
-                if best.differentiable[i] and each.shape and (code.by_rows or code.stores_exactly(i, each.dtype))
-            ]
-            choices = [*((i,) for i in results), tuple(results)]
-            other = min(
-                (gradient_of(code, dtypes, needs, each, False, code.by_rows) for each in choices), key=self.saved_bytes
-            )
-            best = other if self.saved_bytes(other) < _RESULT_GAINS * self.saved_bytes(best) else best
-        return best
+        allocators = []
+        for place, dtype in family.results:
+            shape, strides = self.layouts[place]
+            allocators.append(partial(torch.empty_strided, shape, strides, dtype=dtype, device=family.site.device))
+        return partial(launcher, allocators)
+
+    def _launcher(self, count: int) -> Launcher | None:
+        """On Triton, for a domain of so many elements. None, if no kernel can run the code."""
+        for sizer in self.family.sizers:
+            launcher = sizer(count)
+            if launcher:
+                return launcher
+
+        from .._backends.triton import tasks  # Triton is slow to import, and may not be installed
+
+        new_sizer = tasks.prepare(self._task(), self._larger_task)
+        if new_sizer is None:
+            return None
+        remember(self.family.sizers, new_sizer)
+        launcher = new_sizer(count)
+        assert launcher
+        return launcher
+
+    def _task(self) -> Task:
+        device, _, domain = self.site
+        code, outputs = self.code, self.outputs
+        if self.gradient:
+            code, outputs = self.gradient.forward, outputs + self.extras(self.gradient)
+        inputs = {slot: self.inputs[slot] for slot in code.unmarked.slots}
+        return Task(
+            code.unmarked, device, domain.shape, domain.order, inputs, outputs, self.shapes, is_derived=self.is_derived
+        )
+
+    def _larger_task(self) -> Task | None:
+        doubled = tuple(size if size == 1 else 2 * size for size in self.sizes)
+        return Plan(self.family, doubled)._task() if doubled else None
+
+    # Backward
+
+    @cached_property
+    def _backward_plans(self) -> Cache[tuple[Needs, tuple[Geometry | None, ...]], tuple["Plan | None", Places]]:
+        return Cache(_RECENT)
 
     def backward(self, needs: Needs, *tensors: Geometry | None) -> tuple["Plan | None", Places]:
         """For backward's tensors, by slot: what to run, and where each input's gradient is then found.
 
-        Each gradient is an index into `[*tensors, *results]`. So one that only passes through, as a residual's does, is
-        not copied, and two equal ones are written once.
+        A gradient that only passes through, as a residual's does, is not copied, and two equal ones are written once.
         """
-        found = self._backward_plans.get(key := (needs, tensors))
-        if found is None:
-            if len(self._backward_plans) > 16:
-                self._backward_plans.clear()
-            found = self._backward_plans[key] = self._backward(needs, tensors)
-        return found
+        found = self._backward_plans.get((needs, tensors))
+        return found or self._backward_plans.put((needs, tensors), self._backward(needs, tensors))
 
     def _backward(self, needs: Needs, tensors: Sequence[Geometry | None]) -> tuple["Plan | None", Places]:
-        for own_needs, family, places in self.family.backward_families:
-            if own_needs == needs and (plan := family.plan_for(self.sizes, tensors)):
-                return plan, places
+        for known in self.family.backward_families:
+            plan = known.family.plan_for(self.sizes, tensors) if known.needs == needs else None
+            if plan:
+                return plan, known.places
+
         gradient = self.gradient
         assert gradient is not None
         expected = zip(self.backward_slots(gradient), tensors, strict=True)
-        inputs = [saved_buffer(buffer, self.site.device, at) for buffer, at in expected]
-        present = tuple(at is not None for at in tensors[len(self.inputs) : gradient.first_output])
-        code, slots = gradient.code(present, needs is None)
-        places = [None] * len(self.inputs)
-        written: dict[tuple[int, Buffer], int] = {}
-        for result, slot in zip(code.results, slots, strict=True):
-            output, source = (
-                self.site.domain.gradient_of(self.inputs[slot], self.code.by_rows),
-                _passed_through(code, result),
-            )
-            is_whole = math.prod(output.shape) == math.prod(self.site.domain.shape) * code.instructions[result].width
-            if source is not None and is_whole and inputs[source][:2] == output[:2]:
-                places[slot] = source
-            else:
-                places[slot] = len(tensors) + written.setdefault((result, output), len(written))
-        if not written:
+        inputs = [saved_buffer(buffer, self.site.device, geometry) for buffer, geometry in expected]
+        present = tuple(each is not None for each in tensors[len(self.inputs) : gradient.first_output])
+        code, slots = gradient.code(present, is_final=needs is None)
+        code, outputs, places = self._gradients_to_write(code, slots, inputs)
+        if not outputs:
             return None, places
-        code = Graph(code.instructions).extract([result for result, _ in written])
-        outputs = [output for _, output in written]
+
         family = Family(
             code,
             self.site,
@@ -247,9 +268,35 @@ class Plan:
             may_save_results=False,
             is_derived=True,
         )
-        if family.leading.sizes == self.sizes:
-            remember(self.family.backward_families, (needs, family, places))
+        # A size that equals a leading one by chance can make backward take a fixed tensor for one that grows.
+        grows_forward = [*map(self.family.leading.varies, self.family.inputs)]
+        grows_alike = grows_forward == [*map(family.leading.varies, self.inputs)]
+        if family.leading.sizes == self.sizes and grows_alike:
+            remember(self.family.backward_families, _BackwardFamily(needs, family, places))
         return Plan(family, family.leading.sizes), places
+
+    def _gradients_to_write(
+        self, code: Code, slots: Sequence[int], inputs: Sequence[Buffer]
+    ) -> tuple[Code, list[Buffer], Places]:
+        """Of backward's code, whose results are the gradients for these slots, and whose tensors are `inputs`."""
+        places: Places = [None] * len(self.inputs)
+        shapes = [each.shape for each in inputs]
+        results: list[int] = []
+        numbers: dict[tuple[int, Buffer], int] = {}  # of the results, by what they hold and how
+        for result, slot in zip(code.results, slots, strict=True):
+            output = self.site.domain.gradient_of(self.inputs[slot], self.code.by_rows or self.code.is_staged)
+            value = _before_idle_sums(code, result, shapes)
+            terms = math.prod(self.site.domain.shape) * code.instructions[result].width
+            is_summed = not code.is_staged and math.prod(output.shape) != terms
+            source = None if is_summed else _passed_through(code, value)
+            if source is not None and (inputs[source].dtype, inputs[source].shape) == (output.dtype, output.shape):
+                places[slot] = source
+                continue
+            if (value, output) not in numbers:
+                numbers[value, output] = len(results)
+                results.append(result)
+            places[slot] = len(inputs) + numbers[value, output]
+        return Graph(code.instructions).extract(results), [output for _, output in numbers], places
 
 
 def plan_of(code: Code, site: Site, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> Plan:
@@ -257,15 +304,21 @@ def plan_of(code: Code, site: Site, inputs: Sequence[Buffer], outputs: Sequence[
     return Plan(Family(code, site, (), inputs, outputs, None, ranks=(), may_save_results=False, is_derived=False), ())
 
 
-def _on_triton(task: Task) -> Sizer | None:
-    from .._backends.triton import pointwise, rows  # Triton is slow to import, and may not be installed
-
-    return rows.prepare(task) if task.code.by_rows else pointwise.prepare(task)
-
-
-def remember(recent: list[Any], latest: Any) -> None:
+def remember(recent: list[Item], latest: Item) -> None:
     """Puts it first, and forgets the oldest."""
     recent[:] = latest, *recent[: _RECENT - 1]
+
+
+def _zeros(task: Task, tensors: object, numbers: object, *given: Tensor) -> list[Tensor]:
+    """The results of an empty domain. They are empty too, or sums of nothing."""
+    return [*given, *(each.allocate(task.device).zero_() for each in task.outputs[len(given) :])]
+
+
+def _before_idle_sums(code: Code, position: int, shapes: Sequence[Shape]) -> int:
+    """The value that this one is, apart from sums that have only one term at these sizes."""
+    while code.instructions[position].op is sum_over and code.instructions[position].detail.count(shapes) == 1:
+        (position,) = code.instructions[position].operands
+    return position
 
 
 def _passed_through(code: Code, position: int) -> int | None:

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._ir.graph import Code, Instruction
-from ..._ir.lowering import noise_shape
-from ..._ir.op import BITS, CONSTANT, NUMBER, TENSOR, Kind, Op
+from ..._ir.op import BITS, CONSTANT, COUNT, NUMBER, TENSOR, Kind, Op
 from ..._ir.shapes import Shape
 
 Tensors = Sequence[Any] | Mapping[int, Any]  # by slot
@@ -37,6 +36,12 @@ def moved(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
+def fitted(value: Tensor, shape: Sequence[int]) -> Tensor:
+    """A computed value in the shape of its result. It may be smaller, or have more leading dimensions of size 1."""
+    surplus = value.ndim - len(shape)
+    return (value.reshape(value.shape[surplus:]) if surplus > 0 else value).expand(shape)
+
+
 def source(
     code: Code,
     instruction: Instruction,
@@ -50,7 +55,9 @@ def source(
     if op.kind is Kind.RANDOM:
         assert op.formula
         given = [source(code, code.instructions[operand], tensors, numbers, shapes, device) for operand in operands]
-        return op.formula(*given, noise_shape(instruction, shapes), device)
+        return op.formula(*given, detail.shape(shapes), device)
+    if op is COUNT:
+        return detail.count(shapes)
     return tensors[detail] if op in (TENSOR, BITS) else numbers[detail] if op is NUMBER else detail
 
 
@@ -79,7 +86,7 @@ def by_formulas(
     floats: dict[int, float] = {}
     for position, (each, dying) in enumerate(zip(code.instructions, _last_uses(code), strict=True)):
         op, operands, dtype, detail, _ = each
-        if op in (NUMBER, CONSTANT):
+        if op in (NUMBER, CONSTANT, COUNT):
             number = source(code, each, tensors, numbers, shapes, device)
             values[position] = as_tensor(number, dtype, device)
             if isinstance(number, int | float):
@@ -92,7 +99,11 @@ def by_formulas(
                 given[1:] = [floats.get(operand, values[operand]) for operand in operands[1:]]
             formula = formulas.get(op) or op.formula
             assert formula
-            values[position] = formula(*given) if detail is None else formula(*given, detail)
+            if op.kind is Kind.STAGED:
+                given += [detail.source.shape(shapes), detail.target.shape(shapes)]
+            elif detail is not None:
+                given.append(detail)
+            values[position] = formula(*given)
         for operand in dying:
             del values[operand]
     return [values[result] for result in code.results]

@@ -9,10 +9,11 @@ from torch import Tensor
 from ..._compat import is_view
 from ..._ir.lowering import shape_in
 from .. import backend
+from ..stages import split
 from ..task import Runner, Task
-from . import cpu
+from . import cpu, staged
 from .bits import pack, unpack
-from .evaluation import by_formulas
+from .evaluation import by_formulas, fitted
 
 
 def _whole(task: Task, inputs: dict[int, Tensor], numbers: Sequence[Any], given: Sequence[Tensor]) -> list[Tensor]:
@@ -23,7 +24,9 @@ def _whole(task: Task, inputs: dict[int, Tensor], numbers: Sequence[Any], given:
         if output.packed:
             results.append(pack(value, output))
             continue
-        if output.shape != (shape := shape_in(task.shape, width)):
+        if task.code.is_staged:
+            value = fitted(value, output.shape)
+        elif output.shape != (shape := shape_in(task.shape, width)):
             value = value.expand(shape).sum_to_size(output.shape)
         if len(results) < len(given):
             value = given[len(results)].copy_(value)
@@ -36,7 +39,10 @@ def _whole(task: Task, inputs: dict[int, Tensor], numbers: Sequence[Any], given:
 
 def prepare(task: Task) -> Runner:
     if task.device.type == "cpu":
-        return cpu.prepare(task)
+        if not task.code.is_staged:
+            return cpu.prepare(task)
+        if stages := split(task):
+            return staged.prepare(task, stages)
 
     def run(tensors: Sequence[Any], numbers: Sequence[Any], *given: Tensor) -> list[Tensor]:
         inputs = {slot: unpack(tensors[slot], b) if b.packed else tensors[slot] for slot, b in task.inputs.items()}

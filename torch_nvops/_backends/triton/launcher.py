@@ -1,27 +1,31 @@
 """One call's work on the host: allocate the results, launch the kernel, and finish its sums."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ..._ir.graph import picker
+from ..task import Launcher
 from .launch import Launch
 from .steps import Unrolled
+from .sums import Finisher
 
 
 class PartialSums(NamedTuple):
     result: int  # the one whose place they take in the kernel
     allocate: Callable[[], Tensor]
-    finish: Callable[[Tensor, Tensor], None]
+    finish: Finisher
 
 
 def launcher_of(launch: Launch, pointers: Sequence[int], unrolled: Unrolled) -> Callable[..., list[Tensor]]:
-    """A `Launcher`, once it is given the blocks, the kernel's last arguments and the partial sums.
+    """A `Launcher`, once `partial` has given it the blocks, the kernel's last arguments and the partial sums.
 
     The kernel's pointers are these places in `[*results, *tensors]`.
     """
-    pick_pointers, constants, pick_numbers = picker(pointers), unrolled.constants, unrolled.pick_numbers
+    pick_pointers = picker(pointers)
+    constants, pick_numbers = unrolled.constants, unrolled.pick_numbers
 
     def run(
         blocks: int,
@@ -44,3 +48,10 @@ def launcher_of(launch: Launch, pointers: Sequence[int], unrolled: Unrolled) -> 
         return results
 
     return run
+
+
+def unfinished(launcher: Launcher) -> tuple[Launcher, Sequence[PartialSums]]:
+    """For a stage: a launcher that must be given the partial sums as its results, and leaves them as they are."""
+    assert isinstance(launcher, partial)
+    blocks, geometry, sums = launcher.args
+    return partial(launcher.func, blocks, geometry, ()), sums

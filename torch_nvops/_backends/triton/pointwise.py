@@ -12,6 +12,7 @@ from ..._ir.dtypes import computed_in
 from ..._ir.graph import Instruction
 from ..._ir.op import TENSOR, Kind
 from ..._ir.shapes import Strides, coalesce, dense, expanded, reach
+from ..._ops.reductions import centre_over, max_over, sum_over, variance_over
 from ...triton_kernels.pointwise import Operand, Pointwise, pointwise
 from ...triton_kernels.steps import Body
 from ..task import Buffer, Launcher, Sizer, Task
@@ -20,7 +21,7 @@ from .launch import TRITON_TYPES, Kernel, Pointer, index_type, load, served_coun
 from .launcher import PartialSums, launcher_of
 from .registers import fit
 from .steps import UNUSED_POINTER, unroll
-from .sums import finisher
+from .sums import STATE_SIZES, finisher
 from .tiling import Goals, Use, is_plain, walks
 from .walk import BATCH, COLUMNS, LANES, ROWS, Partials, Walk
 
@@ -38,6 +39,7 @@ class Tuning:
 
 
 TUNING = Tuning()
+_FOLDS = {sum_over: "sum", max_over: "max", centre_over: "moments", variance_over: "moments"}
 
 
 class _Source(NamedTuple):
@@ -87,7 +89,7 @@ def _operand(walk: Walk, use: Use, is_output: bool) -> tuple[Operand, Strides]:
     fixed = walk.is_broadcast(use.strides, along)
     if use.is_sum:
         summed_over = walk.is_broadcast(use.strides, COLUMNS), walk.is_broadcast(use.strides, ROWS)
-        return Operand("sums", "dense", fixed, summed_over), walk.partials(use.strides).outer_strides
+        return Operand("sums", "dense", fixed, summed_over, use.fold), walk.partials(use.strides).outer_strides
     access, strides = ("scalar", ()) if use.content == "values" and not any(use.strides) else walk.access(use.strides)
     if not is_output:
         return Operand(use.content, access, fixed), strides
@@ -98,7 +100,7 @@ def _operand(walk: Walk, use: Use, is_output: bool) -> tuple[Operand, Strides]:
 def _is_result(partials: Partials, use: Use) -> bool:
     """Whether the kernel leaves nothing of a sum to finish."""
     in_place = zip(use.strides, partials.strides, strict=False)
-    return partials.terms == 1 and all(wanted in (0, own) for wanted, own in in_place)
+    return not use.is_staged and partials.terms == 1 and all(wanted in (0, own) for wanted, own in in_place)
 
 
 def _pointer(buffer: Buffer) -> Pointer:
@@ -112,16 +114,27 @@ def _uses(task: Task, sources: list[_Source]) -> tuple[list[int], tuple[Use, ...
     sizes, strides = coalesce(task.shape, task.order, [expanded(b.shape, b.strides, len(task.shape)) for b in buffers])
     contents = [source.content for source in sources]
     contents += ["sums" if task.is_summed(b) else "written bits" if b.packed else "values" for b in task.outputs]
-    return sizes, tuple(
-        Use(tuple(own), computed_in(buffer.dtype) if content == "sums" else buffer.dtype, content)
-        for own, buffer, content in zip(strides, buffers, contents, strict=True)
-    )
+    uses = []
+    for i, (own, buffer, content) in enumerate(zip(strides, buffers, contents, strict=True)):
+        dtype = computed_in(buffer.dtype) if content == "sums" else buffer.dtype
+        fold = task.folds.get(i - len(sources))
+        uses.append(Use(tuple(own), dtype, content, _FOLDS[fold or sum_over], is_staged=fold is not None))
+    return sizes, tuple(uses)
 
 
 def _unfinished(walk: Walk, uses: Sequence[Use]) -> dict[int, Partials]:
     """The sums that need another launch, by operand. The kernel writes the others straight into their results."""
     found = {i: walk.partials(use.strides) for i, use in enumerate(uses) if use.is_sum}
     return {i: partials for i, partials in found.items() if not _is_result(partials, uses[i])}
+
+
+def _partial_sums(task: Task, output: int, use: Use, partials: Partials) -> PartialSums:
+    result_strides = (*use.strides, 0)  # a band is one more dimension, and is always summed
+    order = sorted(range(len(partials.sizes)), key=result_strides.__getitem__)
+    sizes, strides, summed = (tuple(each[d] for d in order) for each in partials[:3])
+    finish = finisher(Buffer(use.dtype, sizes, strides), summed, task.outputs[output].dtype, task.device, use.fold)
+    memory = Buffer(use.dtype, (math.prod(sizes) * STATE_SIZES[use.fold],), (1,))
+    return PartialSums(output, memory.allocator(task.device), finish)
 
 
 def prepare(task: Task) -> Sizer:
@@ -177,10 +190,7 @@ def prepare(task: Task) -> Sizer:
 
     @lru_cache(maxsize=256)
     def partial_sums(i: int, partials: Partials) -> PartialSums:
-        buffer = Buffer(uses[i].dtype, partials.sizes, partials.strides)
-        return PartialSums(
-            i - reads, buffer.allocator(device), finisher(buffer, partials.summed, dtypes[i - reads], device)
-        )
+        return _partial_sums(task, i - reads, uses[i], partials)
 
     @lru_cache(maxsize=256)
     def grid_of(walk: Walk) -> _Grid | None:

@@ -9,7 +9,7 @@ import torch
 
 from ..._ir.shapes import Shape, Strides
 from .blocks import ceil_div, power_above, power_below
-from .sums import most_terms
+from .sums import STATE_SIZES, most_terms
 from .walk import COLUMNS, LANES, ROWS, Tiling, Walk
 
 _SMALL = 2**21  # elements. Smaller tasks are tiled as if they had this many, so that they share their kernels.
@@ -24,6 +24,12 @@ class Use(NamedTuple):
     strides: Strides
     dtype: torch.dtype  # for a sum, that of its partial sums
     content: str  # as the kernel's operands have it, or "written bits"
+    fold: str = "sum"  # how a sum's terms are merged
+    is_staged: bool = False  # a later stage finishes the sum, however few parts it has
+
+    @property
+    def part_bytes(self) -> int:
+        return self.dtype.itemsize * STATE_SIZES[self.fold]
 
     @property
     def is_sum(self) -> bool:
@@ -100,8 +106,8 @@ def _walk(sizes: Sequence[int], tiling: Tiling, uses: Sequence[Use], goals: Goal
     for use in running:  # each leaves partial sums in proportion to the blocks
         partials, blocks = walk.partials(use.strides), math.prod(walk.blocks)
         allowed = 0.4 * _PARTIALS * _traffic(uses) * max(math.prod(sizes), _LARGE) / len(running)
-        moved = 2 * math.prod(partials.sizes) * use.dtype.itemsize
-        walk.limit_blocks(int(blocks * min(most_terms(use.dtype) / partials.terms, allowed / moved)))
+        moved = 2 * math.prod(partials.sizes) * use.part_bytes
+        walk.limit_blocks(int(blocks * min(most_terms(use.dtype, use.fold) / partials.terms, allowed / moved)))
     return walk
 
 
@@ -148,8 +154,8 @@ def _cost(walk: Walk, uses: Sequence[Use], goals: Goals) -> tuple[bool, float, f
         if use.is_sum:
             partials = walk.partials(use.strides)
             work += 0.5 * once + 0.05 * (partials.terms > 1)  # summing across threads, and another launch
-            moved += 2 * math.prod(partials.sizes) * use.dtype.itemsize if partials.terms > 1 else 0
-            too_long |= partials.terms > most_terms(use.dtype)
+            moved += 2 * math.prod(partials.sizes) * use.part_bytes if partials.terms > 1 else 0
+            too_long |= partials.terms > most_terms(use.dtype, use.fold)
         elif any(use.strides):
             work += _NARROW.get(walk.access(use.strides).name, 0) * once
     work *= (1 + walk.padded / elements) / 2
