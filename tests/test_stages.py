@@ -1,14 +1,8 @@
 """Reductions over any dimensions, and the steps after them, on both back ends, against float64 torch."""
 
-import math
 
 import pytest
 import torch
-import torch.nn.functional as F
-from torch.testing import assert_close
-
-import torch_nvops as nv
-from benchmarks.kernels.launches import launches_of
 
 from .staged import FUNCTIONS, check, leaves
 
