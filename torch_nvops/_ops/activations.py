@@ -1,6 +1,17 @@
-"""Our activations, each beside its slope."""
+"""Our activations, each beside its slope.
+
+A smooth activation has three parts, so that derivatives of any order stay accurate in the tails:
+
+    silu          its formula; its pullback is g · silu_slope(x)
+    silu_slope    a primitive too, with a formula and a kernel of its own
+    the slope's pullback, which is the second derivative, written in other operations
+
+A piecewise-linear one selects with a comparison instead, so that backward can keep one bit an element. The formulas
+take tensors, and their parameters as floats or tensors. The pullbacks and ONNX's `otherwise` take `Node`s.
+"""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -44,14 +55,17 @@ def _scaled(factor: Node, x: Node) -> Node:
     return factor * (bounded if factor.known == 0 else where(eq(factor, 0), bounded, x))
 
 
-def _gating(gate: Any, node: str | None = None, since: int = 0, **attributes: Any) -> Onnx:
+def _gating(gate: Callable[[Node], Node], node: str | None = None, since: int = 0, **attributes: Any) -> Onnx:
     """For x · gate(x). The bound changes no result, but keeps -inf · 0 out of it."""
-    return Onnx(node, 1, since, partial(dict, attributes), lambda x: maximum(x, -FAR) * gate(x))
+    return Onnx(node, since=since, attributes=lambda: attributes, otherwise=lambda x: maximum(x, -FAR) * gate(x))
 
 
 def _logistic(z: Tensor) -> tuple[Tensor, Tensor]:
     """p = sigmoid(z) and 1 − p, each accurate in its own tail."""
     return torch.sigmoid(z), torch.sigmoid(-z)
+
+
+# Piecewise linear
 
 
 @_activation(
@@ -73,6 +87,7 @@ def relu(x: Tensor) -> Tensor:
 
 
 def _scaled_unless(passes: Node, g: Node, x: Node, alpha: Node) -> Gradients:
+    """The gradients of x and of alpha, for a function that is x where it `passes`, and alpha · x elsewhere."""
     return where(passes, g, g * alpha), where(passes, 0, g * x)
 
 
@@ -132,19 +147,19 @@ def _clipped(x: Node, alpha: Node, beta: Node) -> Node:
 
 
 def _clip_pullback(g: Node, x: Node, alpha: Node, beta: Node) -> Gradients:
-    low, high = (x <= alpha) | (beta <= alpha), x >= beta
-    return where((x > alpha) & (x < beta), g, 0), where(low, g, 0), where(high & ~low, g, 0)
+    is_alpha = (x <= alpha) | (beta <= alpha)
+    is_beta = (x >= beta) & ~is_alpha
+    return where((x > alpha) & (x < beta), g, 0), where(is_alpha, g, 0), where(is_beta, g, 0)
 
 
-def _check_clip(dtype: torch.dtype, alpha: Any, beta: Any) -> None:
+def _check_clip(dtype: torch.dtype, alpha: object, beta: object) -> None:
     """An integer bound beyond the type's range does no harm, unless it is the result."""
     if dtype not in INTEGERS:
         return
     limits = torch.iinfo(dtype)
-    is_alpha_known, is_beta_known = isinstance(alpha, int), isinstance(beta, int)
-    if is_alpha_known and alpha > limits.max:
+    if isinstance(alpha, int) and alpha > limits.max:
         raise RuntimeError(f"clip: alpha must fit in {dtype}, since it is the result, but is {alpha}")
-    if is_alpha_known and is_beta_known and alpha < limits.min and beta < limits.min:
+    if isinstance(alpha, int) and isinstance(beta, int) and max(alpha, beta) < limits.min:
         raise RuntimeError(f"clip: alpha or beta must fit in {dtype}, but they are {alpha} and {beta}")
 
 
@@ -211,6 +226,9 @@ def hard_swish(x: Tensor) -> Tensor:
     return (x + 3).clamp_max_(6).mul_(1 / 6).mul_(x)  # torch's own multiplies by x first, which overflows
 
 
+# Sigmoid and tanh
+
+
 @_activation("activations.sigmoid_slope", pullback=times(lambda x: tanh(x * -0.5) * sigmoid_slope(x)))
 def sigmoid_slope(x: Tensor) -> Tensor:
     p, q = _logistic(x)
@@ -256,10 +274,8 @@ def tanh(x: Tensor) -> Tensor:
 
 def _scaled_tanh_slope_pullback(g: Node, x: Node, alpha: Node, beta: Node) -> Gradients:
     z = near(_scaled(beta, x))
-    by_x, by_beta = (
-        -2 * beta * tanh(z) * scaled_tanh_slope(x, alpha, beta),
-        alpha * tanh_slope(z) * (1 - 2 * z * tanh(z)),
-    )
+    by_x = -2 * beta * tanh(z) * scaled_tanh_slope(x, alpha, beta)
+    by_beta = alpha * tanh_slope(z) * (1 - 2 * z * tanh(z))
     return g * by_x, g * scaled_tanh_slope(x, 1, beta), g * by_beta
 
 
@@ -289,7 +305,11 @@ def scaled_tanh(x: Tensor, alpha: Number = 1.0, beta: Number = 1.0) -> Tensor:
     return alpha * _times(beta, x).tanh_()
 
 
+# Exponential units, softsign and softplus
+
+
 def _exponential_part(x: Node) -> Node:
+    """eˣ − 1 where x ≤ 0, and 0 elsewhere."""
     return expm1(where(x > 0, 0, x))
 
 
@@ -305,10 +325,11 @@ def _exponential_linear_slope(x: Tensor, alpha: Number, beta: Number) -> Tensor:
     return torch.addcmul(positive, 1 - positive, alpha * root) * (beta * root)
 
 
-@_activation(
-    "activations.elu_slope",
-    pullback=lambda g, x, alpha: [where(x > 0, 0, g * elu_slope(x, scale)) for scale in (alpha, 1)],
-)
+def _elu_slope_pullback(g: Node, x: Node, alpha: Node) -> Gradients:
+    return where(x > 0, 0, g * elu_slope(x, alpha)), where(x > 0, 0, g * elu_slope(x, 1))
+
+
+@_activation("activations.elu_slope", pullback=_elu_slope_pullback)
 def elu_slope(x: Tensor, alpha: Number) -> Tensor:
     return _exponential_linear_slope(x, alpha, 1.0)
 
@@ -329,7 +350,9 @@ def elu(x: Tensor, alpha: Number = 1.0) -> Tensor:
 
 
 def _selu_slope_pullback(g: Node, x: Node, alpha: Node, beta: Node) -> Gradients:
-    return *(where(x > 0, 0, g * selu_slope(x, scale, beta)) for scale in (alpha, 1)), g * elu_slope(x, alpha)
+    by_x = where(x > 0, 0, g * selu_slope(x, alpha, beta))
+    by_alpha = where(x > 0, 0, g * selu_slope(x, 1, beta))
+    return by_x, by_alpha, g * elu_slope(x, alpha)
 
 
 @_activation("activations.selu_slope", pullback=_selu_slope_pullback)
@@ -420,6 +443,9 @@ def softplus(x: Tensor, alpha: Number = 1.0, beta: Number = 1.0) -> Tensor:
     return line.add_(alpha * z.abs().neg_().exp_().log1p_())
 
 
+# x times a smooth gate
+
+
 @_activation("activations.silu_slope", pullback=times(lambda x: sigmoid_slope(x) * (2 - near(x) * tanh(x * 0.5))))
 def silu_slope(x: Tensor) -> Tensor:
     x = x.clamp(-FAR, FAR)
@@ -476,7 +502,8 @@ def _gelu_tanh_argument(x: Node) -> Node:
 
 def _gelu_tanh_curvature(x: Node) -> Node:
     x = near(x)
-    z, rise = _gelu_tanh_argument(x), GELU_LINEAR + 3 * GELU_CUBIC * x * x
+    z = _gelu_tanh_argument(x)
+    rise = GELU_LINEAR + 3 * GELU_CUBIC * x * x  # dz / dx
     return sigmoid_slope(z) * (2 * GELU_LINEAR + 12 * GELU_CUBIC * x * x - x * rise * rise * tanh(z * 0.5))
 
 
@@ -503,7 +530,8 @@ def gelu_tanh(x: Tensor) -> Tensor:
 
 
 def _mish_curvature(x: Node) -> Node:
-    smooth, p = softplus(x, 1, 1), sigmoid(x)
+    smooth = softplus(x, 1, 1)
+    p = sigmoid(x)
     return tanh_slope(smooth) * p * (2 + near(x) * (sigmoid(-x) - 2 * tanh(smooth) * p))
 
 

@@ -1,4 +1,4 @@
-"""Sums, products, quotients, comparisons and logic."""
+"""Sums, products, quotients, comparisons and logic, with Python's operators for them."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from .._ir.graph import Node
 from .._ir.op import Onnx, Op, boolean, promoted
 from .._ir.value import Value, record, refuse
 from .records import composition, primitive, refusing
-from .spelling import check_fits, operator, plainly, spelled
+from .spelling import Operand, check_fits, operator, plainly, spelled
 
 _binary = partial(primitive, types=promoted)
 _without_bool = refusing(lambda types, _: any(each.dtype == torch.bool for each in types), "use ^ or ~ on bool")
@@ -107,12 +107,15 @@ def add_scaled(input: Node, other: Node, alpha: Node) -> Node:
     return fma(other, alpha, input)
 
 
-def _with_alpha(op: Op, input: Any, other: Any, alpha: Any) -> Value:
+def _with_alpha(op: Op, input: Operand, other: Operand, alpha: float) -> Value:
+    """input + alpha · other, or input − alpha · other."""
     plain = record(op, input, other)
     if type(alpha) is int and alpha == 1:
         return plain
     dtype = plain.dtype
-    if dtype != torch.bool if isinstance(alpha, bool) else isinstance(alpha, float) and not dtype.is_floating_point:
+    is_misplaced_bool = isinstance(alpha, bool) and dtype != torch.bool
+    is_misplaced_float = isinstance(alpha, float) and not dtype.is_floating_point
+    if is_misplaced_bool or is_misplaced_float:
         raise RuntimeError(f"{op.name}: alpha must not be a {type(alpha).__name__} for a result of {dtype}")
     alpha = -alpha if op is sub else alpha
     check_fits(op.name, plain, alpha, cpu_only=True)
@@ -120,22 +123,22 @@ def _with_alpha(op: Op, input: Any, other: Any, alpha: Any) -> Value:
 
 
 @spelled("add")
-def _add(input: Any, other: Any, *, alpha: Any = 1) -> Value:
+def _add(input: Operand, other: Operand, *, alpha: float = 1) -> Value:
     return _with_alpha(add, input, other, alpha)
 
 
 @spelled("sub subtract")
-def _sub(input: Any, other: Any, *, alpha: Any = 1) -> Value:
+def _sub(input: Operand, other: Operand, *, alpha: float = 1) -> Value:
     return _with_alpha(sub, input, other, alpha)
 
 
 @spelled("rsub")
-def _rsub(input: Any, other: Any, *, alpha: Any = 1) -> Value:
+def _rsub(input: Operand, other: Operand, *, alpha: float = 1) -> Value:
     return _sub(other, input, alpha=alpha)
 
 
 @spelled("div divide")
-def _div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Value:
+def _div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Value:
     if rounding_mode is not None:
         refuse(f"div with rounding_mode={rounding_mode!r}", "write (a / b).floor() or (a / b).trunc()")
     return record(div, input, other)
@@ -165,6 +168,8 @@ def addcdiv(input: Node, tensor1: Node, tensor2: Node, value: Node) -> Node:
 
 
 def _with_value(op: Op) -> Callable[..., Value]:
+    """The spelling of `addcmul` or `addcdiv`."""
+
     def spelling(input: Value, tensor1: Value, tensor2: Value, *, value: float = 1) -> Value:
         result = record(op, input, tensor1, tensor2, value)
         check_fits(op.name, result, value, dtype=torch.float32 if result.dtype == torch.float16 else None)
@@ -271,6 +276,8 @@ def _logical(op: Op) -> Callable[..., Value]:
 
     return lambda input, other: record(op, truth(input), truth(other))
 
+
+# Python's operators
 
 for _name, _op in (("and", bitwise_and), ("or", bitwise_or), ("xor", bitwise_xor)):
     spelled(f"logical_{_name}")(_logical(_op))

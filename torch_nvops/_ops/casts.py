@@ -1,4 +1,11 @@
-"""Steps that change a value's type, its layout or its history, and nothing else."""
+"""Steps that change a value's type, its layout or its history, and nothing else.
+
+Three of them change the type:
+
+    cast       what the user wrote, as `x.half()`: it always rounds
+    retype     only names the result's type, as after `x.add_(y)`: it rounds when any other step would
+    convert    the primitive that lowering makes of those two, and of promotion
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -87,9 +94,10 @@ for _name in ("float", "double", "half", "bfloat16", "int", "long", "short", "bo
 
 
 def check_device(operation: str, input: Value, device: Any) -> None:
-    if device is None or device == (own := input.device):
+    if device is None or device == input.device:
         return
-    if not isinstance(device, str | torch.device) or torch.empty(0, device=device).device != own:
+    # A tensor tells which device "cuda" means.
+    if not isinstance(device, str | torch.device) or torch.empty(0, device=device).device != input.device:
         refuse(f"{operation} with {device}", "only the dtype may change, so convert the argument before the call")
 
 
@@ -100,10 +108,11 @@ def _to(input: Value, *args: Any, copy: bool = False, non_blocking: bool = False
         if isinstance(argument, torch.dtype):
             dtype = argument
         elif isinstance(argument, Tensor | Value):
-            dtype, device = argument.dtype, argument.device
-            if (tensor := leaf(input).tensor) is not None and tensor.device != device:
-                input = leaf(tensor.to(device))
-            check_device("to", input, device)
+            dtype = argument.dtype
+            tensor = leaf(input).tensor
+            if tensor is not None and tensor.device != argument.device:  # one that exists can be moved at once
+                input = leaf(tensor.to(argument.device))
+            check_device("to", input, argument.device)
         elif argument is not torch.preserve_format:
             check_device("to", input, argument)
     result = to_dtype(input, dtype)
@@ -113,13 +122,16 @@ def _to(input: Value, *args: Any, copy: bool = False, non_blocking: bool = False
 @spelled("full_like")
 def _full_like(input: Value, fill_value: Any, *, dtype: torch.dtype | None = None, device: Any = None) -> Value:
     check_device("a tensor like another", input, device)
-    check_dtype("fuse", "the dtype of a tensor like another", dtype := dtype or input.dtype)
+    dtype = dtype or input.dtype
+    check_dtype("fuse", "the dtype of a tensor like another", dtype)
     check_fits("full_like", input, fill_value, dtype=dtype)
     return record(full_like, input, fill_value, detail=dtype)
 
 
 spelled("zeros_like")(partial(_full_like, fill_value=0))
 spelled("ones_like")(partial(_full_like, fill_value=1))
+
+# What a value can tell without being computed
 
 spelled("Tensor.layout")(lambda input: torch.strided)
 spelled("Tensor.is_nested Tensor.is_sparse is_complex")(lambda input: False)

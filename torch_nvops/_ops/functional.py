@@ -23,12 +23,18 @@ def _leaky_relu(input: Value, negative_slope: float = 0.01) -> Value:
 
 @spelled("prelu", "floats")
 def _prelu(input: Value, weight: Value) -> Value:
-    channels, slopes = input.shape[1] if input.ndim > 1 else 1, weight.shape.numel()
+    channels = input.shape[1] if input.ndim > 1 else 1
+    slopes = weight.shape.numel()
     if weight.ndim > 1 or slopes not in (1, channels):
         raise RuntimeError(f"prelu: weight must hold 1 or {channels} values in a row, not shape {tuple(weight.shape)}")
+    # Each channel's slope broadcasts over the dimensions after it. One for all adds no dimension to the input.
     shape = [slopes] + [1] * (input.ndim - 2) if slopes > 1 else [1] * min(input.ndim, weight.ndim)
-    result, device = record(ours.leaky_relu, input, reshaped(weight, shape)), weight.device.type
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device) and result.dtype != torch.float64:
+    result = record(ours.leaky_relu, input, reshaped(weight, shape))
+
+    # It is the only activation that autocast runs in 16 bits.
+    device = weight.device.type
+    is_autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    if is_autocast and result.dtype != torch.float64:
         return retyped(result, torch.get_autocast_dtype(device))
     if weight.dtype != input.dtype:
         raise RuntimeError(f"prelu: weight must be {input.dtype} as the input is, not {weight.dtype}")
@@ -66,6 +72,7 @@ def _softplus_below_pullback(g: Node, x: Node, inverse: Node, beta: Node, thresh
 
 @composition(autocast="softplus", pullback=_softplus_below_pullback)
 def softplus_below(x: Node, inverse: Node, beta: Node, threshold: Node) -> Node:
+    """Torch's softplus, which is x itself above a threshold. `inverse` is 1 / beta."""
     return where(x * beta > threshold, x, ours.softplus(x, inverse, beta))
 
 

@@ -1,4 +1,8 @@
-"""Powers, and the other functions of two numbers that are built on logarithms or on division."""
+"""Powers, and the other functions of two numbers that are built on logarithms or on division.
+
+`x ** 3` is two products, and `x ** -0.5` one root. Such an exponent is a part of the program, in the step `power`. Any
+other is a number at run time, or a tensor, and takes the general `pow`.
+"""
 
 from typing import Any
 
@@ -38,6 +42,7 @@ def pow(input: Tensor, exponent: Tensor) -> Tensor:
 
 
 def _raised(x: Node, exponent: float) -> Node:
+    """By repeated squaring."""
     if exponent in (0.5, -0.5):
         return sqrt(x) if exponent > 0 else rsqrt(x)
     if exponent < 0:
@@ -54,20 +59,26 @@ def power(x: Node, exponent: Node, known: float) -> Node:
     return _raised(x, known)
 
 
+def _is_float(operand: Value | float) -> bool:
+    return operand.dtype.is_floating_point if isinstance(operand, Value) else isinstance(operand, float)
+
+
 @spelled("pow")
 def _pow(input: Any, exponent: Any) -> Value:
-    input, exponent = as_operand("pow", input), as_operand("pow", exponent)
-    is_float = [
-        each.dtype.is_floating_point if type(each) is Value else type(each) is float for each in (input, exponent)
-    ]
-    if type(exponent) is Value:
-        if not any(is_float):
+    input = as_operand("pow", input)
+    exponent = as_operand("pow", exponent)
+    on_integers = not (_is_float(input) or _is_float(exponent))
+    if isinstance(exponent, Value):
+        if on_integers:
             refuse("an integer to the power of a tensor of integers", "make one of them a float")
         return record(pow, input, exponent)
-    if not any(is_float) and exponent < 0:
+
+    if on_integers and exponent < 0:
         raise RuntimeError("pow: an integer cannot be raised to a negative integer")
-    if not any(is_float) or exponent in _PRODUCT_EXPONENTS or exponent in (0.5, -0.5):
-        result = record(power, input, exponent, detail=float(exponent) if any(is_float) else int(exponent))
+    if on_integers:
+        result = record(power, input, exponent, detail=int(exponent))
+    elif exponent in _PRODUCT_EXPONENTS or exponent in (0.5, -0.5):
+        result = record(power, input, exponent, detail=float(exponent))
     else:
         result = record(pow, input, exponent)
     if result.dtype not in (torch.float32, torch.float64):
@@ -81,6 +92,7 @@ spelled("square")(lambda input: _pow(input, 2))
 
 def _atan2_pullback(g: Node, y: Node, x: Node) -> Gradients:
     square = x * x + y * y
+    # The gradient is 0 at the origin. The inner `where` keeps 0 / 0 out of the second derivative there.
     scaled = where(eq(square, 0), 0, g / where(eq(square, 0), 1, square))
     return scaled * x, -(scaled * y)
 
@@ -125,6 +137,7 @@ def fmod(input: Tensor, other: Tensor) -> Tensor:
 
 @composition(sign="%", **_DIVIDES)
 def remainder(input: Node, other: Node) -> Node:
+    """It has the sign of the divisor, where `fmod` has the dividend's."""
     rest = fmod(input, other)
     return where(ne(rest, 0) & ((rest < 0) ^ (other < 0)), rest + other, rest)
 

@@ -1,4 +1,18 @@
-"""The decorators that make a record, and the rules that many records share."""
+"""The decorators that make a record, and the rules that many records share.
+
+A primitive has a formula in torch operations, a Triton function and a pullback, which gives its operands' gradients
+from the result's, `g`:
+
+    @primitive("unary.exp", spellings="exp", pullback=lambda g, x: (g * exp(x),))
+    def exp(x: Tensor) -> Tensor:
+        return torch.exp(x)
+
+A composition is written in other operations, and needs none of those:
+
+    @composition(spellings="tanhshrink")
+    def tanhshrink(x: Node) -> Node:
+        return x - tanh(x)
+"""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -39,14 +53,22 @@ def primitive(
     `spellings` names torch's functions of the same meaning and arguments, and `takes` the types that they accept.
     Under autocast the operation follows the ATen operator that `autocast` names.
     """
-    return lambda formula: _record(formula, spellings, takes, autocast, rules | {"formula": formula, "kernel": kernel})
+
+    def make(formula: Callable[..., Tensor]) -> Op:
+        return _record(formula, spellings, takes, autocast, rules | {"formula": formula, "kernel": kernel})
+
+    return make
 
 
 def composition(
     *, spellings: str = "", takes: Takes = "any", autocast: str = "", **rules: Any
 ) -> Callable[[Callable[..., Node]], Op]:
     """The same for a definition in other operations."""
-    return lambda definition: _record(definition, spellings, takes, autocast, rules | {"definition": definition})
+
+    def make(definition: Callable[..., Node]) -> Op:
+        return _record(definition, spellings, takes, autocast, rules | {"definition": definition})
+
+    return make
 
 
 def times(slope: Callable[[Node], Node]) -> Callable[[Node, Node], Gradients]:
@@ -74,4 +96,5 @@ def refusing(
 
 
 def in_result_type(types: Sequence[Type], dtype: torch.dtype) -> list[torch.dtype]:
+    """A rule for `operands_as`: each operand is rounded to the result's type first, a number too."""
     return [dtype] * len(types)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._ir.dtypes import HALVES, Type, Weight, computed_in, promote
 from .._ir.graph import Node
-from .._ir.op import Onnx, Op, of_first, promoted
+from .._ir.op import Onnx, Op, TypeRule, of_first, promoted
 from .._ir.value import Value, record, refuse
 from .arithmetic import eq, isnan
 from .casts import contiguous, copy
@@ -27,8 +27,8 @@ _CLAMP_IS_STRICT = torch.__version__ >= "2.14.0a0"
 _CLAMP_SATURATES = torch.__version__ >= "2.15.0a0"
 
 
-def with_mask_at(position: int, rule: Any) -> dict[str, Any]:
-    """The rules of an operation that takes one bool operand among others."""
+def with_mask_at(position: int, rule: TypeRule) -> dict[str, Any]:
+    """The rules of an operation that takes one bool operand among others. `rule` gives the result's type."""
 
     def operands_as(types: Sequence[Type], dtype: torch.dtype) -> list[torch.dtype]:
         work = computed_in(dtype) if dtype.is_floating_point else dtype
@@ -81,6 +81,7 @@ SPELLINGS[torch.masked_fill] = SPELLINGS[Tensor.masked_fill] = Spelling(
 
 
 def _shared_at_ties(g: Node, loses: Node, wins: Node) -> Gradients:
+    """The gradients of two rivals, from where the first `loses` and where it `wins`. A tie gives each a half."""
     tied = where(loses | wins, g, g * 0.5)
     return where(loses, 0, tied), where(wins, 0, tied)
 
@@ -108,7 +109,9 @@ def minimum(input: Tensor, other: Tensor) -> Tensor:
     return torch.minimum(input, other)
 
 
-def _of_two(op: Op, name: str) -> None:
+def _spell_for_two_tensors(op: Op, name: str) -> None:
+    """`torch.max(a, b)` is elementwise, while `torch.max(a, dim)` reduces and also gives indices."""
+
     @spelled(name)
     def spelling(input: Value, other: Any = None, *args: Any, **kwargs: Any) -> Value:
         if not isinstance(other, Tensor | Value):
@@ -116,20 +119,33 @@ def _of_two(op: Op, name: str) -> None:
         return record(op, input, other)
 
 
-_of_two(maximum, "max")
-_of_two(minimum, "min")
+_spell_for_two_tensors(maximum, "max")
+_spell_for_two_tensors(minimum, "min")
 
 
-def _bounded(g: Node, below: Node, above: Node) -> Gradients:
-    return where(below < above if _CLAMP_IS_STRICT else below <= above, g, 0), where(above < below, g, 0)
+def _clamp_min_pullback(g: Node, x: Node, low: Node) -> Gradients:
+    return _where_in_order(g, low, x), where(x < low, g, 0)
 
 
-def _between(g: Node, x: Node, low: Node, high: Node) -> Gradients:
+def _clamp_max_pullback(g: Node, x: Node, high: Node) -> Gradients:
+    return _where_in_order(g, x, high), where(high < x, g, 0)
+
+
+def _where_in_order(g: Node, lesser: Node, greater: Node) -> Node:
+    return where(lesser < greater if _CLAMP_IS_STRICT else lesser <= greater, g, 0)
+
+
+def _clamp_pullback(g: Node, x: Node, low: Node, high: Node) -> Gradients:
+    """Where the bounds are crossed, the result is `high`."""
     crossed = high < low
     if not _CLAMP_IS_STRICT:
-        masks = (low <= x) & (x <= high), (x < low) & (low < high), (x > high) | crossed
-        return [where(mask, g, 0) for mask in masks]
-    at_low, at_high = eq(x, low) & (low < high), eq(x, high) & (low < high)
+        return (
+            where((low <= x) & (x <= high), g, 0),
+            where((x < low) & (low < high), g, 0),
+            where((x > high) | crossed, g, 0),
+        )
+    at_low = eq(x, low) & (low < high)
+    at_high = eq(x, high) & (low < high)
     shared = where(at_low | at_high, g * 0.5, g)
     return (
         where((x < low) | (x > high), 0, shared),
@@ -144,17 +160,17 @@ _clamping = partial(
 )
 
 
-@_clamping(pullback=lambda g, x, low: _bounded(g, low, x))
+@_clamping(pullback=_clamp_min_pullback)
 def clamp_min(x: Node, low: Node) -> Node:
     return maximum(x, low)
 
 
-@_clamping(pullback=lambda g, x, high: _bounded(g, x, high))
+@_clamping(pullback=_clamp_max_pullback)
 def clamp_max(x: Node, high: Node) -> Node:
     return minimum(x, high)
 
 
-@_clamping(pullback=_between)
+@_clamping(pullback=_clamp_pullback)
 def clamp(x: Node, low: Node, high: Node) -> Node:
     return minimum(maximum(x, low), high)
 
@@ -169,7 +185,8 @@ def number_bounds(operation: str, dtype: torch.dtype, low: Any, high: Any) -> tu
         limits = torch.iinfo(dtype)
         if high is not None and high < limits.min:
             raise RuntimeError(f"{operation}: {high} cannot be converted to {dtype} without overflow")
-        low, high = None if low is None else max(low, limits.min), None if high is None else min(high, limits.max)
+        low = None if low is None else max(low, limits.min)
+        high = None if high is None else min(high, limits.max)
     return low, high
 
 
@@ -181,7 +198,7 @@ def _clamp(input: Value, min: Any = None, max: Any = None) -> Value:
         if min is not None and max is not None:
             return record(clamp, input, min, max)
         extremum = record(minimum, input, max) if min is None else record(maximum, input, min)
-        if _CLAMP_IS_STRICT or extremum.dtype == torch.bool:
+        if _CLAMP_IS_STRICT or extremum.dtype == torch.bool:  # it shares the gradient at a tie, as these do
             return extremum
     else:
         min, max = number_bounds("clamp", input.dtype, min, max)
@@ -205,22 +222,26 @@ def nan_to_num(x: Node, nan: Node, posinf: Node, neginf: Node) -> Node:
 def _nan_to_num(input: Value, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Value:
     if not input.dtype.is_floating_point:
         return record(copy, input)
-    most = torch.finfo(input.dtype).max
-    return record(
-        nan_to_num, input, nan or 0.0, most if posinf is None else posinf, -most if neginf is None else neginf
-    )
+    largest = torch.finfo(input.dtype).max
+    posinf = largest if posinf is None else posinf
+    neginf = -largest if neginf is None else neginf
+    return record(nan_to_num, input, nan or 0.0, posinf, neginf)
 
 
-def _ends_differ(types: Sequence[Type], dtype: torch.dtype) -> bool:
-    start, end, weight = types
-    if not start.dtype.is_floating_point and (weight.weight == Weight.NUMBER or not dtype.is_floating_point):
+def _is_refused_by_lerp(types: Sequence[Type], dtype: torch.dtype) -> bool:
+    start, end, share = types
+    if start.dtype != end.dtype:
         return True
-    return start.dtype != end.dtype or (weight.weight == Weight.TENSOR and weight.dtype != start.dtype)
+    if share.weight == Weight.TENSOR and share.dtype != start.dtype:
+        return True
+    # Integers pass only where a float tensor without dimensions promotes them.
+    is_promoted = dtype.is_floating_point and share.weight != Weight.NUMBER
+    return not (start.dtype.is_floating_point or is_promoted)
 
 
 @composition(
     spellings="lerp",
-    types=refusing(_ends_differ, "the tensors must be of one floating-point type"),
+    types=refusing(_is_refused_by_lerp, "the tensors must be of one floating-point type"),
     pullback=lambda g, start, end, weight: (g * (1 - weight), g * weight, g * (end - start)),
 )
 def lerp(start: Node, end: Node, weight: Node) -> Node:

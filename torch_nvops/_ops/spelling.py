@@ -1,6 +1,13 @@
 """The table that says how each of torch's functions and Tensor methods is recorded.
 
-A spelling keeps torch's meaning, its argument names and its errors. It takes values, tensors and numbers.
+A spelling keeps torch's meaning, its argument names and its errors. It takes values, tensors and numbers:
+
+    @spelled("celu", "floats")
+    def _celu(input, alpha=1.0):
+        return record(celu, input, alpha)
+
+That enters `torch.celu` and `F.celu` in `SPELLINGS`, and also their in-place forms: `torch.celu_`, `F.celu_`, and
+`F.celu(x, inplace=True)`. Each raises for an input that is no float.
 """
 
 import contextlib
@@ -20,6 +27,7 @@ from .._ir.op import OPS, Op
 from .._ir.value import Value, record, refuse
 
 Takes = Literal["any", "numbers", "floats"]  # "numbers" are floats and integers, but not bool
+Operand = Value | Tensor | float
 Function = TypeVar("Function", bound=Callable[..., Any])
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}  # torch takes these too
 
@@ -43,16 +51,20 @@ class Spelling:
         try:
             return self.record(*args, **kwargs)
         except TypeError as error:
-            if keyword := str(error).partition("unexpected keyword argument ")[2]:
+            _, _, keyword = str(error).partition("unexpected keyword argument ")
+            if keyword:
                 refuse(f"{self.name} with the argument {keyword}", "leave it out, or make the call outside")
             raise
 
     def overwrites(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         if self.inplace_at is None:
             return self.writes
-        return bool(args[self.inplace_at] if len(args) > self.inplace_at else kwargs.get("inplace"))
+        is_positional = len(args) > self.inplace_at
+        return bool(args[self.inplace_at] if is_positional else kwargs.get("inplace"))
 
     def in_place(self, name: str) -> "Spelling":
+        """The form that always overwrites its first argument, as `add_` is of `add`."""
+
         @functools.wraps(self.record)
         def overwriting(input: Value, *args: Any, **kwargs: Any) -> Value:
             with _without_autocast():
@@ -61,6 +73,8 @@ class Spelling:
         return Spelling(name, overwriting, writes=True)
 
     def with_inplace_flag(self, position: int) -> "Spelling":
+        """The form that takes `inplace` at this position, as `F.relu` does."""
+
         @functools.wraps(self.record)
         def flagged(*args: Any, inplace: bool = False, **kwargs: Any) -> Value:
             result = self.record(*args[:position], **kwargs)
@@ -111,21 +125,21 @@ def retyped(value: Value, dtype: torch.dtype) -> Value:
     return value if value.dtype == dtype else record(OPS["retype"], value, detail=dtype)
 
 
+def _parameter(name: str, default: float | None) -> inspect.Parameter:
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    return inspect.Parameter(name, kind, default=inspect.Parameter.empty if default is None else default)
+
+
 def plainly(op: Op) -> Callable[..., Value]:
     """Records an operation whose operands are torch's arguments."""
-    kind = inspect.Parameter
-    parameters = {"input": None, **op.parameters}
-    signature = inspect.Signature(
-        [
-            kind(name, kind.POSITIONAL_OR_KEYWORD, default=kind.empty if d is None else d)
-            for name, d in parameters.items()
-        ]
-    )
-    count = len(parameters)
+    defaults = {"input": None, **op.parameters}
+    signature = inspect.Signature([_parameter(name, default) for name, default in defaults.items()])
+    count = len(defaults)
 
     def spelling(*args: Any, **kwargs: Any) -> Value:
         if kwargs or len(args) != count:
-            (bound := signature.bind(*args, **kwargs)).apply_defaults()
+            bound = signature.bind(*args, **kwargs)
+            bound.apply_defaults()
             args = bound.args
         return record(op, *args)
 
@@ -134,38 +148,59 @@ def plainly(op: Op) -> Callable[..., Value]:
 
 
 def _taking(takes: Takes, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, after a check of its input's type."""
+    if takes == "any":
+        return function
+
     @functools.wraps(function)
     def checked(input: Value, *args: Any, **kwargs: Any) -> Any:
-        if not input.dtype.is_floating_point and (takes == "floats" or input.dtype == torch.bool):
+        is_taken = input.dtype.is_floating_point or (takes == "numbers" and input.dtype != torch.bool)
+        if not is_taken:
             raise RuntimeError(f"{name}: torch takes only {takes} here, not {input.dtype}")
         return function(input, *args, **kwargs)
 
-    return function if takes == "any" else checked
+    return checked
 
 
-def _places(name: str) -> list[Callable[..., Any]]:
-    """Torch's functions and methods of this name. With a dot in it, only the one."""
-    namespaces = {"torch": torch, "special": torch.special, "linalg": torch.linalg, "Tensor": Tensor, "F": F}
-    within, _, name = name.rpartition(".")
-    found = (getattr(namespace, name, None) for key, namespace in namespaces.items() if within in ("", key))
-    functions = [each.__get__ if inspect.isgetsetdescriptor(each) else each for each in found]
-    return [each for each in functions if callable(each) and not isinstance(each, type)]
+_NAMESPACES = {"torch": torch, "special": torch.special, "linalg": torch.linalg, "Tensor": Tensor, "F": F}
 
 
-def spelled(names: str, takes: Takes = "any", **flags: bool) -> Callable[[Function], Function]:
+def _functions_named(name: str) -> list[Callable[..., Any]]:
+    """Torch's functions and methods of this name: "sum" is in every namespace, and "Tensor.sum" in one."""
+    prefix, _, bare_name = name.rpartition(".")
+    functions = []
+    for namespace in [_NAMESPACES[prefix]] if prefix else _NAMESPACES.values():
+        found = getattr(namespace, bare_name, None)
+        if inspect.isgetsetdescriptor(found):  # a property, as `Tensor.mT`
+            found = found.__get__
+        if callable(found) and not isinstance(found, type):
+            functions.append(found)
+    return functions
+
+
+def _enter(name: str, spelling: Spelling) -> None:
+    functions = _functions_named(name)
+    if not functions:
+        raise TypeError(f"torch has no function or method named {name}")
+    for function in functions:
+        # Only those that are written in Python have a signature, and only those take `inplace`.
+        parameters = list(inspect.signature(function).parameters) if inspect.isfunction(function) else []
+        has_flag = "inplace" in parameters
+        SPELLINGS[function] = spelling.with_inplace_flag(parameters.index("inplace")) if has_flag else spelling
+    if not spelling.aliases:
+        in_place = spelling.in_place(f"{spelling.name}_")
+        SPELLINGS.update(dict.fromkeys(_functions_named(f"{name}_"), in_place))
+
+
+def spelled(
+    names: str, takes: Takes = "any", *, aliases: bool = False, casts: bool = False
+) -> Callable[[Function], Function]:
     """Enters a function in the table wherever torch has one of these names, or its in-place form."""
 
     def enter(function: Function) -> Function:
         for name in names.split():
-            bare = name.rpartition(".")[2]
-            spelling = Spelling(bare, _taking(takes, bare, function), **flags)  # type: ignore[arg-type]
-            if not (places := _places(name)):
-                raise TypeError(f"torch has no function or method named {name}")
-            for place in places:
-                own = inspect.signature(place).parameters if inspect.isfunction(place) else {}
-                SPELLINGS[place] = spelling.with_inplace_flag([*own].index("inplace")) if "inplace" in own else spelling
-            if not spelling.aliases:
-                SPELLINGS.update(dict.fromkeys(_places(f"{name}_"), spelling.in_place(f"{bare}_")))
+            _, _, bare_name = name.rpartition(".")
+            _enter(name, Spelling(bare_name, _taking(takes, bare_name, function), aliases=aliases, casts=casts))
         return function
 
     return enter
@@ -176,28 +211,31 @@ def operator(name: str, function: Callable[..., Value]) -> None:
     plain = Spelling(f"__{name}__", function)
     reflected = Spelling(f"__r{name}__", lambda input, other: function(other, input))
     for spelling in (plain, reflected, plain.in_place(f"__i{name}__")):
-        SPELLINGS.update(dict.fromkeys(_places(f"Tensor.{spelling.name}"), spelling))
+        SPELLINGS.update(dict.fromkeys(_functions_named(f"Tensor.{spelling.name}"), spelling))
 
 
 def check_fits(
-    operation: str, input: Value, *numbers: Any, dtype: torch.dtype | None = None, cpu_only: bool = False
+    operation: str, input: Value, *numbers: object, dtype: torch.dtype | None = None, cpu_only: bool = False
 ) -> None:
-    """Torch refuses a number that overflows the type that it is converted to. On a GPU that is often float32."""
+    """Torch refuses a number that overflows the type that it is converted to: `dtype`, or else the input's.
+
+    `cpu_only` marks an operation whose GPU kernel keeps the number in float32 beside a 16-bit input.
+    """
     dtype = dtype or input.dtype
     for number in numbers:
         if not isinstance(number, int | float) or _fits(number, dtype):
             continue
-        if not (
-            cpu_only and input.device.type != "cpu" and dtype.is_floating_point and _fits(number, computed_in(dtype))
-        ):
+        stays_wide = cpu_only and dtype.is_floating_point and input.device.type != "cpu"
+        if not (stays_wide and _fits(number, computed_in(dtype))):
             raise RuntimeError(f"{operation}: {number} cannot be converted to {dtype} without overflow")
 
 
 def _fits(number: float, dtype: torch.dtype) -> bool:
     if dtype.is_floating_point:
-        return abs(number) <= 65504 or abs(number) <= torch.finfo(dtype).max or not math.isfinite(number)
+        return abs(number) <= torch.finfo(dtype).max or not math.isfinite(number)
     if dtype == torch.bool:
         return True
     limits = torch.iinfo(dtype)
-    wraps = isinstance(number, int) and not limits.min  # an unsigned type takes small negative integers
-    return (-limits.max if wraps else limits.min) <= number <= limits.max
+    wraps = isinstance(number, int) and not dtype.is_signed  # an unsigned type takes small negative integers
+    least = -limits.max if wraps else limits.min
+    return least <= number <= limits.max

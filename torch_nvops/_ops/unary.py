@@ -1,4 +1,8 @@
-"""Functions of one number, each beside its slope."""
+"""Functions of one operand that are no activation: rounding, roots, exponentials, trigonometry and erf.
+
+A derivative that needs care at the edges of the range is a primitive of its own, named `..._slope`. Its pullback then
+gives the second derivative.
+"""
 
 import math
 from collections.abc import Callable
@@ -23,6 +27,7 @@ _to_integer = partial(primitive, takes="numbers", types=promoted, on_integers=la
 
 
 def near(x: Node, limit: float = FAR) -> Node:
+    """x, clamped to ±limit."""
     return clamp_max(clamp_min(x, -limit), limit)
 
 
@@ -58,6 +63,7 @@ def sign(x: Tensor) -> Tensor:
 
 @composition(spellings="sign sgn", types=promoted, on_integers=sign)
 def sgn(x: Node) -> Node:
+    """Torch's sign, which is 0 at NaN."""
     return where(isnan(x), 0, sign(x))
 
 
@@ -86,7 +92,9 @@ def round(x: Tensor) -> Tensor:
 
 @spelled("round", "numbers")
 def _round(input: Value, *, decimals: int = 0) -> Value:
-    return refuse("round with decimals", "write (x * 10**n).round() / 10**n") if decimals else record(round, input)
+    if decimals:
+        refuse("round with decimals", "write (x * 10**n).round() / 10**n")
+    return record(round, input)
 
 
 @primitive("unary.recip_slope", pullback=times(lambda x: -2 * recip_slope(x) * recip(x)))

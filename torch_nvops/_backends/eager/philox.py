@@ -50,7 +50,10 @@ def philox(seed: int, counters: NDArray[np.uint64], stream: int) -> NDArray[np.u
     """A row of four words for each counter. Pass at most 2¹⁵ at a time, so that the rounds stay in cache."""
     key0 = seed & _LOW
     key1 = (seed >> 32) & _LOW
-    a, b, c, d = map(_words, (counters & _LOW, counters >> 32, np.full_like(counters, stream), np.zeros_like(counters)))
+    a = _words(counters & _LOW_MASK)
+    b = _words(counters >> np.uint64(32))
+    c = _words(np.full_like(counters, stream))
+    d = _words(np.zeros_like(counters))
     for _ in range(10):
         _mix(b, c, _M1, key0)
         _mix(d, a, _M0, key1)
