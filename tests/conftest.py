@@ -16,6 +16,8 @@ gc.set_threshold(50_000)  # by default, collecting among torch's objects takes a
 import torch_nvops as nv  # noqa: E402
 from torch_nvops._backends.triton import launch as triton_launch  # noqa: E402
 
+from . import gpu_sample  # noqa: E402
+
 if INTERPRETED:
     from . import interpreter
 
@@ -31,8 +33,18 @@ with suppress(ImportError):  # the tests that need it are then skipped
     )
     settings.load_profile("seeded")
 
-needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
+needs_gpu = pytest.mark.skipif(not GPU, reason=gpu_sample.NEEDS_A_GPU)
 TRITON_DEVICE = torch.device("cuda" if GPU else "cpu")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu_sample: a first check on a GPU, chosen by tests/gpu_sample.py")
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    for test in gpu_sample.sample_of(items):
+        test.add_marker("gpu_sample")
 
 
 @pytest.fixture(autouse=True)
