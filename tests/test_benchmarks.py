@@ -1,6 +1,7 @@
 """The benchmark's checks, counts, clocks and reports. No test here depends on how long anything takes."""
 
 import dataclasses
+import pickle
 from functools import partial
 from types import SimpleNamespace
 
@@ -355,3 +356,11 @@ def test_a_run_of_another_kind_is_not_resumed(made_up_parts, tmp_path):
 
 def test_the_headline_comes_first():
     assert next(iter(PARTS)) == "models"
+
+
+@pytest.mark.parametrize("part", ["models", "rows", "host", "sizes"])
+def test_warm_ups_can_be_sent_to_another_process(part):
+    pytest.importorskip("transformers")
+    settings = dataclasses.replace(TINY, cases=("rms_norm",))
+    warm_ups = [warm for job in PARTS[part].jobs(settings) for warm in job.warm_ups]
+    assert len(pickle.loads(pickle.dumps(warm_ups))) > 0

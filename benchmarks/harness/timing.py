@@ -16,10 +16,12 @@ Call = Callable[[], object]
 Phases = Mapping[str, Call]  # run in this order
 Key = TypeVar("Key")
 BEYOND_CACHE = 256 * 2**20  # bytes; an H100's L2 cache holds 50 MB
-_FIRST_BACKLOG, _LONGEST_BACKLOG = 8, 512  # copies; CUDA's queue holds about a thousand launches
+_FIRST_BACKLOG = 8  # copies
+_LONGEST_BACKLOG = 512  # CUDA's queue holds about a thousand launches
 
 
 def _rotated(contenders: Mapping[Key, object], turn: int) -> Iterator[Key]:
+    """Each round starts with another, so that none always follows the same one."""
     keys = list(contenders)
     return (keys[(turn + i) % len(keys)] for i in range(len(keys)))
 
@@ -37,7 +39,8 @@ def _event() -> torch.cuda.Event:
 
 def _marked(contenders: Mapping[str, Phases], turn: int, mark: Callable[[], object]) -> tuple[list, list]:
     """Runs everything once. Gives each (contender, phase), and the marks before and after it."""
-    keys, marks = [], [mark()]
+    keys = []
+    marks = [mark()]
     for name in _rotated(contenders, turn):
         for phase, call in contenders[name].items():
             call()
@@ -54,7 +57,8 @@ def _host_rounds(contenders: Mapping[str, Phases], rounds: int) -> Iterator[tupl
 
 def _device_rounds(contenders: Mapping[str, Phases], rounds: int, copy: Call) -> Iterator[tuple[list, list[float]]]:
     """Each round waits behind a backlog of copies, and counts only if all of it was queued before it began."""
-    turn, backlog = 0, _FIRST_BACKLOG
+    turn = 0
+    backlog = _FIRST_BACKLOG
     while turn < rounds:
         for _ in range(backlog):
             copy()
@@ -71,7 +75,11 @@ def _device_rounds(contenders: Mapping[str, Phases], rounds: int, copy: Call) ->
 
 
 def _with_evictions(phases: Phases, evict: Call) -> Phases:
-    return {key: each for phase, call in phases.items() for key, each in ((f"before {phase}", evict), (phase, call))}
+    interleaved = {}
+    for phase, call in phases.items():
+        interleaved[f"before {phase}"] = evict
+        interleaved[phase] = call
+    return interleaved
 
 
 def phase_times(

@@ -5,7 +5,7 @@ import re
 import subprocess
 import tempfile
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from types import SimpleNamespace
@@ -83,13 +83,37 @@ def resources(forms: Forms) -> Resources:
     return Resources(_number_after("REG", usage), max(0, _number_after("STACK", usage) - arrays))
 
 
+class _SassLine(NamedTuple):
+    address: int
+    opcode: str
+    modifiers: list[str]  # "LDG.E.128" has "E" and "128"
+    operands: str
+
+    @property
+    def is_global_access(self) -> bool:
+        return self.opcode in ("LDG", "STG") and "CONSTANT" not in self.modifiers  # not libdevice's tables
+
+    @property
+    def width(self) -> int:
+        return next((_SASS_WIDTHS[each] for each in self.modifiers if each in _SASS_WIDTHS), 4)
+
+
+def _sass_lines(listing: str) -> Iterator[_SassLine]:
+    for address, instruction, operands in _SASS_LINE.findall(listing):
+        opcode, *modifiers = instruction.split(".")
+        if opcode != "NOP":
+            yield _SassLine(int(address, 16), opcode, modifiers, operands)
+
+
 def _nvidia(listing: str) -> Code:
-    code = [(int(at, 16), op.split("."), rest) for at, op, rest in _SASS_LINE.findall(listing) if op != "NOP"]
-    accesses = [op for _, op, _ in code if op[0] in ("LDG", "STG") and "CONSTANT" not in op]  # not libdevice's tables
-    widths = Counter(next((_SASS_WIDTHS[part] for part in op if part in _SASS_WIDTHS), 4) for op in accesses)
-    branches = [(int(rest.split()[-1], 16), at) for at, op, rest in code if op[0] == "BRA"]
-    loops = [sum(target <= at <= source for at, _, _ in code) for target, source in branches if target < source]
-    return Code(len(code), widths, bool(loops), max(loops, default=0))
+    lines = list(_sass_lines(listing))
+    loops = []  # the length of each, which a branch backwards closes
+    for branch in (line for line in lines if line.opcode == "BRA"):
+        start = int(branch.operands.split()[-1], 16)
+        if start < branch.address:
+            loops.append(sum(start <= line.address <= branch.address for line in lines))
+    widths = Counter(line.width for line in lines if line.is_global_access)
+    return Code(len(lines), widths, bool(loops), max(loops, default=0))
 
 
 def _amd(listing: str) -> Code:

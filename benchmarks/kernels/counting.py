@@ -41,6 +41,7 @@ class Counts(NamedTuple):
 
 
 def _nbytes(shape: Iterable[int], strides: Iterable[int], itemsize: int) -> int:
+    """An expanded dimension counts once."""
     return itemsize * math.prod(size if stride else min(size, 1) for size, stride in zip(shape, strides, strict=True))
 
 
@@ -50,40 +51,58 @@ def _size_of(tensor: torch.Tensor) -> int:
 
 def _distinct_bytes(tensors: Iterable[torch.Tensor]) -> int:
     """Our kernels may be given both a tensor and a slice of it. NumPy marks the bytes, since it leaves no trace."""
-    marks = {}
+    is_touched = {}  # each byte of each storage
     for tensor in tensors:
-        storage, size = tensor.untyped_storage(), tensor.itemsize
-        own = marks.setdefault(storage.data_ptr(), np.zeros(storage.nbytes(), bool))
-        strides = [*(size * stride for stride in tensor.stride()), 1]
-        as_strided(own[size * tensor.storage_offset() :], (*tensor.shape, size), strides)[...] = True
-    return sum(int(np.count_nonzero(own)) for own in marks.values())
+        storage = tensor.untyped_storage()
+        marks = is_touched.setdefault(storage.data_ptr(), np.zeros(storage.nbytes(), bool))
+        from_first_element = marks[tensor.itemsize * tensor.storage_offset() :]
+        strides_in_bytes = [tensor.itemsize * stride for stride in tensor.stride()]
+        as_strided(from_first_element, (*tensor.shape, tensor.itemsize), (*strides_in_bytes, 1))[...] = True
+    return sum(int(np.count_nonzero(marks)) for marks in is_touched.values())
+
+
+class _TracedTensor(NamedTuple):
+    """The fields of a tensor's value in an execution trace."""
+
+    id: int
+    storage: int
+    offset: int
+    elements: int
+    itemsize: int
+    device: str
 
 
 def _traced_sizes(side: dict[str, list]) -> list[int]:
     """Of each tensor among the inputs or the outputs of a traced operator."""
     sizes = []
-    for kind, value, shape, strides in zip(*map(side.get, ("types", "values", "shapes", "strides")), strict=True):
-        tensors = zip(value, shape, strides, strict=True) if "List[Tensor" in kind else [(value, shape, strides)]
-        if "Tensor" in kind:  # a tensor's value is (id, storage, offset, elements, bytes of each, device)
-            sizes += [_nbytes(shape, strides, value[4]) for value, shape, strides in tensors if len(value) == 6]
+    for kind, *argument in zip(side["types"], side["values"], side["shapes"], side["strides"], strict=True):
+        if "Tensor" not in kind:
+            continue
+        tensors = zip(*argument, strict=True) if "List[Tensor" in kind else [argument]
+        for value, shape, strides in tensors:
+            if len(value) == len(_TracedTensor._fields):  # or it is None
+                sizes.append(_nbytes(shape, strides, _TracedTensor(*value).itemsize))
     return sizes
 
 
-def _overload(node: dict[str, Any]) -> Any:
-    """The ATen operator of a node that has a kernel of its own."""
-    schema = {each["name"]: each["value"] for each in node["attrs"]}.get("op_schema", "")
-    if found := re.match(r"aten::(\w+)\.?(\w*)\(", schema):
-        overload = getattr(getattr(torch.ops.aten, found[1]), found[2] or "default")
-        has = overload.has_kernel_for_dispatch_key
-        if has("CPU") or not has("CompositeImplicitAutograd"):  # silu_backward has both
-            return overload
-    return None
+def _operator_with_a_kernel(node: dict[str, Any]) -> Any:
+    """The node's ATen operator, unless that is only made of others."""
+    attributes = {each["name"]: each["value"] for each in node["attrs"]}
+    found = re.match(r"aten::(?P<name>\w+)\.?(?P<overload>\w*)\(", attributes.get("op_schema", ""))
+    if not found:
+        return None
+    operator = getattr(getattr(torch.ops.aten, found["name"]), found["overload"] or "default")
+    has_kernel = operator.has_kernel_for_dispatch_key
+    is_composed = has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU")  # silu_backward has both
+    return None if is_composed else operator
 
 
-def _written(write: Callable[[str], object]) -> Any:
+def _json_from(write: Callable[[str], object]) -> Any:
+    """What `write` puts in the file that it is told."""
     with tempfile.TemporaryDirectory() as folder:
-        write(path := f"{folder}/trace.json")
-        return json.loads(Path(path).read_text())
+        path = Path(folder, "trace.json")
+        write(str(path))
+        return json.loads(path.read_text())
 
 
 def _moved_by_torch(call: Call) -> Iterator[int]:
@@ -98,15 +117,21 @@ def _moved_by_torch(call: Call) -> Iterator[int]:
             observer.unregister_callback()
 
     within_a_kernel = set()
-    for node in sorted(_written(trace)["nodes"], key=lambda node: node["id"]):
-        if node["ctrl_deps"] in within_a_kernel:
+    for node in sorted(_json_from(trace)["nodes"], key=lambda node: node["id"]):
+        caller = node["ctrl_deps"]
+        if caller in within_a_kernel:
             within_a_kernel.add(node["id"])
-        elif overload := _overload(node):
-            within_a_kernel.add(node["id"])
-            name = node["name"].removeprefix("aten::")
-            if not (overload.is_view or _PRODUCT.search(name) or _ONLY_ALLOCATES.search(name)):
-                read = _traced_sizes(node["inputs"])[1 if _IGNORES_FIRST_INPUT.match(name) else 0 :]
-                yield sum(read) + sum(_traced_sizes(node["outputs"]))
+            continue
+        operator = _operator_with_a_kernel(node)
+        if operator is None:
+            continue
+        within_a_kernel.add(node["id"])
+        name = node["name"].removeprefix("aten::")
+        if operator.is_view or _PRODUCT.search(name) or _ONLY_ALLOCATES.search(name):
+            continue
+        inputs = _traced_sizes(node["inputs"])
+        read = inputs[1:] if _IGNORES_FIRST_INPUT.match(name) else inputs
+        yield sum(read) + sum(_traced_sizes(node["outputs"]))
 
 
 def _bytes_held(call: Call) -> list[int]:
@@ -114,11 +139,16 @@ def _bytes_held(call: Call) -> list[int]:
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         result = call()
     del result
-    changes, end_of_product = [0], -math.inf
-    for event in sorted(_written(profiler.export_chrome_trace)["traceEvents"], key=lambda event: event["ts"]):
-        name, is_in_product = event["name"], event["ts"] <= end_of_product
-        if name == "[memory]":
-            changes.append(event["args"]["Bytes"] + (changes.pop() if is_in_product else 0))
+    events = _json_from(profiler.export_chrome_trace)["traceEvents"]
+    changes = [0]
+    end_of_product = -math.inf
+    for event in sorted(events, key=lambda event: event["ts"]):
+        name = event["name"]
+        is_in_product = event["ts"] <= end_of_product
+        if name == "[memory]" and is_in_product:
+            changes[-1] += event["args"]["Bytes"]
+        elif name == "[memory]":
+            changes.append(event["args"]["Bytes"])
         elif not is_in_product and name.startswith("aten::") and _PRODUCT.search(name):
             changes.append(0)
             end_of_product = event["ts"] + event["dur"]
@@ -127,10 +157,14 @@ def _bytes_held(call: Call) -> list[int]:
 
 def _moved_by_peer(source: str, arguments: Iterable[object]) -> int:
     """A tensor that the kernel's source both loads and stores counts twice."""
-    names = re.findall(r"(\w+)[^,]*", re.search(r"^def \w+\((.*?)\):$", source, re.M | re.S)[1])
-    tensors = {name: each for name, each in zip(names, arguments, strict=False) if torch.is_tensor(each)}
-    twice = [name for name in tensors if all(re.search(rf"tl\.{way}\({name}\b", source) for way in ("load", "store"))]
-    return sum(_size_of(tensors[name]) for name in (*tensors, *twice))
+    signature = re.search(r"^def \w+\((.*?)\):$", source, re.MULTILINE | re.DOTALL)[1]
+    parameters = re.findall(r"(\w+)[^,]*", signature)
+    moved = 0
+    for name, argument in zip(parameters, arguments, strict=False):
+        if torch.is_tensor(argument):
+            is_updated = all(re.search(rf"tl\.{access}\({name}\b", source) for access in ("load", "store"))
+            moved += _size_of(argument) * (2 if is_updated else 1)
+    return moved
 
 
 @contextmanager
@@ -171,7 +205,8 @@ def count(forward: Call, step: Call) -> Counts:
     with _kernels_skipped():
         step()
         gc.collect()
-        kept, peak = _bytes_held(forward)[-1], max(_bytes_held(step))
+        kept = _bytes_held(forward)[-1]
+        peak = max(_bytes_held(step))
         _launches.clear()
         moved = list(_moved_by_torch(step)) + _launches
     return Counts(sum(moved), len(moved), kept, peak)

@@ -13,11 +13,14 @@ def install(folder: Path) -> ctypes.CDLL:
     import triton
     from triton.backends.nvidia.driver import CudaDriver
 
-    library, source = str(folder / "libcuda.so.1"), Path(__file__).with_suffix(".c")
+    library = str(folder / "libcuda.so.1")
+    source = Path(__file__).with_suffix(".c")
     subprocess.check_call(["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", library, source])
     os.environ["TRITON_LIBCUDA_PATH"] = str(folder)
-    cuda, driver = ctypes.CDLL(library), CudaDriver()
-    driver.get_current_device, driver.get_current_stream = lambda: 0, lambda _: STREAM
+    cuda = ctypes.CDLL(library)
+    driver = CudaDriver()
+    driver.get_current_device = lambda: 0
+    driver.get_current_stream = lambda _: STREAM
     driver.get_device_capability = lambda _: (9, 0)
     triton.runtime.driver.set_active(driver)
     return cuda

@@ -1,7 +1,7 @@
 """The eager back end beside PyTorch on the CPU."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -20,7 +20,9 @@ from ..workloads.contenders import check, expect_close, train
 from ..workloads.models import SMALL, TINY, Step, sped_up
 from ..workloads.rows import ROWS
 
-_ELEMENTS, _FORWARD_ELEMENTS, _NEW_TOKENS = 2**21, 2**24, 16
+_ELEMENTS = 2**21
+_FORWARD_ELEMENTS = 2**24
+_NEW_TOKENS = 16
 _PIECEWISE_LINEAR = ("ReLU", "ReLU6", "LeakyReLU", "Hardtanh")
 _DROP_INS = tuple(name for name in nv.nn.__all__ if hasattr(torch.nn, name))
 _KINDS = {
@@ -31,13 +33,18 @@ _KINDS = {
 }
 
 
+def _with_weight_as_input(module: torch.nn.Module) -> Callable[..., torch.Tensor]:
+    """So that the weight gets its gradient too."""
+    return lambda x, weight: torch.func.functional_call(module, {"weight": weight}, x)
+
+
 def _drop_in(name: str, dtype: torch.dtype) -> Case:
-    """As a function of the input and the parameters, so that these get their gradients too."""
     ours, torchs = (getattr(layers, name)().to(dtype) for layers in (nv.nn, torch.nn))
     if name == "PReLU":
-        calls = (lambda x, weight, m=m: torch.func.functional_call(m, {"weight": weight}, x) for m in (ours, torchs))
-        return Case(name, *calls, shapes=lambda shape: [shape, (1,)])
-    return Case(name, ours, torchs, shapes=lambda shape: [(shape[0], shape[1] * (2 if name == "GLU" else 1))])
+        return Case(name, _with_weight_as_input(ours), _with_weight_as_input(torchs), shapes=lambda own: [own, (1,)])
+    if name == "GLU":  # it halves its input
+        return Case(name, ours, torchs, shapes=lambda own: [(own[0], 2 * own[1])])
+    return Case(name, ours, torchs)
 
 
 def _row(kind: str, name: str, dtype: torch.dtype, calls: dict[str, Call], rounds: int) -> Row:
@@ -46,8 +53,9 @@ def _row(kind: str, name: str, dtype: torch.dtype, calls: dict[str, Call], round
 
 
 def _case(kind: str, case: Case, dtype: torch.dtype, settings: Settings) -> list[Row]:
+    data = case.data(2**18 * dtype.itemsize, dtype, CPU)
     with nv.backend("eager"):
-        check(case, case.ours, data := case.data(2**18 * dtype.itemsize, dtype, CPU))
+        check(case, case.ours, data)
     if not settings.is_tiny:
         data = case.data((_FORWARD_ELEMENTS if kind == "forward" else _ELEMENTS) * dtype.itemsize, dtype, CPU)
     functions = {"ours": case.ours, "eager": case.eager}
@@ -64,8 +72,9 @@ def _model(name: str, dtype: torch.dtype, settings: Settings) -> list[Row]:
     models = {"ours": sped_up(plain, "ours"), "eager": plain}
     steps = {key: Step.of(each, inputs) for key, each in models.items()}
     expect_close(*(step.forward().detach() for step in steps.values()), "the patched model's result")
-    prompt, length = inputs["input_ids"][:, :16], dict.fromkeys(("min_new_tokens", "max_new_tokens"), _NEW_TOKENS)
-    options = {"attention_mask": torch.ones_like(prompt), "do_sample": False, "use_cache": True, **length}
+    prompt = inputs["input_ids"][:, :16]
+    options = {"attention_mask": torch.ones_like(prompt), "do_sample": False, "use_cache": True}
+    options |= {"min_new_tokens": _NEW_TOKENS, "max_new_tokens": _NEW_TOKENS}
     generate = {key: partial(each.generate, prompt, **options) for key, each in models.items()}
     rows = [_row("model", f"{name}, training step", dtype, steps, 2 * settings.rounds)]
     for each in models.values():
@@ -81,11 +90,13 @@ def _jobs(settings: Settings) -> list[Job]:
         return [EVERY_CASE[name] for name in settings.chosen(cases)]
 
     settings = dataclasses.replace(settings, rounds=min(settings.rounds, 5))
-    jobs, models = [], ["Llama", "GPT-2"][: 1 if settings.quick else None] if has("transformers") else []
+    models = ["Llama"] if settings.quick else ["Llama", "GPT-2"]
+    jobs = []
     for dtype in settings.dtypes:
         jobs += of_cases("drop-in", [_drop_in(name, dtype) for name in _DROP_INS], dtype)
         jobs += of_cases("fused", chosen(*FUSED, *ROWS), dtype)
-        jobs += [Job(f"{name} {name_of(dtype)}", partial(_model, name, dtype, settings)) for name in models]
+        if has("transformers"):
+            jobs += [Job(f"{name} {name_of(dtype)}", partial(_model, name, dtype, settings)) for name in models]
     return jobs + of_cases("forward", chosen(EVERY_CASE["chain"], *OPERATORS, *FILLS), torch.float32)
 
 
@@ -97,7 +108,8 @@ def _section(rows: list[Row]) -> Iterator[str]:
     yield "Our time over PyTorch's, and in brackets PyTorch's in ms. Below 1, we are faster."
     yield "The two take turns. On one thread the clock is the process's CPU time, and on several it is wall time."
     for (kind,), own in grouped(rows, "kind").items():
-        dtypes, lines = [dtype for (dtype,) in grouped(own, "dtype")], []
+        dtypes = [dtype for (dtype,) in grouped(own, "dtype")]
+        lines = []
         for (name,), both in grouped(own, "case").items():
             cells = {r["dtype"]: f"{median(_ratios(r)):.2f} ({median(r['eager']).value / 1e3:.1f})" for r in both}
             lines.append([name, *(cells.get(dtype, "") for dtype in dtypes)])

@@ -72,7 +72,8 @@ def _model_jobs(settings: Settings) -> list[Job]:
 
 
 def _penalty(name: str, settings: Settings) -> list[Row]:
-    points = 2**17 if settings.on_gpu else 8 if settings.is_tiny else 2**12
+    on_the_cpu = 8 if settings.is_tiny else 2**12
+    points = 2**17 if settings.on_gpu else on_the_cpu
     steps = {contender: penalty_step(name, contender, points, settings.device) for contender in ("eager", "ours")}
     return _timed(name, f"{DEPTH} layers of {WIDTH}, {points:,} points", steps, settings)
 

@@ -15,7 +15,8 @@ from ..workloads import EVERY_CASE
 from ..workloads.contenders import compiled, train
 
 _MODES = ("inference", "training")
-_WIDTH, _SMALLEST = 1024, 12  # the second as a power of two
+_WIDTH = 1024
+_SMALLEST = 12  # as a power of two
 
 
 def _calls(name: str, settings: Settings) -> Iterator[tuple[Row, dict[tuple[str, str], Call]]]:
@@ -25,7 +26,8 @@ def _calls(name: str, settings: Settings) -> Iterator[tuple[Row, dict[tuple[str,
     functions = {"ours": case.ours, "eager": case.eager}
     if name in settings.compiled and not settings.quick:
         functions["compiled"] = compiled(case.eager, dynamic=True)
-    for power in range((settings.size // dtype.itemsize).bit_length() - 1, _SMALLEST - 1, -2 if settings.quick else -1):
+    largest = (settings.size // dtype.itemsize).bit_length() - 1
+    for power in range(largest, _SMALLEST - 1, -2 if settings.quick else -1):
         data = case.data(2**power * dtype.itemsize, dtype, settings.device)
         constants = [each.detach() for each in data.inputs]
         calls = {(key, "inference"): partial(function, *constants) for key, function in functions.items()}
@@ -34,7 +36,8 @@ def _calls(name: str, settings: Settings) -> Iterator[tuple[Row, dict[tuple[str,
 
 
 def _warm(name: str, settings: Settings) -> None:
-    for call in next(_calls(name, settings))[1].values():
+    _, at_the_largest_size = next(_calls(name, settings))
+    for call in at_the_largest_size.values():
         call()
 
 
@@ -68,7 +71,8 @@ def _section(rows: list[Row]) -> Iterator[str]:
         "Wall time of a call among many in a row, host cost included, on the same tensors: small ones stay in the "
         "cache. Training is forward and backward. Here torch.compile has dynamic shapes."
     )
-    peers, lines = [key for key in NAMES if key in rows[0]], []
+    peers = [key for key in NAMES if key in rows[0]]
+    lines = []
     for labels, own in grouped(rows, "case", "dtype", "mode").items():
         ends = [pick(own, key=lambda row: row["elements"]) for pick in (min, max)]
         times = [" / ".join(shown(row.get(peer), ",.0f") for peer in peers) for row in ends]

@@ -28,7 +28,8 @@ def _in_fresh_processes(codes: list[str]) -> list:
 
 def print_first_calls(contender: str, device: str) -> None:
     """The seconds until forward is done, and until backward is too, for each case."""
-    where, seconds = torch.device(device), []
+    where = torch.device(device)
+    seconds = []
     for name in _IN_ORDER:
         inputs, (grad,) = CASES[name].data(8 * MIB, torch.bfloat16, where)
         # Autograd's first run starts its threads and imports SymPy, whoever wrote the operator.
@@ -45,15 +46,17 @@ def print_first_calls(contender: str, device: str) -> None:
 
 
 def _first_calls(settings: Settings) -> list[Row]:
-    contenders = ["ours", "compiled"] * (4 if cores() >= 16 else 1)
+    repeats = 4 if cores() >= 16 else 1
     code = "from benchmarks.parts.startup import print_first_calls; print_first_calls({!r}, {!r})"
-    runs = _in_fresh_processes([code.format(contender, str(settings.device)) for contender in contenders])
-    return [
-        {"case": name, "is_first": not i, "way": way}
-        | {contenders[j]: [run[i][way] for run in runs[j::2]] for j in range(2)}
-        for i, name in enumerate(_IN_ORDER)
-        for way in ("forward", "both")
-    ]
+    pair = [code.format(contender, str(settings.device)) for contender in ("ours", "compiled")]
+    runs = _in_fresh_processes(pair * repeats)
+    runs_of = {"ours": runs[0::2], "compiled": runs[1::2]}
+    rows = []
+    for position, name in enumerate(_IN_ORDER):
+        for way in ("forward", "both"):
+            seconds = {contender: [run[position][way] for run in own] for contender, own in runs_of.items()}
+            rows.append({"case": name, "is_first": position == 0, "way": way} | seconds)
+    return rows
 
 
 def _first_call_section(rows: list[Row]) -> Iterator[str]:
@@ -77,10 +80,13 @@ def _first_call_targets(rows: list[Row]) -> Iterator[Target]:
     yield Target("First call in a fresh process: time over torch.compile's", 1 / 3, figures, at_most=True)
 
 
+def _imports(count: int) -> list[Row]:
+    _, *seconds = _in_fresh_processes([_IMPORT] * (1 + count))  # the first may have to write the bytecode
+    return [{"seconds": seconds}]
+
+
 def _import_jobs(settings: Settings) -> list[Job]:
-    return [
-        Job("fresh processes", lambda: [{"seconds": _in_fresh_processes([_IMPORT] * (2 if settings.quick else 6))[1:]}])
-    ]
+    return [Job("fresh processes", partial(_imports, 1 if settings.quick else 5))]
 
 
 def _import_section(rows: list[Row]) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """Device time forward and backward, beside the peers and a plain copy: the parts "operators", "fused" and "rows"."""
 
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -38,7 +38,8 @@ Cells give forward / backward, and ratios also / both together. `benchmarks/work
 def data_sets(case: Case, size: int, dtype: torch.dtype, settings: Settings) -> list[Data]:
     """Small ones are timed several in a row, since a GPU's clock is too coarse for one."""
     first = case.data(size, dtype, settings.device)
-    more = 7 if settings.on_gpu and first.elements * dtype.itemsize < 32 * MIB else 0
+    is_small = settings.on_gpu and first.elements * dtype.itemsize < 32 * MIB
+    more = 7 if is_small else 0
     return [first, *(case.data(size, dtype, settings.device) for _ in range(more))]
 
 
@@ -52,11 +53,14 @@ def _warm(name: str, dtype: torch.dtype, contenders: Sequence[str], settings: Se
 
 def _measure(name: str, dtype: torch.dtype, contenders: Sequence[str], settings: Settings) -> list[Row]:
     """A row for each contender. One that fails is not timed, and does not stop the others."""
-    case, rows, ready = EVERY_CASE[name], [], {}
+    case = EVERY_CASE[name]
+    rows = []
+    ready = {}  # the phases of those that passed the check
     sets = data_sets(case, settings.size, dtype, settings)
     elements = sets[0].elements
     for contender in contenders:
-        rows.append(row := {"case": name, "dtype": name_of(dtype), "contender": contender})
+        row = {"case": name, "dtype": name_of(dtype), "contender": contender}
+        rows.append(row)
         try:
             function = implementation(case, contender)
             if contender != "eager":
@@ -80,23 +84,33 @@ def _measure(name: str, dtype: torch.dtype, contenders: Sequence[str], settings:
     return rows
 
 
+def _job(name: str, dtype: torch.dtype, settings: Settings) -> Job:
+    contenders = ["ours", "eager"]
+    if name in settings.compiled and dtype in settings.dtypes:
+        contenders.append("compiled")
+    if EVERY_CASE[name].liger and settings.on_triton and has("liger_kernel"):
+        contenders.append("liger")
+    return Job(
+        f"{name} {name_of(dtype)}",
+        partial(_measure, name, dtype, contenders, settings),
+        partial(_warm, name, dtype, contenders, settings),
+        is_slow_to_warm="compiled" in contenders,
+    )
+
+
 def _jobs(cases: Sequence[Case], settings: Settings) -> list[Job]:
-    jobs, with_float16 = [], OPERATORS[0] in cases and settings.on_gpu and not settings.quick
-    for dtype in (*settings.dtypes, *[torch.float16] * with_float16):
-        for name in settings.chosen(cases):
-            contenders = ["ours", "eager"]
-            if name in settings.compiled and dtype in settings.dtypes:
-                contenders.append("compiled")
-            if EVERY_CASE[name].liger and settings.on_triton and has("liger_kernel"):
-                contenders.append("liger")
-            calls = (partial(each, name, dtype, contenders, settings) for each in (_measure, _warm))
-            jobs.append(Job(f"{name} {name_of(dtype)}", *calls, "compiled" in contenders))
-    return jobs
+    dtypes = list(settings.dtypes)
+    if OPERATORS[0] in cases and settings.on_gpu and not settings.quick:
+        dtypes.append(torch.float16)
+    return [_job(name, dtype, settings) for dtype in dtypes for name in settings.chosen(cases)]
 
 
 def times_of(row: Row, way: str) -> list[float]:
-    """`way` may also be "both"."""
-    return [*map(sum, zip(*map(row.get, row["bytes"]), strict=True))] if way == "both" else row.get(way, [])
+    """`way` may also be "both", for the sum of each round's."""
+    if way != "both":
+        return row.get(way, [])
+    each_way = [row[own] for own in WAYS if own in row]
+    return [sum(times) for times in zip(*each_way, strict=True)]
 
 
 def share_of_copy(row: Row, way: str) -> Estimate | None:
@@ -110,21 +124,32 @@ def _speedup(peer: str, contenders: Contenders, way: str) -> Estimate | None:
     return ratio(theirs, times_of(contenders["ours"], way)) if theirs else None
 
 
+def _joined(figures: Iterable[object], spec: str) -> str:
+    """A cell of several figures, or an empty one if there is none."""
+    figures = list(figures)
+    return " / ".join(shown(each, spec) for each in figures) if any(each is not None for each in figures) else ""
+
+
+def _line(name: str, contenders: Contenders, peers: Sequence[str]) -> list[str]:
+    ours = contenders["ours"]
+    return [
+        name,
+        _joined((median(ours[way]) if way in ours else None for way in WAYS), ",.1f"),
+        _joined((share_of_copy(ours, way) for way in WAYS), ".0%"),
+        *(_joined((_speedup(peer, contenders, way) for way in (*WAYS, "both")), ".2f") for peer in peers),
+        _joined((contenders.get(key, {}).get("kept") for key in ("ours", *peers)), ".2f"),
+    ]
+
+
 def _section(rows: list[Row]) -> Iterator[str]:
     yield _METHOD.format(rounds=len(rows[0]["copy"]), mib=rows[0]["copy_bytes"] / 2 / MIB)
     bandwidth = median(row["copy_bytes"] / time / 1e3 for row in rows for time in row["copy"])
     yield f"The copy moves {bandwidth.with_range(',.0f')} GB/s."
     for (dtype,), own in grouped(rows, "dtype").items():
-        peers, lines = [peer for (peer,) in grouped(own, "contender") if peer != "ours"], []
-        for (name,), contenders in by_contender(own, "case").items():
-            ours = contenders["ours"]
-            cells = [[shown(median(ours[way]) if way in ours else None, ",.1f") for way in WAYS]]
-            cells += [[shown(share_of_copy(ours, way), ".0%") for way in WAYS]]
-            cells += [[shown(_speedup(peer, contenders, way), ".2f") for way in (*WAYS, "both")] for peer in peers]
-            cells += [[shown(contenders.get(key, {}).get("kept"), ".2f") for key in ("ours", *peers)]]
-            lines.append([name, *(" / ".join(each) if set(each) != {"–"} else "" for each in cells)])
+        peers = [peer for (peer,) in grouped(own, "contender") if peer != "ours"]
         kept = "kept: " + " / ".join(NAMES[key] for key in ("ours", *peers))
-        yield table([dtype, "µs", "of copy", *(f"× {NAMES[peer]}" for peer in peers), kept], lines)
+        header = [dtype, "µs", "of copy", *(f"× {NAMES[peer]}" for peer in peers), kept]
+        yield table(header, [_line(name, each, peers) for (name,), each in by_contender(own, "case").items()])
 
 
 def _figures(

@@ -18,7 +18,10 @@ class Target(NamedTuple):
         return figure <= self.bound if self.at_most else figure >= self.bound
 
     def _verdict(self, figure: Estimate) -> str:
-        return ("missed", "unclear", "met")[self._holds(figure.low) + self._holds(figure.high)]
+        ends = self._holds(figure.low), self._holds(figure.high)
+        if all(ends):
+            return "met"
+        return "unclear" if any(ends) else "missed"
 
     @property
     def measured(self) -> dict[str, Estimate]:
@@ -44,7 +47,8 @@ class Target(NamedTuple):
 
     @property
     def evidence(self) -> str:
-        if not (figures := self.measured):
+        figures = self.measured
+        if not figures:
             return ""
         label, worst = next(iter(figures.items()))
         text = f"{worst.with_range('.3f')} ({label})"

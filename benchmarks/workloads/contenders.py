@@ -42,7 +42,10 @@ def kept_for_backward() -> Iterator[dict[int, int]]:
 
 
 def _copy(data: Data, dtype: torch.dtype | None = None) -> Data:
-    return Data(*([x.detach().to(dtype, copy=True).requires_grad_(x.requires_grad) for x in own] for own in data))
+    def copied(x: Tensor) -> Tensor:
+        return x.detach().to(dtype, copy=True).requires_grad_(x.requires_grad)
+
+    return Data([*map(copied, data.inputs)], [*map(copied, data.grads)])
 
 
 def _gradients(results: Tensor | Sequence[Tensor], data: Data) -> Sequence[Tensor]:
@@ -74,7 +77,8 @@ def expect_close(found: Tensor, expected: Tensor, what: str) -> None:
 
 def check(case: Case, function: Function, data: Data) -> None:
     """Compares the results and the gradients with the eager formula in float32, on the very inputs that are timed."""
-    found, named = _results_and_gradients(function, _copy(data)), {}
+    found = _results_and_gradients(function, _copy(data))
+    named = {}
     if case.drops:  # the first gradient shows which mask was drawn
         keep = found["gradient 0"] != 0
         _expect(abs(keep.float().mean() - (1 - DROPPED)) < 0.01, "the wrong share is dropped")
@@ -87,13 +91,15 @@ def check(case: Case, function: Function, data: Data) -> None:
             moments = zip(torch.std_mean(value), torch.std_mean(reference), strict=True)
             _expect(all(abs(a - b) < 0.02 for a, b in moments), "the mean or the deviation is off")
         else:  # summed, since the contenders may differ at the few elements that sit on a kink
-            error, scale = (value - reference).abs().sum(), reference.abs().sum()
+            error = (value - reference).abs().sum()
+            scale = reference.abs().sum()
             _expect(error <= tolerance * scale, f"{what} is off by {error / scale:.2g} of its size")
 
 
 def phases(function: Function, sets: Sequence[Data], overwrites: bool = False) -> Phases:
     """A forward call on each set as in training, then their backwards. One that `overwrites` gets its data afresh."""
-    own, results = [*map(_copy, sets)] if overwrites else sets, []
+    own = [*map(_copy, sets)] if overwrites else sets
+    results = []
 
     def restore() -> None:
         for copy, original in zip(own, sets, strict=True):
@@ -110,4 +116,7 @@ def phases(function: Function, sets: Sequence[Data], overwrites: bool = False) -
         results.clear()
 
     calls = {"restore": restore} if overwrites else {}
-    return calls | {"forward": forward} | ({"backward": backward} if own[0].inputs[0].requires_grad else {})
+    calls["forward"] = forward
+    if own[0].inputs[0].requires_grad:
+        calls["backward"] = backward
+    return calls

@@ -1,6 +1,7 @@
 """Losses that hold derivatives of a network, so that training takes higher ones."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +11,8 @@ import torch_nvops as nv
 from .models import Step
 
 Loss = Callable[[nn.Module, Tensor], Tensor]
-WIDTH, DEPTH = 256, 4
+WIDTH = 256
+DEPTH = 4
 
 
 def _gradient(values: Tensor, points: Tensor) -> Tensor:
@@ -28,19 +30,27 @@ def _gradient_penalty(critic: nn.Module, points: Tensor) -> Tensor:
     return scores.mean() + 10 * (_gradient(scores, points).norm(dim=1) - 1).square().mean()
 
 
-# The loss, the network's activation and the number of its inputs.
-PENALTIES: dict[str, tuple[Loss, str, int]] = {
-    "PINN": (_burgers_residual, "Tanh", 2),
-    "gradient penalty": (_gradient_penalty, "SiLU", 64),
+class Penalty(NamedTuple):
+    loss: Loss
+    activation: str  # the name of its module
+    inputs: int
+
+
+PENALTIES = {
+    "PINN": Penalty(_burgers_residual, "Tanh", inputs=2),
+    "gradient penalty": Penalty(_gradient_penalty, "SiLU", inputs=64),
 }
 
 
 def penalty_step(name: str, contender: str, points: int, device: torch.device) -> Step:
     """With our activation module, or torch's. Both get the same weights and points."""
-    (loss, activation, inputs), layers = PENALTIES[name], nv.nn if contender == "ours" else nn
+    penalty = PENALTIES[name]
+    activation = getattr(nv.nn if contender == "ours" else nn, penalty.activation)
     torch.manual_seed(0)
     with device:
-        widths = [inputs, *[WIDTH] * (DEPTH - 1)]
-        hidden = [each for width in widths for each in (nn.Linear(width, WIDTH), getattr(layers, activation)())]
-        network, x = nn.Sequential(*hidden, nn.Linear(WIDTH, 1)), torch.randn(points, inputs)
-    return Step(network, lambda: loss(network, x.detach().requires_grad_()))
+        network = nn.Sequential()
+        for width in [penalty.inputs] + [WIDTH] * (DEPTH - 1):
+            network.extend([nn.Linear(width, WIDTH), activation()])
+        network.append(nn.Linear(WIDTH, 1))
+        x = torch.randn(points, penalty.inputs)
+    return Step(network, lambda: penalty.loss(network, x.detach().requires_grad_()))
