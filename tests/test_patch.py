@@ -590,17 +590,19 @@ def test_the_model_may_change_what_torch_would_not_have_kept(x, write, how):
     assert twins.all_fused
 
 
-def test_a_write_that_cannot_be_seen_is_an_error_and_no_wrong_gradient(x):
+def test_a_stored_tensor_may_be_changed_after_forward(x):
     def forward(self, x):
         self.hidden = self.first(x)
         return chain(self, self.hidden)
 
-    nv.patch(model := module_of(forward, first=nn.Linear(8, 8)))
-    with torch.autograd.graph.save_on_cpu():
-        y = model(x)
-    model.hidden.mul_(2)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+    twins = Twins(module_of(forward, first=nn.Linear(8, 8)))
+    for model in twins:
+        with torch.autograd.graph.save_on_cpu():
+            y = model(x)
+        model.hidden.mul_(2)
         y.sum().backward()
+    assert_close(*(model.first.weight.grad for model in twins))
+    assert twins.fused
 
 
 @pytest.mark.parametrize("change", [lambda bias: bias.detach().add_(1), lambda bias: bias.untyped_storage().resize_(0)])

@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_nvops as nv
 
+from .memory import bytes_kept
 from .ranks import on_ranks, ranks  # noqa: F401
 
 ROWS, WIDTH = 16, 24
@@ -615,30 +616,30 @@ def test_what_else_may_run_inside(name):
 class Plain(nn.Module):
     """Writes to the input of its norm, which torch does not keep and a fused norm does."""
 
-    def __init__(self, watch):
+    def __init__(self):
         super().__init__()
-        self.first, self.second, self.watch = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH), watch
+        self.first, self.second = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
         self.scale = nn.Parameter(torch.randn(WIDTH))
 
     def forward(self, x):
         x = self.first(x)
         wide = x.float()
         y = self.scale * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
-        x += self.second(self.watch(y))
+        x += self.second(y)
         return x
 
 
 @pytest.mark.parametrize("checkpointed", [False, True])
 def test_a_patched_model_recomputes(device, checkpointed):
-    (x,), found = leaves((ROWS, WIDTH), device=device, dtype=torch.bfloat16), []
+    (x,), found, kept = leaves((ROWS, WIDTH), device=device, dtype=torch.bfloat16), [], []
     for recompute in (False, True):
         torch.manual_seed(0)
-        nv.patch(model := Plain(None).to(device, torch.bfloat16), recompute=recompute)
+        nv.patch(model := Plain().to(device, torch.bfloat16), recompute=recompute)
         model = copy.deepcopy(model)
-        model.watch = watch = Watched()
+        kept.append(bytes_kept(model, x))
         loss = (checkpoint(model, x, use_reentrant=False) if checkpointed else model(x)).sin().sum()
-        assert watch.held == [not (recompute or checkpointed)]
         found.append(gradients(loss, [x, *model.parameters()]))
+    assert kept[0] - kept[1] == x.nbytes
     assert_same_bits(*found)
 
 

@@ -37,7 +37,7 @@ def dropout(x: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
         return x
     if not torch.compiler.is_compiling():
         if type(x) is Proxy:
-            return spell(SPELLINGS[dropout], (x, p), {})
+            return spell(dropout, (x, p), {})
         if is_direct((x,)) and not is_watched():
             return _alone(x, float(p))
     load_sharding_rules((x,))

@@ -164,7 +164,7 @@ class Operator:
                     return run_directly(plan, (x,), parameters)[0]
             if type(x) is Proxy or Proxy in map(type, (*parameters, out)):
                 flags = {"inplace": inplace, "out": out} if inplace or out is not None else {}
-                return spell(self.spelling, (x, *parameters), flags)
+                return spell(self.function, (x, *parameters), flags)
             if is_stand_in(x):
                 named = dict(zip(self.defaults, parameters, strict=True))
                 return handle_torch_function(self.function, (x,), x, **named, inplace=inplace, out=out)

@@ -68,9 +68,9 @@ def _pin_checkpoints() -> str | None:
     """
     # A recomputation that sets no name of its own ran unforced in forward. A `with` around `backward()` is not for it.
     name = None if _forced.backward_pass != backward_pass_id() and is_recomputing() else _forced.name
-    for checkpoint, attribute in enclosing_checkpoints():
-        if type(function := getattr(checkpoint, attribute)) is not _Pinned:
-            setattr(checkpoint, attribute, _Pinned(function, name))
+    for checkpoint in enclosing_checkpoints():
+        if checkpoint.wrapper(_Pinned) is None:
+            checkpoint.replace_function(_Pinned(checkpoint.function, name))
     return name
 
 

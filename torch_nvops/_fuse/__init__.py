@@ -1,1 +1,8 @@
-"""`nv.fuse`: run a function on proxies, record its steps, and run the recording as one program."""
+"""`nv.fuse`: runs a function on proxies, records its steps, and runs the recording as one program.
+
+fuse       the callables that users get
+call       one call of such a function: its arguments become proxies, and its results are computed
+proxy      the tensors that the body sees
+trace      the recording of one call (watch guards what it has read)
+results    from a recording to launches (evaluate groups the results)
+"""

@@ -2,152 +2,138 @@
 
 import copy
 import dataclasses
-import gc
 import inspect
-import threading
 import types
-from collections.abc import Callable
-from functools import partial
-from typing import Any, NoReturn, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from .._compat import PLAIN_TYPES, is_jit_tracing
+from .._compat import PLAIN_TYPES, is_jit_tracing, tree_map, tree_map_only
 from .._ir.program import Rounding, program_of
-from .._ir.value import Refusal, Value, leaf, refuse
-from .._ops.reshaping import PENDING, view_in
-from .._runtime.run import run
-from .evaluate import evaluate
+from .._ir.value import Refusal, refuse
+from .._ops.reshaping import PENDING
 from .printing import describe
-from .proxy import Proxy, proxy_of
-from .trace import Trace
+from .proxy import Proxy
+from .results import compute
+from .trace import Trace, thread
 
 R = TypeVar("R")
+_SCALARS = frozenset((bool, int, float, str, types.NoneType))
+_DEEPEST_HIDING_PLACE = 4
 
 
-class _Thread(threading.local):
-    rounding: Rounding | None = None  # of the fused function whose body is running
+def _holds_proxy(value: object, depth: int = _DEEPEST_HIDING_PLACE) -> bool:
+    """Whether an object that we cannot rebuild has a proxy among its attributes or items."""
+    if isinstance(value, Tensor | type | types.ModuleType | types.FunctionType | torch.nn.Module) or not depth:
+        return type(value) is Proxy
+    if isinstance(value, Iterator):  # it would run after the function has returned
+        return True
+    slots = [name for base in type(value).__mro__ for name in vars(base).get("__slots__", ())]
+    inside = [*getattr(value, "__dict__", {}).values(), *(getattr(value, name, None) for name in slots)]
+    if isinstance(value, dict):
+        inside += value.values()
+    elif isinstance(value, tuple | list | set | frozenset):
+        inside += value
+    return any(_holds_proxy(each, depth - 1) for each in inside)
 
 
-_thread = _Thread()
-
-
-def _mapped(function: Callable[[Any], Any], value: Any, leaves: type = Tensor) -> Any:
-    """`function` applied to the leaves of nested tuples, lists and dicts."""
-    if isinstance(value, Tensor):
-        return function(value)
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return type(value)(*[_mapped(function, item, leaves) for item in value])
-    if type(value) in (tuple, list):
-        return type(value)([_mapped(function, item, leaves) for item in value])
-    if type(value) is dict:
-        return {key: _mapped(function, item, leaves) for key, item in value.items()}
-    return function(value) if isinstance(value, leaves) else value
-
-
-def _holds_proxy(value: Any) -> bool:
-    found = [value]
-    for _ in range(4):
-        opaque = (Tensor, type, types.ModuleType, types.FunctionType, torch.nn.Module)
-        found = gc.get_referents(*[each for each in found if not isinstance(each, opaque)])
-        if Proxy in map(type, found):
-            return True
-    return False
-
-
-def _in_results(function: Callable[[Tensor], Any], returned: Any) -> Any:
-    """The same, also in dataclasses, namespaces and other kinds of dict. As arguments, those are not copied."""
+def _map_results(function: Callable[[Proxy], Any], returned: Any) -> Any:
+    """Replaces the proxies in a pytree, and also in dataclasses, namespaces and other kinds of dict."""
 
     def visit(value: Any) -> Any:
         if isinstance(value, Tensor):
-            return function(value)
+            return function(value) if type(value) is Proxy else value
         if isinstance(value, dict):
             value = copy.copy(value)
             for key, item in list(value.items()):
-                value[key] = _in_results(function, item)
+                value[key] = _map_results(function, item)
         elif isinstance(value, types.SimpleNamespace):
-            value = type(value)(**_in_results(function, vars(value)))
+            value = type(value)(**_map_results(function, vars(value)))
         elif dataclasses.is_dataclass(value) and not isinstance(value, type):
             value = copy.copy(value)
             for field in dataclasses.fields(value):
-                object.__setattr__(value, field.name, _in_results(function, getattr(value, field.name)))
+                object.__setattr__(value, field.name, _map_results(function, getattr(value, field.name)))
         elif _holds_proxy(value):
             refuse(f"a result inside a {type(value).__name__}", "return a tuple, a list, a dict or a dataclass")
         return value
 
-    return _mapped(visit, returned, object)
+    if type(returned) is tuple:
+        return tuple([function(each) if type(each) is Proxy else _map_results(function, each) for each in returned])
+    return tree_map(visit, returned)
 
 
-def _refuse_other_call() -> NoReturn:
-    refuse("a value from another call of a fused function", "return it from that call")
+def _as_argument(trace: Trace, value: Any) -> Any:
+    if type(value) in PLAIN_TYPES:
+        return trace.argument(value)
+    return value if type(value) in _SCALARS else tree_map_only(Tensor, trace.argument, value)
 
 
-def _argument(trace: Trace, known: dict[int, Proxy], tensor: Tensor) -> Proxy:
-    if (proxy := known.get(id(tensor))) is None:
-        if type(tensor) is Proxy:
-            _refuse_other_call()
-        proxy = known[id(tensor)] = proxy_of(leaf(tensor), trace)
-        trace.add_argument(tensor)
-    return proxy
-
-
-def _collect(trace: Trace, values: list[Value], tensor: Tensor) -> Tensor:
-    if type(tensor) is Proxy:
-        values.append(tensor.value if tensor.owner is trace else _refuse_other_call())
-    return tensor
-
-
-def _traced(
-    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], rounding: Rounding
-) -> tuple[Any, list[Value], Rounding]:
-    """What the body returns, the values in that, and how to round them."""
-    trace, before, _thread.rounding = Trace(), _thread.rounding, rounding
-    known: dict[int, Proxy] = {}
-    values: list[Value] = []
+def _run_body(
+    trace: Trace, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, list[Proxy]]:
+    """What the body returns, and the proxies in that."""
+    thread.trace = trace
     try:
-        proxies = []
-        for arg in args:
-            is_plain = type(arg) in PLAIN_TYPES
-            proxies.append(_argument(trace, known, arg) if is_plain else _mapped(partial(_argument, trace, known), arg))
-        if kwargs:
-            returned = function(*proxies, **_mapped(partial(_argument, trace, known), kwargs))
-        else:
-            returned = function(*proxies)
-        trace.check_unwritten()
-        if type(returned) is Proxy:
-            _collect(trace, values, returned)
-        else:
-            _in_results(partial(_collect, trace, values), returned)
-        return returned, values, _thread.rounding
-    except Refusal as refusal:
-        raise TypeError(*refusal.args).with_traceback(refusal.__traceback__) from None
+        proxies = [_as_argument(trace, each) for each in args]
+        named = {name: _as_argument(trace, each) for name, each in kwargs.items()} if kwargs else kwargs
+        returned = function(*proxies, **named)
+        trace.watch.check_unwritten()
     finally:
-        _thread.rounding = before
+        thread.trace = None
         trace.close()
+
+    results: list[Proxy] = []
+    if type(returned) is Proxy:
+        results.append(returned)
+    else:
+        _map_results(lambda proxy: results.append(proxy) or proxy, returned)  # type: ignore[func-returns-value]
+    for proxy in results:
+        if proxy.owner is not trace:
+            refuse("a value from another call of a fused function", "return it from that call")
+    return returned, results
+
+
+def _as_type_error(refusal: Refusal) -> TypeError:
+    return TypeError(*refusal.args).with_traceback(refusal.__traceback__)
 
 
 def call_fused(function: Callable[..., R], args: tuple[Any, ...], kwargs: dict[str, Any], rounding: Rounding) -> R:
     if is_compiling() or is_jit_tracing():  # they see ordinary operators
         return function(*args, **kwargs)
-    if _thread.rounding:  # an outer fused function records the steps as its own, and rounds them if either asks for it
+    outer = thread.trace
+    if outer is not None:  # it records the steps as its own, and rounds them if either function asks for it
         if rounding == "torch":
-            _thread.rounding = rounding
+            outer.rounding = rounding
         return function(*args, **kwargs)
-    returned, values, rounding = _traced(function, args, kwargs, rounding)
-    if type(returned) is Proxy and values[0].tensor is None and not view_in(values[0]):
-        return run(*program_of(values, rounding))[0]  # type: ignore[return-value]
-    tensors = dict(zip(values, evaluate(values, rounding), strict=True))
-    return _in_results(lambda tensor: tensors[tensor.value] if type(tensor) is Proxy else tensor, returned)
+
+    trace = Trace(rounding)
+    try:
+        returned, proxies = _run_body(trace, function, args, kwargs)
+        tensors = compute(trace, proxies)
+    except Refusal as refusal:
+        raise _as_type_error(refusal) from None
+    if type(returned) is Proxy:
+        return tensors[0]  # type: ignore[return-value]
+    by_proxy = dict(zip(map(id, proxies), tensors, strict=True))
+    return _map_results(lambda proxy: by_proxy[id(proxy)], returned)
 
 
 def expression_of(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-    with torch.random.fork_rng(devices=[a.device for a in args if isinstance(a, Tensor) and a.is_cuda]):
-        _, values, _ = _traced(function, args, kwargs, "once")
-    for i in range(len(values)):
-        while values[i].op is PENDING:
-            values[i] = values[i].operands[0]
+    trace = Trace("once")
+    try:
+        with torch.random.fork_rng(devices=[a.device for a in args if isinstance(a, Tensor) and a.is_cuda]):
+            _, proxies = _run_body(trace, function, args, kwargs)
+    except Refusal as refusal:
+        raise _as_type_error(refusal) from None
+
+    values = []
+    for value in map(trace.value_of, proxies):
+        while value.op is PENDING:
+            value = value.operands[0]
+        values.append(value)
     names = {id(value): name for name, value in inspect.signature(function).bind(*args, **kwargs).arguments.items()}
     program, tensors, numbers = program_of(values)
     return describe(program, [names.get(id(tensor), f"input{i}") for i, tensor in enumerate(tensors)], numbers)

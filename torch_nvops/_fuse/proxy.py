@@ -1,37 +1,49 @@
-"""The tensors that a fused function's body sees. Each holds a value, and records the steps that are taken with it."""
+"""The tensors that a fused function's body sees. Each hands the calls that are made with it to its trace."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from .._caching import Cache
 from .._compat import as_subclass
-from .._ir.dtypes import HALVES
-from .._ir.value import Value, leaf, record, refuse
-from .._ops import SPELLINGS, Spelling
-from .._ops.casts import cast
-from .._ops.rows import total
-from .advice import refuse_function
-from .trace import Trace
+from .._ir.value import Value, refuse
+from .._ops import SPELLINGS
+from .._record.handles import Handle, type_of
+from .._record.signatures import EXACT_INTEGERS, Callee, Signature
+
+if TYPE_CHECKING:
+    from .trace import Trace
 
 _NOTHING = torch.empty(0, device="meta")
-_SCALARS = frozenset((bool, int, float, str))
+
+
+class FusedCallee(Callee):
+    capacity = 2048  # every fused function shares it
+
+
+CALLEES: Cache[Any, Callee] = Cache(4096, lambda function: FusedCallee(function, SPELLINGS[function]))
 
 
 class Proxy(Tensor):
-    """It is a Tensor, so that `isinstance` and torch's dispatch treat it as one."""
+    """It is a Tensor, so that `isinstance` and torch's dispatch treat it as one.
 
-    __slots__ = ("is_aliased", "owner", "value")
-    is_aliased: bool  # torch would have given it the memory of another tensor, or another its memory
+    Usually it has a `handle` on its trace's tape. Where the recorder cannot serve, as for a tensor subclass, the step
+    was expanded at once, and it has only its `value`.
+    """
+
+    __slots__ = ("handle", "is_aliased", "owner", "value")
     owner: Trace
-    value: Value
+    handle: Any
+    value: Any
+    is_aliased: bool  # torch would have given it the memory of another tensor, or another its memory
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return spell(SPELLINGS.get(func) or refuse_function(func), args, kwargs or {})
+        return spell(func, args, kwargs or {})
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
@@ -40,19 +52,20 @@ class Proxy(Tensor):
 
     @property
     def dtype(self) -> torch.dtype:  # type: ignore[override]
-        return self.value.type.dtype
+        return (self.handle or self.value).dtype
 
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
-        return self.value.shape
+        return (self.handle or self.value).shape
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]
-        return self.value.device
+        return (self.handle or self.value).device
 
     @property
     def requires_grad(self) -> bool:  # type: ignore[override]
-        return (self.value.tensor is not None or self.owner.grad_mode) and self.value.requires_grad
+        value = self.owner.value_of(self)
+        return (value.tensor is not None or self.owner.modes.is_grad_enabled) and value.requires_grad
 
     def __repr__(self) -> str:  # type: ignore[override]
         if not self.owner.is_open:
@@ -60,89 +73,77 @@ class Proxy(Tensor):
         return f"<a {self.dtype} tensor of shape {tuple(self.shape)} inside a fused function>"
 
 
-def proxy_of(value: Value, trace: Trace, is_aliased: bool = False) -> Proxy:
-    proxy: Any = as_subclass(Proxy, _NOTHING)  # type: ignore[arg-type]
-    proxy.value, proxy.owner, proxy.is_aliased = value, trace, is_aliased
+def proxy_of(trace: Trace, handle: Handle | None, value: Value | None = None, is_aliased: bool = False) -> Proxy:
+    proxy = as_subclass(Proxy, _NOTHING)
+    proxy.owner = trace
+    proxy.handle = handle
+    proxy.value = value
+    proxy.is_aliased = is_aliased
     return proxy
 
 
-def _unwrapped(arguments: Iterable[Any], proxies: list[Proxy], outside: list[Tensor]) -> list[Any]:
-    values: list[Any] = []
+def _first_proxy(arguments: Iterable[Any]) -> Proxy | None:
     for each in arguments:
         if type(each) is Proxy:
-            proxies.append(each)
-            values.append(each.value)
-        elif type(each) in _SCALARS:
-            values.append(each)
-        elif isinstance(each, Tensor):
-            outside.append(each)
-            values.append(leaf(each))
-        else:
-            values.append(type(each)(_unwrapped(each, proxies, outside)) if type(each) in (tuple, list) else each)
-    return values
+            return each
+        if type(each) in (tuple, list) and (found := _first_proxy(each)) is not None:
+            return found
+    return None
 
 
-def spell(spelling: Spelling, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def spell(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Records a call that has a proxy among its arguments."""
-    proxies: list[Proxy] = []
-    outside: list[Tensor] = []
-    values, named = _unwrapped(args, proxies, outside), kwargs
-    if kwargs and not _SCALARS.issuperset(map(type, kwargs.values())):
-        named = dict(zip(kwargs, _unwrapped(kwargs.values(), proxies, outside), strict=True))
-    trace = proxies[0].owner
-    for proxy in proxies:
-        if proxy.owner is not trace:
-            refuse(f"{spelling.name} of a value from another call of a fused function", "return it from that call")
-    result = trace.run(spelling, values, named, outside)
-    if spelling.aliases:
-        trace.check_grad_mode(spelling.name)
-    if type(result) is not Value:
-        if not (type(result) is tuple and result and type(result[0]) is Value):
-            return result  # a size, or the like
-        proxies[0].is_aliased = True
-        return tuple(proxy_of(each, trace, True) for each in result)
-    first = args[0] if args else next(iter(kwargs.values()))
-    if type(first) is Proxy and result is first.value:
-        if spelling.casts and result.tensor is None and result.dtype in HALVES and result.op is not total:
-            first.value = record(cast, result, detail=result.dtype)  # it still rounds, and gives the same tensor
-        return first
-    trace.check_grad_mode(spelling.name)
-    if spelling.overwrites(args, kwargs):
-        return _overwritten(first, result, spelling.name)
-    if spelling.aliases:
-        proxies[0].is_aliased = True
-    return proxy_of(result, trace, spelling.aliases)
-
-
-def _overwritten(target: Tensor, value: Value, name: str) -> Tensor:
-    if type(target) is not Proxy or target.value.tensor is not None:
-        refuse(f"in-place {name} on an input", "write the out-of-place form, and return its result")
-    if target.is_aliased:
+    proxy = args[0] if args and type(args[0]) is Proxy else _first_proxy((*args, *kwargs.values()))
+    if proxy is None:
         refuse(
-            f"in-place {name} on a tensor that shares its memory through detach() or a view",
-            "write the out-of-place form",
+            f"{getattr(function, '__name__', function)} with a tensor inside this container", "pass a tuple or a list"
         )
-    target.value = value
-    return target
+    return proxy.owner.call(function, args, kwargs)
 
 
-def _method(spelling: Spelling) -> Callable[..., Any]:
-    """As a method, an operator skips torch's slow search for one. Plain arithmetic skips `spell` too."""
-    recording, is_plain = spelling.record, not spelling.writes
+def _operator(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As a method, an operator skips torch's slow search for one."""
 
     def method(self: Proxy, other: Any) -> Any:
-        trace = self.owner
-        if is_plain and trace.is_open and trace.grad_mode is torch.is_grad_enabled():
-            if type(other) is Proxy and other.owner is trace:
-                return proxy_of(recording(self.value, other.value), trace)
-            if type(other) is float or type(other) is int:
-                return proxy_of(recording(self.value, other), trace)
-        return NotImplemented if other is None else spell(spelling, (self, other), {})
+        return NotImplemented if other is None else self.owner.call(function, (self, other), {})
 
     return method
 
 
-for _name in ("add", "sub", "mul", "truediv", "mod", "pow", "and", "or", "xor", "lt", "le", "gt", "ge", "eq", "ne"):
+def _quick_operator(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The same, with a short way for plain arithmetic on two handles, or on one and a number."""
+    callee = FusedCallee(function, SPELLINGS[function])
+    otherwise = _operator(function)
+
+    def method(self: Proxy, other: Any) -> Any:
+        trace, left = self.owner, self.handle
+        kind = type(other)
+        if left is None or not trace.is_open or trace.modes.is_grad_enabled is not torch.is_grad_enabled():
+            return otherwise(self, other)
+        operands: tuple[Handle, ...]
+        if kind is float or (kind is int and other in EXACT_INTEGERS):
+            operands, scalar, right_type = (left,), other, None
+        elif kind is Proxy and other.owner is trace and other.handle is not None:
+            right = other.handle
+            operands, scalar = (left, right), None
+            right_type = right.signature.type if right.tensor is None else type_of(right.tensor)
+        else:
+            return otherwise(self, other)
+        left_type = left.signature.type if left.tensor is None else type_of(left.tensor)
+        modes = trace.step_modes()
+        signature = callee.outcomes.get((modes, left_type, right_type))
+        if signature is None:
+            signature = callee.look_up_binary(modes, left_type, right_type)
+        if type(signature) is not Signature:
+            return otherwise(self, other)
+        return proxy_of(trace, trace.record(signature, operands, scalar))
+
+    return method
+
+
+_TAKE_ANY_NUMBER = "add", "sub", "mul", "truediv", "lt", "le", "gt", "ge", "eq", "ne"
+for _name in (*_TAKE_ANY_NUMBER, "mod", "pow", "and", "or", "xor"):
     for _form in (f"__{_name}__", f"__r{_name}__", f"__i{_name}__"):
         if hasattr(Tensor, _form):
-            setattr(Proxy, _form, _method(SPELLINGS[getattr(Tensor, _form)]))
+            _is_quick = _name in _TAKE_ANY_NUMBER and _form != f"__i{_name}__"
+            setattr(Proxy, _form, (_quick_operator if _is_quick else _operator)(getattr(Tensor, _form)))

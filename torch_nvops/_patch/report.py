@@ -1,17 +1,27 @@
-"""What `nv.patch` did, and why it did no more."""
+"""What `nv.patch` did, and why it did no more. It is worked out from the modules' journals whenever it is read."""
+
+from __future__ import annotations
 
 import os
-from collections.abc import Sequence
-from types import CodeType
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-STATE = "_nvops_patch"  # the attribute that holds a module's notes. Pickles name it, so it can never change.
-EXCLUDED = False
-_MAX_LINES = 32  # a number that changes at every step would give a line for each
-_TORCH = os.path.dirname(torch.__file__) + os.sep
+from .._fuse.printing import describe
+from .._record.signatures import Line
+from .dropping import DROPPED
+from .helpers.natives import LeftToTorch
+from .install import may_fuse
+from .journal import EXCLUDED, STATE, Event, Journal, Notes, notes_in
+from .runs.actions import Fusion, TorchCall
+from .runs.costs import estimate_savings
+
+_TORCH_FOLDER = torch.__path__[0]
+_INPUT_NAMES = "xyzuvwabcdefgh"
+_MOST_PRINTED = 20  # kinds of things that were left
 
 
 class Run(NamedTuple):
@@ -25,112 +35,249 @@ class Run(NamedTuple):
     bytes_kept: int
 
 
-class Notes:
-    """What is known of one patched module. Its calls add to it."""
+class Unfused(NamedTuple):
+    """Something that ran as it is, and the bytes that it moved (an estimate; 0 where they are not known)."""
 
-    def __init__(self, recompute: bool = False) -> None:
-        self.recompute, self.was_called, self.was_hooked = recompute, False, False
-        self.outcomes: dict[str, list[Any]] = {}  # by text: the latest decision, and the site of each step
-
-    def __reduce__(self) -> Any:
-        return (str, ("recompute",)) if self.recompute else (bool, (True,))  # all that a copy or a pickle keeps
-
-    def add(self, decision: Any, nodes: Sequence[Any]) -> None:
-        """A run that ended in this module."""
-        if outcome := self.outcomes.get(decision.text):
-            outcome[0] = decision
-        elif len(self.outcomes) < _MAX_LINES:
-            self.outcomes[decision.text] = [decision, [node.site for node in nodes]]
-
-    def leave(self, reason: str) -> None:
-        self.outcomes[reason] = [None, [(self,)]]
+    module: str
+    reason: str
+    file: str
+    line: int
+    bytes_moved: int
 
 
-def notes_of(module: nn.Module) -> Notes | None:
-    """None unless the module is patched."""
-    state = module.__dict__.get(STATE)
-    if state and type(state) is not Notes:
-        state = module.__dict__[STATE] = Notes(state == "recompute")
-    return state or None
+class _Module(NamedTuple):
+    name: str
+    class_name: str
+    notes: Notes | None
+    fixed_reason: str  # why it is never fused, if so
+    may_fuse: bool
 
 
-def _place(sites: Sequence[tuple[Notes, CodeType, int]]) -> tuple[str, int]:
-    """The file and line of the last step that is not in torch's own code."""
-    _, code, offset = next((each for each in sites[::-1] if not each[1].co_filename.startswith(_TORCH)), sites[-1])
-    return code.co_filename, next(line or 0 for start, end, line in code.co_lines() if start <= offset < end)
+def _describe_modules(model: nn.Module) -> list[_Module]:
+    found = []
+    for name, module in model.named_modules():
+        reason = "excluded" if module.__dict__.get(STATE) is EXCLUDED else ""
+        if isinstance(module, torch.jit.ScriptModule):
+            reason = "its forward is not a Python function"
+        notes = notes_in(module)
+        has_children = next(module.children(), None) is not None
+        is_wanted = notes is not None and ("forward" in vars(module) or may_fuse(type(module), has_children))
+        found.append(_Module(name, type(module).__name__, notes, reason, is_wanted))
+    return found
+
+
+def _line_of(event: Event, lines: Sequence[Line | None]) -> Line:
+    """The last of these that is in the model's own code, or else where that code called the module."""
+    known = [line for line in reversed(lines) if line]
+    own = [line for line in known if not line.file.startswith(_TORCH_FOLDER)]
+    return next(filter(None, (*own, event.last.line, *known)), Line("", 0))
+
+
+def _expression(event: Event) -> str:
+    launch, numbers = event.detail
+    if launch.as_written:
+        launch, numbers = launch.as_written, launch.as_written.numbers
+    inputs = sorted({source.position for source in launch.sources}, key=event.source.order_of_inputs.index)
+    ranks = [inputs.index(source.position) for source in launch.sources]
+    names = [_INPUT_NAMES[rank] if rank < len(_INPUT_NAMES) else f"x{rank}" for rank in ranks]
+    return "; ".join(describe(launch.program, names, numbers).splitlines())
 
 
 def _size(count: int) -> str:
-    return next(
-        (f"{count / unit:.1f} {name}" for name, unit in (("MB", 1e6), ("kB", 1e3)) if count >= unit), f"{count} B"
-    )
+    for name, unit in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if abs(count) >= unit:
+            return f"{count / unit:.1f} {name}"
+    return f"{count} B"
+
+
+def _change(count: int) -> str:
+    return f"{_size(abs(count))} {'less' if count >= 0 else 'more'}"
+
+
+def _by_module(modules: Sequence[_Module], lines: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
+    grouped: dict[str, dict[str, None]] = {module.name: {} for module in modules}
+    for name, line in lines:
+        grouped[name][line] = None
+    return {name: list(own) for name, own in grouped.items() if own}
+
+
+class _Reading:
+    """A model's journals as they stand now."""
+
+    def __init__(self, modules: Sequence[_Module]) -> None:
+        self.modules = modules
+        self._paths = {module.notes: module.name.split(".") for module in modules if module.notes}
+        journals = {notes.journal: None for notes in self._paths if notes.journal}
+        self._journals: list[Journal] = sorted(journals, key=lambda journal: journal.stamp)
+
+    def _ours(self, events: Iterable[Any]) -> Iterator[Event]:
+        return (event for event in map(Event._make, events) if event.last.notes in self._paths)
+
+    def history(self) -> list[Event]:
+        return [event for journal in self._journals for event in self._ours(list(journal.history.values()))]
+
+    def latest(self) -> list[Event]:
+        """The model's latest call, and those of its parts that have been called on their own since."""
+        root = self.modules[0].notes
+        since = root.journal.stamp if root and root.journal else 0
+        return [event for each in self._journals if each.stamp >= since for event in self._ours(each.latest)]
+
+    def _module_of(self, event: Event) -> str:
+        """The innermost one that holds all its steps."""
+        paths: Any = [self._paths.get(place.notes, []) for place in (event.first, event.last)]
+        return ".".join(os.path.commonprefix(paths))  # noqa: RUF071
+
+    def runs(self, events: Iterable[Event]) -> Iterator[Run]:
+        for event in events:
+            fusion = event.source
+            if type(fusion) is Fusion:
+                unfused = fusion.unfused(event.sizes)
+                savings = estimate_savings(unfused, fusion.all_steps, event.detail[0], fusion.results, event.plan)
+                line = _line_of(event, [each.kind.callee.line for each in event.sizes])
+                yield Run(self._module_of(event), _expression(event), *line, savings.bytes_moved, savings.bytes_kept)
+
+    def unfused(self, events: Iterable[Event]) -> Iterator[Unfused]:
+        for event in events:
+            source, module = event.source, self._module_of(event)
+            if type(source) is TorchCall:
+                line = _line_of(event, [event.sizes[0].kind.callee.line])
+                moved = source.unfused(event.sizes[0]).moved
+                for place, reason in enumerate(source.reasons):
+                    yield Unfused(module, reason, *line, 0 if place else moved)
+            elif type(source) is LeftToTorch:
+                reason = f"{source.name}: there is no fused form of this call"
+                yield Unfused(module, reason, *_line_of(event, [source.line]), event.sizes)
+            elif type(source) is str and source is not DROPPED:
+                yield Unfused(module, source, *_line_of(event, [event.detail]), 0)
 
 
 class PatchReport:
-    """What `nv.patch` returns. It is live: runs are found as the model is called, and the report then lists them.
+    """What `nv.patch` returns. It is live: it follows the model as that is called, changed or unpatched.
 
-    `fused`, `left` and `pending` map a module's name, as in `named_modules()`, to lines of text for people.
+    `fused`, `left` and `pending` map a module's name, as in `named_modules()`, to lines of text for people. They and
+    `runs` tell of all calls so far. The totals, `unfused` and the printed form tell of the latest step.
     """
 
-    def __init__(self, modules: Sequence[tuple[str, str, Notes, bool]]) -> None:
-        """Each module's name, its class's name, its notes, and whether it may have something to fuse."""
-        self._modules = modules
+    def __init__(self, model: nn.Module) -> None:
+        self._model = weakref.ref(model)
+        self._modules = _describe_modules(model)  # as last seen, in case the model is deleted
 
-    def _outcomes(self, is_fused: bool) -> dict[tuple[str, str], Any]:
-        """By module and text. Each belongs to the innermost module that holds all its steps."""
-        paths: dict[Notes, Any] = {notes: name.split(".") for name, _, notes, _ in self._modules}
-        return {
-            (".".join(os.path.commonprefix([paths.get(site[0], []) for site in sites])), text): (decision, sites)  # noqa: RUF071
-            for notes in paths
-            for text, (decision, sites) in list(notes.outcomes.items())
-            if hasattr(decision, "program") == is_fused
-        }
-
-    def _by_module(self, lines: Sequence[tuple[str, str]]) -> dict[str, list[str]]:
-        grouped: dict[str, list[str]] = {name: [] for name, *_ in self._modules}
-        for name, line in lines:
-            grouped[name].append(line)
-        return {name: own for name, own in grouped.items() if own}
+    def _read(self) -> _Reading:
+        model = self._model()
+        if model is not None:
+            self._modules = _describe_modules(model)
+        return _Reading(self._modules)
 
     @property
     def runs(self) -> list[Run]:
         """The fused runs: `module`, `expression`, `file`, `line`, `bytes_moved` and `bytes_kept`."""
-        found = self._outcomes(is_fused=True).items()
-        return [Run(*key, *_place(sites), fused.bytes_moved, fused.bytes_kept) for key, (fused, sites) in found]
+        reading = self._read()
+        by_text = {run[:2]: run for run in reading.runs([*reading.history(), *reading.latest()])}
+        return list(by_text.values())
 
     @property
     def fused(self) -> dict[str, list[str]]:
         """The expressions that have run as one operation."""
-        return self._by_module([run[:2] for run in self.runs])
+        runs = self.runs
+        return _by_module(self._modules, [(run.module, run.expression) for run in runs])
 
     @property
     def left(self) -> dict[str, list[str]]:
-        """Why a function, or a run in it, stays as it was."""
-        return self._by_module([*self._outcomes(is_fused=False)])
+        """Why a function, or a step in it, stays as it was."""
+        reading = self._read()
+        fixed = [(module.name, module.fixed_reason) for module in reading.modules if module.fixed_reason]
+        found = [(each.module, each.reason) for each in reading.unfused(reading.history())]
+        return _by_module(reading.modules, fixed + found)
 
     @property
     def pending(self) -> dict[str, list[str]]:
         """The modules that may have something to fuse, and have not been called yet."""
-        return {name: ["forward"] for name, _, notes, may_fuse in self._modules if may_fuse and not notes.was_called}
+        modules = self._read().modules
+        return {each.name: ["forward"] for each in modules if each.may_fuse and each.notes and not each.notes.journal}
+
+    @property
+    def unfused(self) -> list[Unfused]:
+        """What the latest step left as it was, largest first: `module`, `reason`, `file`, `line`, `bytes_moved`."""
+        reading = self._read()
+        moved: dict[tuple[Any, ...], int] = {}
+        for *where, count in reading.unfused(reading.latest()):
+            moved[tuple(where)] = moved.get(tuple(where), 0) + count  # type: ignore[operator]
+        found = [Unfused(*where, count) for where, count in moved.items()]  # type: ignore[call-arg]
+        found += [Unfused(each.name, each.fixed_reason, "", 0, 0) for each in reading.modules if each.fixed_reason]
+        return sorted(found, key=lambda each: -each.bytes_moved)
+
+    def _totals(self) -> tuple[int, int]:
+        reading = self._read()
+        events = reading.latest()
+        runs = list(reading.runs(events))
+        dropped = [event.sizes for event in events if event.source is DROPPED]
+        moved = sum(run.bytes_moved for run in runs) - sum(remaking for _, remaking in dropped)
+        return moved, sum(run.bytes_kept for run in runs) + sum(size for size, _ in dropped)
+
+    @property
+    def bytes_moved(self) -> int:
+        """How much less the latest step moved than the plain model's, with what recomputation added. An estimate."""
+        return self._totals()[0]
+
+    @property
+    def bytes_kept(self) -> int:
+        """How much less the latest step kept for backward, with what recomputation dropped."""
+        return self._totals()[1]
 
     def __repr__(self) -> str:
-        described = []
-        for name, expression, file, line, moved, kept in self.runs:
-            saving = f"{os.path.basename(file)}:{line}: moves {_size(moved)} less, keeps {_size(kept)} less"
-            described += [(name, expression), (name, f"    {saving}")]
-        fused, pending = self._by_module(described), self.pending
-        waiting = {name: list[str]() for name in pending}
-        sections = {"Fused": fused, "Pending until the first call": waiting, "Left": self.left}
-        count = len(self._modules)
-        quiet = count - len({name for section in sections.values() for name in section})
-        lines = [f"Modules: {count}; fused: {len(fused)}; pending: {len(pending)}; nothing to fuse: {quiet}"]
-        classes = {name: cls for name, cls, *_ in self._modules}
-        for title, section in sections.items():
-            alike: dict[tuple[str, ...], list[str]] = {}
-            for name, texts in section.items():
-                alike.setdefault((classes[name], *texts), []).append(name or "the model")
-            lines += [f"{title}:"] * bool(alike)
-            for (cls, *texts), (first, *others) in alike.items():
-                place = f"{first} and {len(others)} more" if others else first
-                lines += [f"  {cls}: {place}", *(f"      {text}" for text in texts)]
+        reading = self._read()
+        classes = {module.name: module.class_name for module in reading.modules}
+        runs = {run[:2]: run for run in reading.runs(reading.latest())}
+        fused = _by_module(reading.modules, [(run.module, _printed_run(run)) for run in runs.values()])
+        unfused, pending = self.unfused, self.pending
+
+        moved, kept = self._totals()
+        quiet = len(classes.keys() - fused.keys() - pending.keys() - {each.module for each in unfused})
+        lines = [f"Latest step: moves {_change(moved)}, keeps {_change(kept)}"]
+        if not any(module.notes and module.notes.journal for module in reading.modules):
+            lines = ["No step yet" if any(module.notes for module in reading.modules) else "Not patched"]
+        lines.append(f"Modules: {len(classes)}; fused: {len(fused)}; pending: {len(pending)}; nothing to fuse: {quiet}")
+        lines += _left_section(unfused, classes)
+        lines += _section("Fused", fused, classes)
+        lines += _section("Pending until the first call", {name: [] for name in pending}, classes)
         return "\n".join(lines)
+
+
+def _printed_run(run: Run) -> str:
+    savings = f"moves {_change(run.bytes_moved)}, keeps {_change(run.bytes_kept)}"
+    return f"{run.expression}\n          {os.path.basename(run.file)}:{run.line}: {savings}"
+
+
+def _heading(class_name: str, names: Sequence[str]) -> str:
+    first, others = names[0] or "the model", len(names) - 1
+    return f"  {class_name}: {first} and {others} more" if others else f"  {class_name}: {first}"
+
+
+def _section(title: str, texts: dict[str, list[str]], classes: dict[str, str]) -> list[str]:
+    """Modules of one class with the same texts are listed once."""
+    alike: dict[tuple[str, ...], list[str]] = {}
+    for name, own in texts.items():
+        alike.setdefault((classes[name], *own), []).append(name)
+    lines = [f"{title}:"] if alike else []
+    for (class_name, *own), names in alike.items():
+        lines += [_heading(class_name, names), *(f"      {text}" for text in own)]
+    return lines
+
+
+def _left_section(unfused: Sequence[Unfused], classes: dict[str, str]) -> list[str]:
+    alike: dict[tuple[str, str, str, int], list[Unfused]] = {}
+    for each in unfused:
+        alike.setdefault((classes[each.module], each.reason, each.file, each.line), []).append(each)
+    groups = sorted(alike.values(), key=lambda group: -sum(each.bytes_moved for each in group))
+
+    lines = ["Left, largest first:"] if groups else []
+    for group in groups[:_MOST_PRINTED]:
+        first, moved = group[0], sum(each.bytes_moved for each in group)
+        lines += [_heading(classes[first.module], [each.module for each in group]), f"      {first.reason}"]
+        if first.file:
+            lines.append(
+                f"          {os.path.basename(first.file)}:{first.line}" + f": moves {_size(moved)}" * (moved > 0)
+            )
+    if len(groups) > _MOST_PRINTED:
+        lines.append(f"  and {len(groups) - _MOST_PRINTED} smaller ones, which `unfused` lists")
+    return lines

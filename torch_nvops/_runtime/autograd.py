@@ -1,23 +1,27 @@
 """Derivatives of a call, on both routes. Each is one launch, and can be differentiated in the same way again."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._backends.eager.bits import pack
 from .._backends.eager.evaluation import by_formulas
+from .._backends.task import Runner
 from .._compat import (
     OpOverload,
     applier,
     are_plain,
     below_autograd,
     dispatched_applier,
+    escapes_matcher,
     hidden_from_dynamo,
     is_direct,
     is_making_a_graph,
     is_transforming,
+    matcher,
     may_have_tangents,
     primal,
     version_of,
@@ -27,7 +31,7 @@ from .._ir.lowering import domain_of, lower
 from .._ir.program import Program
 from .derived import Unplanned, dispatched_backward, dispatched_tangents
 from .lookup import direct_plan, needs_of, plan_for
-from .plan import Plan
+from .plan import Places, Plan, remember
 from .planning import geometry
 from .recompute import SCOPES, note
 from .sharding import load_sharding_rules, on_dtensors
@@ -48,8 +52,6 @@ def _save(
     anchors = [_anchor(produced[0])] if gradient.has_bits else []
     outputs = (*produced[: len(gradient.dtypes)], *anchors)
     ctx.save_for_backward(*gradient.pick_inputs(tensors), *gradient.pick_outputs(produced), *anchors)
-    if len(outputs) > 1:
-        ctx.set_materialize_grads(False)
     if False in varies:
         ctx.mark_non_differentiable(*[output for output, flag in zip(outputs, varies, strict=False) if not flag])
     return outputs
@@ -61,71 +63,153 @@ def _saved_for_several(ctx: Any, gradient: Gradient, present: tuple[bool, ...]) 
     saved: Sequence[Tensor]
     if held is not None and not torch.is_grad_enabled() and all(version_of(t) == version for t, version in held):
         saved = [tensor for tensor, _ in held]
-    elif True in done and not gradient.has_bits and not gradient.reads_saved(present):
+    elif not gradient.has_bits and not gradient.reads_saved(present):
         saved = ()
     else:
         saved = ctx.saved_tensors
     done = tuple(map(any, zip(done, present, strict=True)))
-    if True in done and False in done:
-        is_needed_again = saved and gradient.leaves_some_unused(done)
-        ctx.unfinished = done, [(each.detach(), version_of(each)) for each in saved] if is_needed_again else None
+    if False in done:
+        is_needed_again = gradient.saved and gradient.leaves_some_unused(done)
+        kept = (saved or ctx.saved_tensors) if is_needed_again else None
+        ctx.unfinished = done, kept and [(each.detach(), version_of(each)) for each in kept]
     return saved
 
 
+class _Repeat(NamedTuple):
+    """A backward pass that has run before, with every result's gradient and no graph of its own."""
+
+    matches: Callable[..., bool]  # the gradients and the saved tensors
+    by_slot: Callable[[Sequence[Any]], Sequence[Any]]  # from `(None, *gradients, *saved)`
+    run: Runner | None
+    gradients: Callable[[Sequence[Any]], tuple[Any, ...]]  # from `(None, *slots, *results)`
+
+
+def _remember_backward(plan: Plan, given: Sequence[Tensor], backward: Plan | None, places: Places) -> None:
+    gradient = plan.gradient
+    assert gradient is not None
+    count = len(gradient.dtypes)
+    order = [0] * gradient.slot_count
+    order[len(gradient.needs) : gradient.first_output] = range(1, 1 + count)
+    for place, slot in enumerate(gradient.saved, 1 + count):
+        order[slot] = place
+    if gradient.has_bits:
+        order.append(len(given))  # the anchor
+    gradients = itemgetter(0, *[0 if place is None else 1 + place for place in places])
+    repeat = _Repeat(matcher(given, {}), itemgetter(*order), backward and backward.forward, gradients)
+    remember(vars(plan).setdefault("backward_repeats", []), repeat)
+
+
 @hidden_from_dynamo
-def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
     call, numbers = ctx.call
     gradient: Gradient = call.gradient
     count = len(gradient.dtypes)
+    if count == 1:
+        if grads[0] is None and len(grads) == 1:
+            return (None,) * (1 + len(gradient.needs))
+        # As in torch, a node that has saved nothing may be passed through again.
+        saved = ctx.saved_tensors if gradient.saved else ()
+    else:
+        present = tuple([grad is not None for grad in grads[:count]])
+        if False not in present and "unfinished" not in ctx.__dict__:
+            saved = ctx.saved_tensors if gradient.saved else ()
+        else:
+            saved = _saved_for_several(ctx, gradient, present) if True in present else ()
+
+    is_usual = len(saved) >= len(gradient.saved) and (len(grads) == count or grads[-1] is None)
+    if is_usual and not torch.is_grad_enabled():
+        given = grads[:count] + tuple(saved)
+        for matches, by_slot, run, gradients in getattr(call, "backward_repeats", ()):
+            if not matches(*given) or escapes_matcher():
+                continue
+            for tensor in given:
+                if tensor.data_ptr() & 15:
+                    break
+            else:
+                slots = by_slot((None, *given))
+                return gradients((None, *slots, *run(slots, numbers)) if run else (None, *slots))
+    return None, *_planned_backward(call, numbers, grads, saved)
+
+
+def _planned_backward(
+    call: Plan | Unplanned, numbers: Sequence[Any], grads: Sequence[Tensor | None], saved: Sequence[Tensor]
+) -> list[Tensor | None]:
+    """The gradient of each input. After the results' gradients, `grads` may have the anchor's."""
+    gradient = call.gradient
+    assert gradient is not None
+    count = len(gradient.dtypes)
     present = tuple([grad is not None for grad in grads[:count]])
-    saved = ctx.saved_tensors if count == 1 else _saved_for_several(ctx, gradient, present)
+    given = [grad for grad in grads if grad is not None]
+
     tensors: list[Any] = [None] * gradient.slot_count
     tensors[len(gradient.needs) : gradient.first_output] = grads[:count]
     for slot, tensor in zip(gradient.saved, saved, strict=False):
         tensors[slot] = tensor
-    if gradient.has_bits:
+    if gradient.has_bits and True in present:
         first = gradient.first_output + count
         tensors[first:] = *[bits.contiguous() for bits in tensors[first:]], saved[-1]
-    given = [grad for grad in grads if grad is not None]
+
     results: list[Tensor | None]
     if True not in present:
         results = [None] * len(gradient.needs)
     elif type(call) is Plan and not torch.compiler.is_compiling() and is_direct((*saved, *given)):
         needs = tuple([t is not None and t.requires_grad for t in tensors]) if torch.is_grad_enabled() else ()
-        plan, places = call.backward(
-            needs if True in needs else None, *[t if t is None else geometry(t) for t in tensors]
-        )
+        geometries = [None if tensor is None else geometry(tensor) for tensor in tensors]
+        plan, places = call.backward(needs if True in needs else None, *geometries)
+        if not needs and len(given) == sum(present) == count and _can_repeat(call, (*given, *saved)):
+            _remember_backward(call, (*given, *saved), plan, places)
         if plan:
             tensors += run_directly(plan, tensors, numbers)
         results = [place if place is None else tensors[place] for place in places]
     else:
         results = dispatched_backward(call, tensors, numbers, present, saved)
+
     if given and (call.is_derived or (len(grads) > count and grads[-1] is not None)):
         for slot, is_needed in enumerate(gradient.needs):  # the derivative of a step function is zero, not an error
             if is_needed and results[slot] is None:
                 results[slot] = given[0].new_zeros(()).expand(call.shapes[slot])
-    return None, *results
+    return results
+
+
+def _can_repeat(plan: Plan, tensors: Sequence[Tensor]) -> bool:
+    """Whether a guard could recognise these tensors, and they are used as they come."""
+    are_distinct = len({*map(id, tensors)}) == len(tensors)
+    are_aligned = not any(tensor.data_ptr() & 15 for tensor in tensors)
+    are_bits_dense = all(tensor.is_contiguous() for tensor in tensors if tensor.dtype == torch.uint8)
+    return are_distinct and are_aligned and are_bits_dense and not plan.is_derived
 
 
 class Fused(torch.autograd.Function):
     """The direct route."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Plan, Sequence[Any], Sequence[Tensor] | None], *tensors: Any) -> Any:
-        """In place, the call also brings `originals`: the inputs, with a copy of the first if backward reads it."""
-        plan, numbers, originals = call
-        gradient = plan.gradient
-        assert gradient is not None
-        ctx.call = plan, numbers
-        varies = () if plan.is_derived else gradient.differentiable
-        if originals:
-            ctx.mark_dirty(tensors[0])
-            return _save(ctx, gradient, originals, plan.forward(tensors, numbers, tensors[0]), varies)
+    def forward(ctx: Any, call: tuple[Plan, Sequence[Any]], *tensors: Any) -> Any:
+        plan, numbers = ctx.call = call
+        gradient: Any = plan.gradient
+        ctx.set_materialize_grads(False)  # zeros in the place of None would reach the inputs
         produced = plan.forward(tensors, numbers)
+        varies = () if plan.is_derived else gradient.differentiable
         if len(produced) > 1 or False in varies or gradient.saves_results:
             return _save(ctx, gradient, tensors, produced, varies)
         ctx.save_for_backward(*gradient.pick_inputs(tensors))  # the usual case, spared a tenth of its time
         return produced[0]
+
+    backward = staticmethod(_backward)
+
+
+class FusedInPlace(torch.autograd.Function):
+    """The same, where the result is written into the first input."""
+
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Plan, Sequence[Any], Sequence[Tensor]], *tensors: Any) -> Any:
+        """The call also brings `originals`: the inputs, with a copy of the first if backward reads it."""
+        plan, numbers, originals = call
+        assert plan.gradient is not None
+        ctx.call = plan, numbers
+        ctx.set_materialize_grads(False)
+        ctx.mark_dirty(tensors[0])
+        produced = plan.forward(tensors, numbers, tensors[0])
+        return _save(ctx, plan.gradient, originals, produced, plan.gradient.differentiable)
 
     backward = staticmethod(_backward)
 
@@ -170,14 +254,16 @@ class DispatchedFused(torch.autograd.Function):
         return (*results, _anchor(values[0])) if call.gradient.has_bits else tuple(results)
 
 
-_apply_direct, _apply_dispatched = applier(Fused), dispatched_applier(DispatchedFused)
+_apply_direct = applier(Fused)
+_apply_in_place = applier(FusedInPlace)
+_apply_dispatched = dispatched_applier(DispatchedFused)
 
 
 def run_directly(plan: Plan, tensors: Sequence[Any], numbers: Sequence[Any]) -> Sequence[Tensor]:
     """The results, perhaps with more after them."""
     if plan.gradient is None:
         return plan.forward(tensors, numbers)
-    results = _apply_direct((plan, numbers, None), *tensors)
+    results = _apply_direct((plan, numbers), *tensors)
     results = results if type(results) is tuple else (results,)
     if SCOPES:
         note(plan, tensors, numbers, results)
@@ -189,7 +275,7 @@ def run_into(program: Program, tensors: Sequence[Tensor], numbers: Sequence[Any]
     plan = plan_for(program, tensors, needs_of(tensors), out)
     if plan.gradient:
         originals = [out.clone(), *tensors[1:]] if 0 in plan.gradient.saved else tensors
-        _apply_direct((plan, numbers, originals), *tensors)
+        _apply_in_place((plan, numbers, originals), *tensors)
         if SCOPES:
             note(plan, originals, numbers, [out], in_place=True)
     else:

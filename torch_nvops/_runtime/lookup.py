@@ -1,7 +1,11 @@
-"""Finds a call's plan: among its program's recent calls, else in a family of other sizes, else by making a family."""
+"""Finds a call's plan, in three steps from the quickest:
+
+1. The program's *site* has guards for its recent calls. One of them recognises the tensors, in a single C++ call.
+2. A family of plans serves these tensors at other leading sizes, and only a few numbers have to be worked out.
+3. A new family is made.
+"""
 
 import math
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -10,6 +14,7 @@ import torch
 from torch import Tensor
 
 from .._backends import backend_for, forced_backend
+from .._caching import Cache
 from .._compat import escapes_matcher, is_direct, matcher
 from .._ir.lowering import lower
 from .._ir.program import Program
@@ -18,7 +23,8 @@ from .layouts import results_of
 from .plan import Family, Needs, Plan, Site, remember
 from .planning import Geometry, buffer_of, geometry, plan_cache
 
-_SHAPES = 64  # the plans that a family of direct calls keeps
+_SHAPES_OF_A_ROUTE = 128
+_MISALIGNED = 15  # the bits of an address that keep it from being a multiple of 16
 
 
 @plan_cache
@@ -28,7 +34,8 @@ def _recent_families(program: Program, forced: str, needs: Needs) -> list[Family
 
 @plan_cache
 def _cached_plan(program: Program, forced: str, needs: Needs, out: Geometry | None, *tensors: Geometry) -> Plan:
-    recent, given = _recent_families(program, forced, needs), (*tensors, out) if out else tensors
+    recent = _recent_families(program, forced, needs)
+    given = (*tensors, out) if out else tensors
     for family in recent:
         slot = family.varying[0][0]
         if slot < len(given) and (plan := family.plan_for(tuple(given[slot][1])[: family.leading.rank], given)):
@@ -53,9 +60,8 @@ def _cached_plan(program: Program, forced: str, needs: Needs, out: Geometry | No
 
 
 def plan_for(program: Program, tensors: Sequence[Any], needs: Needs = None, out: Tensor | None = None) -> Plan:
-    return _cached_plan(
-        program, forced_backend(), needs, out if out is None else geometry(out), *map(geometry, tensors)
-    )
+    given = None if out is None else geometry(out)
+    return _cached_plan(program, forced_backend(), needs, given, *map(geometry, tensors))
 
 
 _requires_grad = attrgetter("requires_grad")
@@ -66,49 +72,66 @@ def needs_of(tensors: Sequence[Tensor]) -> Needs:
     return needs if True in needs and torch.is_grad_enabled() and not torch.is_inference_mode_enabled() else None
 
 
-class _Call(NamedTuple):
+class _Route(NamedTuple):
     """Recognises the direct calls of one family."""
 
     matches: Callable[..., bool]  # all but the leading sizes and their strides
     slot: int  # of the tensor whose shape keys `plans`
-    plans: OrderedDict[Shape, Plan]
+    plans: Cache[Shape, Plan]
     unchecked: list[tuple[int, int]]  # the slots whose layouts neither of those settles, and their places in a plan's
     family: Family
 
 
-@plan_cache
-def _recent_calls(program: Program, forced: str, grad_mode: bool) -> list[_Call]:
-    return []
+class ProgramSite:
+    """The recent direct calls of one program, under one back end and grad mode."""
+
+    def __init__(self, program: Program, forced: str, is_grad_enabled: bool) -> None:
+        self.program = program
+        self.routes: list[_Route] = []
+
+    def plan(self, tensors: Sequence[Tensor]) -> Plan | None:
+        """The call's plan, if it may take the direct route."""
+        for matches, slot, plans, unchecked, family in self.routes:
+            if not matches(*tensors) or escapes_matcher():
+                continue
+            shape = tensors[slot].shape
+            plan = plans.get(shape)
+            if plan is None:
+                sizes = tuple(shape)[: family.leading.rank]
+                if math.prod(sizes) not in family.lengths:
+                    continue
+                plan = plans.put(shape, Plan(family, sizes))
+            for slot, place in unchecked:
+                if (tensors[slot].shape, tensors[slot].stride()) != plan.layouts[place]:
+                    break
+            else:
+                for tensor in tensors:
+                    if tensor.data_ptr() & _MISALIGNED:
+                        return plan_for(self.program, tensors, needs_of(tensors))
+                return plan
+        return self._new_plan(tensors)
+
+    def _new_plan(self, tensors: Sequence[Tensor]) -> Plan | None:
+        if not is_direct(tensors) or len({tensor.device for tensor in tensors}) > 1:
+            return None
+        plan = plan_for(self.program, tensors, needs_of(tensors))
+        if any(tensor.data_ptr() & _MISALIGNED for tensor in tensors):
+            return plan
+
+        varying = plan.family.varying
+        rank = len(plan.sizes)
+        slot = varying[0][0] if varying else 0
+        plans: Cache[Shape, Plan] = Cache(_SHAPES_OF_A_ROUTE)
+        plans.put(tensors[slot].shape, plan)
+        # With one leading size, the guard has checked every stride, and the key the first tensor's shape.
+        unchecked = varying[1:] if rank == 1 else varying
+        matches = matcher(tensors, {slot: rank for slot, _ in varying})
+        remember(self.routes, _Route(matches, slot, plans, unchecked, plan.family))
+        return plan
+
+
+site_of = plan_cache(ProgramSite)
 
 
 def direct_plan(program: Program, tensors: Sequence[Tensor]) -> Plan | None:
-    """The call's plan, if it may take the direct route. A model repeats its calls, so recent ones are tried first."""
-    recent = _recent_calls(program, forced_backend(), torch.is_grad_enabled())
-    for matches, slot, plans, unchecked, family in recent:
-        if not matches(*tensors) or escapes_matcher():
-            continue
-        plan = plans.get(shape := tensors[slot].shape)
-        if plan is None:
-            sizes = tuple(shape)[: family.leading.rank]
-            if math.prod(sizes) not in family.lengths:
-                continue
-            if len(plans) >= _SHAPES:
-                plans.popitem(last=False)
-            plan = plans[shape] = Plan(family, sizes)
-        for slot, place in unchecked:
-            if (tensors[slot].shape, tensors[slot].stride()) != plan.layouts[place]:
-                break
-        else:
-            for tensor in tensors:
-                if tensor.data_ptr() & 15:
-                    return plan_for(program, tensors, needs_of(tensors))
-            return plan
-    if not is_direct(tensors) or len({tensor.device for tensor in tensors}) > 1:
-        return None
-    plan = plan_for(program, tensors, needs_of(tensors))
-    if not any(tensor.data_ptr() & 15 for tensor in tensors):
-        varying, rank = plan.family.varying, len(plan.sizes)
-        matches = matcher(tensors, {slot: rank for slot, _ in varying})
-        slot, unchecked = varying[0][0] if varying else 0, varying[1:] if rank == 1 else varying
-        remember(recent, _Call(matches, slot, OrderedDict({tensors[slot].shape: plan}), unchecked, plan.family))
-    return plan
+    return site_of(program, forced_backend(), torch.is_grad_enabled()).plan(tensors)

@@ -14,6 +14,7 @@ from .._backends import backend_for, forced_backend
 from .._compat import PLAIN_TYPES, is_direct, is_watched
 from .._fuse.fuse import fuse
 from .._ir.dtypes import FLOATS
+from .._patch.helpers.known import only_inspects
 
 # Torch means these three otherwise than our functions of like names, so they are fused from its own.
 _prelu = fuse(F.prelu)
@@ -31,6 +32,7 @@ def _are_ascending_numbers(values: tuple[float, ...]) -> bool:
     return all(type(each) in (int, float) for each in values) and all(a < b for a, b in pairwise(values))
 
 
+@only_inspects
 def _is_torchs_job(input: Tensor, *ascending: float) -> bool:
     """For the piecewise-linear layers. On the CPU we would call the same kernels, but from Python in backward too.
 

@@ -16,6 +16,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from ..._backends.task import Buffer
 from ..._compat import (
     PLAIN_TYPES,
+    Hooks,
     are_hooks_allowed,
     are_plain,
     base_of,
@@ -28,9 +29,7 @@ from ..._compat import (
 )
 from ..plan import Plan
 from .recipe import Claim, Recipe, rerun_of
-from .saved import Dropped, Kept, Original, Reader, Saved, Shared, View
-
-Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]  # pack and unpack
+from .saved import Dropped, Kept, Original, Reader, Saved, View, kept_by
 
 # Backward makes a whole chain of recipes at once, so an endless one would save nothing at the peak.
 MAX_DEPTH = 4
@@ -52,17 +51,17 @@ class _Scope:
         """Outer hooks get every tensor that is not dropped. As in autograd, changes in place are then their affair."""
         if (found := self._droppable(tensor)) and (dropped := found[1](is_checked=not outer)):
             return dropped
-        saved: Any
-        if outer:
-            packed, unpack = outer[0](tensor), outer[1]
-            saved = Reader(Shared(lambda: [unpack(packed)]))  # some hooks may unpack only once
-        else:
-            saved = Kept(tensor)
+        saved: Any = kept_by(outer, tensor)
         # A parameter is not kept anyway: FSDP and ZeRO free it until backward reaches its own module.
         if type(tensor) is Tensor and not isinstance(base_of(tensor), torch.nn.Parameter):
             saved.stands_for = weakref.ref(tensor)
             self.keepers[id(tensor), version_of(tensor)] = saved
         return saved
+
+    def source_of(self, tensor: Tensor) -> Callable[[], Dropped | None] | None:
+        """If this result has a recipe: a function that drops it."""
+        found = self._droppable(tensor)
+        return found and found[1]
 
     def _keeper(self, tensor: Tensor) -> Kept | Reader | None:
         saved = self.keepers.get((id(tensor), version_of(tensor)))
@@ -136,19 +135,6 @@ def _ours() -> _Pack | None:
     return hooks[0] if hooks and type(hooks[0]) is _Pack else None
 
 
-def outer_hooks() -> Hooks | None:
-    """The hooks in force, other than those of `recompute`."""
-    return ours.outer if (ours := _ours()) else current_saved_tensor_hooks()
-
-
-def hooks_on_kept(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> saved_tensors_hooks:
-    """Hooks that take the place of `outer_hooks()`. Unlike other inner hooks, they leave `recompute` on."""
-    ours = _ours()
-    return (
-        saved_tensors_hooks(_Pack(ours.scope, (pack, unpack)), _unpack) if ours else saved_tensors_hooks(pack, unpack)
-    )
-
-
 @hidden_from_dynamo
 def note(
     plan: Plan, tensors: Sequence[Any], numbers: Sequence[Any], results: Sequence[Tensor], in_place: bool = False
@@ -156,6 +142,24 @@ def note(
     """Gives a call a recipe, if it can have one. `plan` made the results, and autograd has just saved what it needs."""
     if (ours := _ours()) and are_plain(results):
         ours.scope.note(plan, tensors, numbers, results, in_place)
+
+
+@contextmanager
+def recompute_scope() -> Iterator[_Scope | None]:
+    """None where nothing can be dropped, or an outer scope does it."""
+    # torch.func.grad forbids hooks.
+    # A checkpoint keeps nothing, and must see the same tensors saved when it runs its function again.
+    if not are_hooks_allowed() or _ours() or is_under_checkpoint_hooks():
+        yield None
+        return
+    scope = _Scope()
+    SCOPES.append(scope)
+    try:
+        with saved_tensors_hooks(_Pack(scope, current_saved_tensor_hooks()), _unpack):
+            yield scope
+    finally:
+        SCOPES.remove(scope)
+        scope.recipes.clear()  # the graph holds the hooks, and so the scope
 
 
 @contextmanager
@@ -169,15 +173,8 @@ def recompute() -> Iterator[None]:
     ...     loss = layer(nv.gelu_erf(x)).sum()  # keeps x, but not its GELU
     >>> loss.backward()
     """
-    # torch.func.grad forbids hooks.
-    # A checkpoint keeps nothing, and must see the same tensors saved when it runs its function again.
-    if torch.compiler.is_compiling() or not are_hooks_allowed() or _ours() or is_under_checkpoint_hooks():
+    if torch.compiler.is_compiling():
         yield
         return
-    SCOPES.append(scope := _Scope())
-    try:
-        with saved_tensors_hooks(_Pack(scope, outer_hooks()), _unpack):
-            yield
-    finally:
-        SCOPES.remove(scope)
-        scope.recipes.clear()  # the graph holds the hooks, and so the scope
+    with recompute_scope():
+        yield

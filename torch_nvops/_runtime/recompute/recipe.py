@@ -13,6 +13,7 @@ from ..._backends.triton.precision import shortened
 from ..._ir.derivatives import Gradient
 from ..._ir.graph import Code, Graph, Instruction, reachable
 from ..._ir.op import TENSOR
+from ..._ir.shapes import Strides
 from ..._ops.casts import convert
 from ..plan import Plan, plan_of
 from ..planning import plan_cache
@@ -71,12 +72,23 @@ def _laid_out(tensor: Tensor, buffer: Buffer, device: torch.device) -> Tensor:
     fits = (tensor.dtype, tensor.shape, tensor.stride(), tensor.device) == (*buffer[:3], device)
     if fits and not (buffer.aligned and tensor.data_ptr() & 15):
         return tensor
-    copy, once = buffer.allocate(device), tuple(slice(None if stride else 1) for stride in buffer.strides)
+    return _copied_into(buffer.allocate(device), tensor)
+
+
+def laid_out_as(tensor: Tensor, strides: Strides) -> Tensor:
+    """The same for one of torch's operators, which minds no alignment."""
+    if tensor.stride() == strides:
+        return tensor
+    return _copied_into(tensor.new_empty_strided(tensor.shape, strides), tensor)
+
+
+def _copied_into(copy: Tensor, tensor: Tensor) -> Tensor:
+    once = tuple(slice(None if stride else 1) for stride in copy.stride())  # an expanded dimension is written once
     copy[once].copy_(tensor.detach()[once])
     return copy
 
 
-def _run(plan: Plan, inputs: Mapping[int, Any], numbers: Sequence[Any], in_place: bool) -> Sequence[Tensor]:
+def run_again(plan: Plan, inputs: Mapping[int, Any], numbers: Sequence[Any], in_place: bool) -> Sequence[Tensor]:
     device, tensors = plan.site.device, list[Any]([None]) * len(plan.inputs)
     for slot, saved in inputs.items():
         tensors[slot] = _laid_out(saved.read(), plan.inputs[slot].stored, device)
@@ -111,7 +123,9 @@ class Recipe:
             inputs = {slot: claim() for slot, claim in self.claims.items()}
             if None in inputs.values():
                 return None
-            shared = self._in_use[None] = Shared(partial(_run, self.rerun.plan, inputs, self.numbers, self.in_place))
+            shared = self._in_use[None] = Shared(
+                partial(run_again, self.rerun.plan, inputs, self.numbers, self.in_place)
+            )
         return Dropped(Reader(shared, self.rerun.outputs[index]), self.originals[index], view, is_checked)
 
     def drop_cast(

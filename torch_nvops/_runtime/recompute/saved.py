@@ -10,12 +10,20 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ..._compat import after_backward, backward_pass_id, version_of
+from ..._compat import Hooks, after_backward, backward_pass_id, version_of
 from ..._ir.shapes import Shape, Strides
 
 
 class Saved(Protocol):
     def read(self) -> Tensor: ...
+
+
+def kept_by(hooks: Hooks | None, tensor: Tensor) -> Kept | Reader:
+    """As autograd would keep it under these hooks. As there, changes in place are then the hooks' affair."""
+    if hooks is None:
+        return Kept(tensor)
+    packed, unpack = hooks.pack(tensor), hooks.unpack
+    return Reader(Shared(lambda: [unpack(packed)]))  # some hooks may unpack only once
 
 
 def _changed_in_place(tensor: Tensor, shape: Shape, version: int) -> RuntimeError:
@@ -103,9 +111,27 @@ class View(NamedTuple):
     strides: Strides
     offset: int  # from the start of its base
 
+    def of(self, base: Tensor) -> Tensor:
+        if not self.offset and base.shape == self.shape and base.stride() == self.strides:
+            return base
+        return base.as_strided(self.shape, self.strides, base.storage_offset() + self.offset)
+
+
+class Remade(NamedTuple):
+    """A view of a private tensor that is made again."""
+
+    whole: Any
+    view: View
+
+    def read(self) -> Tensor:
+        return self.view.of(self.whole.read())
+
+    def share(self) -> Remade:
+        return Remade(self.whole.share(), self.view)
+
 
 class Dropped(NamedTuple):
-    """A view of a tensor that is made again."""
+    """A view of a tensor that is made again, unless the program still holds it."""
 
     reader: Reader
     original: Original
@@ -119,4 +145,7 @@ class Dropped(NamedTuple):
             assert view
             raise _changed_in_place(original.counter, view.shape, original.version)
         base = base.detach() if base is not None and original.is_unchanged() else self.reader.read()
-        return base.as_strided(view.shape, view.strides, base.storage_offset() + view.offset) if view else base
+        return view.of(base) if view else base
+
+    def share(self) -> Dropped:
+        return self._replace(reader=self.reader.share())

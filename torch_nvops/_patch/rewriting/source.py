@@ -35,13 +35,13 @@ def _first_line(node: Any) -> int:
     return min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
 
 
-def _nameless(code: CodeType) -> CodeType:
+def nameless(code: CodeType) -> CodeType:
     """Some decorators, such as `torch.no_grad`, rename their wrapper's code for the sake of tracebacks."""
     return code.replace(co_name="", co_qualname="")
 
 
 def _compiled(tree: ast.Module, flags: int = 0) -> dict[CodeType, CodeType]:
-    return {_nameless(each): each for each in _codes(_compile(tree, flags))}
+    return {nameless(each): each for each in _codes(_compile(tree, flags))}
 
 
 @lru_cache(maxsize=16)
@@ -73,7 +73,7 @@ def source_of(code: CodeType, namespace: dict[str, Any]) -> tuple[Function, str]
     with suppress(SyntaxError, ValueError):
         tree, codes = _parsed(text)
         around = [each for each in tree.body if _first_line(each) <= code.co_firstlineno <= (each.end_lineno or 0)]
-        key = _nameless(code)
+        key = nameless(code)
         same = codes.get(key) or _compiled(ast.Module(around, []), code.co_flags & _FUTURE).get(key)
         if found := same and [each for statement in around for each in _functions(statement, same, "")]:
             return found[-1]

@@ -1,0 +1,10 @@
+"""What rewritten code calls. Each helper records a step, enters another function, or lets Python go on as ever.
+
+calls        finds what to call in the place of a function, a method or a module (known says what each may do)
+steps        calls of functions that have a spelling
+natives      calls of torch's other functions, and of unknown code
+operators    Python's operators, subscripts, tests and loops
+attributes   reading an attribute, which may run a property
+
+Before code that we cannot see runs, everything that it could disturb is computed.
+"""

@@ -1,0 +1,113 @@
+"""Reading an attribute. That may run a property, a `__getattr__` or a `__getattribute__`, which are then entered."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from operator import attrgetter
+from types import FunctionType
+from typing import Any
+
+from torch import nn
+
+from ..._caching import Cache
+from ..._compat import REGISTRIES
+from ..._record.handles import Handle
+from ..claims import Bundle, borrowed, real, thread
+from .known import is_python_member
+
+Enter = Callable[[Any], Callable[..., Any]]  # gives what to call in a function's place
+_MODULE_GETATTR = nn.Module.__getattr__
+_CLASSES = 64  # at one place in the code
+_PARAMETERS, _BUFFERS, _MODULES = REGISTRIES
+
+
+def _is_computed(member: object) -> bool:
+    """Whether looking up this member of a class runs Python code."""
+    return type(member) is property or is_python_member(type(member), "__get__")
+
+
+def without_fallback(enter: Enter, owner: Any, name: str) -> Any:
+    """`object.__getattribute__`."""
+    member = _members[type(owner), name]
+    if type(member) is property and member.fget is not None:
+        return real(enter(member.fget)(owner))
+    if member is not None:
+        thread.recorder.flush()
+    return object.__getattribute__(owner, name)
+
+
+def _computed_member(key: tuple[type, str]) -> Any:
+    kind, name = key
+    member = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)
+    return member if _is_computed(member) and not getattr(member, "is_quiet", False) else None
+
+
+_members: Cache[tuple[type, str], Any] = Cache(8192, _computed_member)
+
+
+def _in_full(enter: Enter, name: str, owner: Any) -> Any:
+    """As Python does it."""
+    kind = type(owner)
+    try:
+        if type(kind.__getattribute__) is FunctionType:
+            return real(enter(kind.__getattribute__)(owner, name))
+        return without_fallback(enter, owner, name)
+    except AttributeError:
+        fallback = inspect.getattr_static(kind, "__getattr__", None)
+        if fallback is None:
+            raise
+    return real(enter(fallback)(owner, name))
+
+
+def _part_getter(name: str) -> Callable[[nn.Module], Any]:
+    """Python gets to a module's parts only by raising and catching an error."""
+
+    def get(module: nn.Module) -> Any:
+        state = module.__dict__
+        if name in state:
+            return state[name]
+        try:
+            for registry in (_MODULES, _PARAMETERS, _BUFFERS):  # a name is in one at most
+                if name in state[registry]:
+                    return state[registry][name]
+        except KeyError:  # `__init__` has not run
+            pass
+        return getattr(module, name)
+
+    return get
+
+
+def getter_for(enter: Enter, name: str, kind: type) -> Callable[[Any], Any]:
+    """What reads this attribute from an owner of this class. It has an ANY claim on the owner."""
+    plain = attrgetter(name) if "." not in name else lambda owner: getattr(owner, name)
+    if kind is Handle or kind is Bundle:
+        obtain = borrowed if name == "requires_grad" else real
+        return lambda owner: plain(obtain(owner))
+    if is_python_member(kind, "__getattribute__") or _members[kind, name] is not None:
+        is_usual = is_python_member(kind, "__getattribute__") or kind.__getattribute__ is object.__getattribute__
+        return partial(_in_full, enter, name) if is_usual else lambda owner: plain(_flushed(owner))
+    fallback = inspect.getattr_static(kind, "__getattr__", None)
+    if type(fallback) is not FunctionType or any(name in vars(base) for base in kind.__mro__):
+        return plain
+    if fallback is _MODULE_GETATTR:
+        return _part_getter(name)
+    return partial(_in_full, enter, name) if kind.__getattribute__ is object.__getattribute__ else plain
+
+
+def _flushed(owner: Any) -> Any:
+    thread.recorder.flush()
+    return owner
+
+
+class Getters(Cache[type, Callable[[Any], Any]]):
+    """For one attribute at one place in the code: `owner.name` is `getters[type(owner)](owner)`."""
+
+    # It is a constant of a code object, which some tools hash.
+    __hash__ = object.__hash__  # type: ignore[assignment]
+    __eq__ = object.__eq__
+
+    def __init__(self, enter: Enter, name: str) -> None:
+        super().__init__(_CLASSES, partial(getter_for, enter, name))
+
+    def read(self, owner: Any) -> Any:
+        return self[type(owner)](owner)

@@ -1,0 +1,183 @@
+"""Calls that are made at once: torch's functions that are no steps, Python's builtins, and unknown code."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._compat import is_view
+from ..._record.handles import Handle
+from ..._record.signatures import Line
+from .. import dropping
+from ..claims import ANY, DEFERRED, borrowed, look_alike, private_handle, real, thread
+from ..runs.actions import note_view
+from .known import IS_INERT, NORMS, PRODUCTS, Role
+
+Handler = Callable[..., Any]  # what is called in a function's place. It has an ANY claim on each argument.
+
+
+class LeftToTorch(NamedTuple):
+    """A call that moves memory, and that we have no kernel for. It is the source of an event."""
+
+    name: str
+    line: Line | None
+
+
+def _real_keywords(kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {name: real(each) for name, each in kwargs.items()} if kwargs else kwargs
+
+
+def call_unknown(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = tuple(map(real, args)), _real_keywords(kwargs)
+    thread.recorder.flush()
+    return function(*args, **kwargs)
+
+
+def call_ours(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A fused function, or another call of this package's that is no step."""
+    args, kwargs = tuple(map(real, args)), _real_keywords(kwargs)
+    recorder = thread.recorder
+    recorder.flush()
+    if recorder.options.recompute:
+        return dropping.run_ours(function, args, kwargs)
+    return function(*args, **kwargs)
+
+
+def call_aliasing(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """It writes to nothing, but may keep its arguments or return views of them."""
+    if "out" in kwargs:
+        return call_unknown(function, *args, **kwargs)
+    return function(*map(real, args), **_real_keywords(kwargs))
+
+
+def call_inspecting(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*map(look_alike, args), **_real_keywords(kwargs))
+
+
+def call_builtin(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if function is len and args and type(args[0]) in DEFERRED:
+        return call_inspecting(len, *args, **kwargs)
+    args = tuple(map(real, args))
+    if kwargs or not all(map(IS_INERT.__getitem__, map(type, args))):
+        return call_unknown(function, *args, **kwargs)
+    return function(*args)
+
+
+def call_view(function: Any, first: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A view of a private tensor is private too, if nothing else leads to that memory."""
+    if not DEFERRED.isdisjoint(map(type, args)):
+        args = tuple(map(real, args))
+    if kwargs:
+        kwargs = _real_keywords(kwargs)
+    if type(first) is not Handle:
+        return function(real(first), *args, **kwargs)
+    recorder = thread.recorder
+    tensor = first.tensor
+    if tensor is None:
+        tensor = recorder.force(first)
+    result = function(tensor, *args, **kwargs)
+    if result is tensor:
+        return first
+    if type(result) is not Tensor:
+        real(first)
+        return result
+    first.claims -= ANY
+    view = private_handle(result)
+    note_view(view, first, tensor, is_sole=not first.claims and id(tensor) not in recorder.input_positions)
+    return view
+
+
+def _with_tensors(function: Any, args: Sequence[Any], places: Sequence[int], tensors: Sequence[Tensor]) -> Any:
+    filled = [*args]
+    for place, tensor in zip(places, tensors, strict=True):
+        filled[place] = tensor
+    return function(*filled)
+
+
+def _norm_that_may_be_dropped(function: Any, given: Sequence[Any], args: Sequence[Any]) -> Any:
+    places = [place for place, each in enumerate(args) if isinstance(each, Tensor)]
+    without_tensors = [None if place in places else each for place, each in enumerate(args)]
+    origins = [given[place].origin if type(given[place]) is Handle else None for place in places]
+    again = partial(_with_tensors, function, without_tensors, places)
+    result, origin = dropping.run_remakeable(thread.recorder, again, [args[place] for place in places], origins)
+    if type(result) is not Tensor:
+        return result
+    handle = private_handle(result)
+    handle.origin = origin
+    return handle
+
+
+def fresh_handler(function: Any, name: str, line: Line | None, updates: bool = False) -> Handler:
+    """For a function that gives a new tensor. That is private, and its arguments stay so."""
+    source = None if name in PRODUCTS else LeftToTorch(name, line)
+    is_norm = name in NORMS
+
+    def handler(*given: Any, **named: Any) -> Any:
+        if named and ("out" in named or named.get("inplace")):
+            return call_unknown(function, *given, **named)
+        args = [borrowed(each) if type(each) in DEFERRED else each for each in given]
+        kwargs = named and {name: borrowed(each) for name, each in named.items()}
+        recorder = thread.recorder
+        if updates:
+            recorder.flush()
+
+        if not (recorder.options.recompute and (recorder.modes or recorder.read_modes()) and recorder.is_dropping):
+            result = function(*args, **kwargs)
+        elif is_norm and not kwargs:
+            result = _norm_that_may_be_dropped(function, given, args)
+        else:
+            result = dropping.run_reader(recorder, (*given, *named.values()), function, args, kwargs)
+
+        if source is not None:
+            _log_left_to_torch(source, args, result)
+        if type(result) is not Tensor:
+            return result
+        for each, plain in zip(given, args, strict=True):
+            if plain is result:  # as from dropout in eval mode
+                return real(each)
+        return private_handle(result)
+
+    return handler
+
+
+def _log_left_to_torch(source: LeftToTorch, args: Sequence[Any], result: Any) -> None:
+    result = result.tensor if type(result) is Handle else result[0] if isinstance(result, tuple) and result else result
+    if type(result) is not Tensor or result.layout is not torch.strided or result.is_nested:
+        return
+    inputs = [tensor for each in args for tensor in (each if type(each) in (tuple, list) else (each,))]
+    forward = sum([each.numel() * each.itemsize for each in (result, *inputs) if type(each) is Tensor])
+    recorder = thread.recorder
+    # Backward is taken to move as much again.
+    recorder.events.append((source, recorder.place, recorder.place, None, forward * (1 + result.requires_grad), None))
+
+
+def _aliasing_handler(function: Any, name: str, line: Line | None) -> Handler:
+    source = LeftToTorch(name, line)
+
+    def handler(*args: Any, **kwargs: Any) -> Any:
+        args = tuple(map(real, args))
+        result = call_aliasing(function, *args, **kwargs)
+        if type(result) is Tensor and not is_view(result) and all(result is not each for each in args):
+            _log_left_to_torch(source, args, result)
+        return result
+
+    return partial(call_aliasing, function) if name == "einsum" else handler
+
+
+def native_handler(function: Any, role: Role | None, name: str, line: Line | None) -> Handler:
+    match role:
+        case Role.FRESH | Role.UPDATES:
+            return fresh_handler(function, name, line, updates=role is Role.UPDATES)
+        case Role.ALIASING:
+            return _aliasing_handler(function, name, line)
+        case Role.VIEW:
+            return partial(call_view, function)
+        case Role.INSPECTS:
+            return partial(call_inspecting, function)
+        case Role.BUILTIN:
+            return partial(call_builtin, function)
+        case Role.QUIET:
+            return partial(call_aliasing, function)
+    return partial(call_unknown, function)

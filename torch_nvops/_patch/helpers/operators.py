@@ -1,0 +1,296 @@
+"""Python's operators, subscripts, tests and loops, as rewritten code does them."""
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Parameter
+
+from ..._compat import is_stopping_recomputation
+from ..._ir.value import Value
+from ..._ops import SPELLINGS, Spelling
+from ..._record.handles import Handle, type_of
+from ..._record.signatures import EXACT_INTEGERS, Line, Signature
+from ..claims import ANY, DEFERRED, OPERAND, Bundle, bundled, real, thread
+from .known import CONTAINERS, HAS_QUIET_TRUTH, IS_INERT
+from .natives import call_view, fresh_handler
+from .steps import NOT_RECORDED, PatchedCallee, is_regular_slice, record_call
+
+# By the names of their nodes in a syntax tree.
+BINARY = {
+    **{"Add": "add", "Sub": "sub", "Mult": "mul", "Div": "truediv", "Pow": "pow", "Mod": "mod"},
+    **{"FloorDiv": "floordiv", "MatMult": "matmul", "LShift": "lshift", "RShift": "rshift"},
+    **{"BitAnd": "and", "BitOr": "or", "BitXor": "xor"},
+    **{"Lt": "lt", "LtE": "le", "Gt": "gt", "GtE": "ge", "Eq": "eq", "NotEq": "ne"},
+}
+UNARY = {"USub": "neg", "Invert": "invert"}
+_MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
+_TAKE_ANY_NUMBER = {"add", "sub", "mul", "truediv", *_MIRRORED}  # an exponent's value decides what a power becomes
+
+_TENSORS = frozenset((Handle, Tensor, Parameter))
+_NUMBERS = frozenset((int, float))
+_ARITHMETIC = _TENSORS | _NUMBERS | {bool}
+_SEQUENCES = frozenset(CONTAINERS)
+_SMALL_INDEX = 4
+
+
+def _flushed_unless_inert(*values: Any) -> None:
+    for each in values:
+        if not IS_INERT[type(each)]:
+            thread.recorder.flush()
+
+
+def _as_any(operand: Any) -> Any:
+    """An operator's claim on it becomes that of a call."""
+    if type(operand) in DEFERRED:
+        operand.claims += ANY - OPERAND
+    return operand
+
+
+def _either_way(name: str) -> Spelling | None:
+    """The spelling of a binary operator, whichever operand is the tensor."""
+    methods = f"__{name}__", f"__{_MIRRORED.get(name, 'r' + name)}__"
+    direct, reflected = (SPELLINGS.get(getattr(Tensor, each, None)) for each in methods)  # type: ignore[arg-type]
+    if direct is None or reflected is None:
+        return None
+    return Spelling(direct.name, lambda a, b: direct(a, b) if type(a) is Value else reflected(b, a))
+
+
+def binary(name: str, line: Line) -> Callable[[Any, Any], Any]:
+    """It has an OPERAND claim on each side."""
+    function = getattr(operator, f"__{name}__")
+    spelling = _either_way(name)
+    callee = spelling and PatchedCallee(function, spelling, line)
+    at_once = fresh_handler(function, name, line)
+
+    def in_general(left: Any, right: Any) -> Any:
+        left_kind, right_kind = type(left), type(right)
+        if left_kind in _ARITHMETIC and right_kind in _ARITHMETIC:
+            if left_kind not in _TENSORS and right_kind not in _TENSORS:
+                return function(left, right)
+            operands = _as_any(left), _as_any(right)
+            result = record_call(callee, operands, None) if callee else NOT_RECORDED
+            return at_once(*operands) if result is NOT_RECORDED else result
+        if name == "add" and Bundle in (left_kind, right_kind):
+            sides = [each.items if type(each) is Bundle else each for each in (left, right)]
+            if all(type(each) is tuple for each in sides):
+                first, second = (each.open(OPERAND) if type(each) is Bundle else each for each in (left, right))
+                return bundled(first + second)
+        left, right = real(left), real(right)
+        _flushed_unless_inert(left, right)
+        return function(left, right)
+
+    if callee is None or name not in _TAKE_ANY_NUMBER:
+        return in_general
+    outcomes = callee.outcomes
+
+    def quickly(left: Any, right: Any) -> Any:
+        """Most of a model's steps come this way."""
+        left_kind, right_kind = type(left), type(right)
+        operands: tuple[Any, ...]
+        scalar = left_type = right_type = None
+        if left_kind in _TENSORS and right_kind in _TENSORS:
+            operands = left, right
+        elif left_kind in _TENSORS and right_kind in _NUMBERS:
+            operands, scalar = (left,), right
+        elif left_kind in _NUMBERS and right_kind in _TENSORS:
+            operands, scalar = (right,), left
+        else:
+            return in_general(left, right)
+        if type(scalar) is int and scalar not in EXACT_INTEGERS:
+            return in_general(left, right)
+
+        recorder = thread.recorder
+        modes = recorder.modes or recorder.read_modes()
+        try:
+            if left_kind is Handle:
+                left_type = left.signature.type if left.tensor is None else type_of(left.tensor)
+            elif left_kind not in _NUMBERS:
+                left_type = type_of(left)
+            if right_kind is Handle:
+                right_type = right.signature.type if right.tensor is None else type_of(right.tensor)
+            elif right_kind not in _NUMBERS:
+                right_type = type_of(right)
+        except RuntimeError:  # a nested tensor has no shape
+            return in_general(left, right)
+        signature = outcomes.get((modes, left_type, right_type))
+        if signature is None and modes is not None:
+            signature = callee.look_up_binary(modes, left_type, right_type)
+        if type(signature) is not Signature or not signature.is_routine:
+            return in_general(left, right)
+
+        handle = recorder.record(signature, operands, scalar)
+        if left_kind is Handle:
+            left.claims -= OPERAND
+        if right_kind is Handle:
+            right.claims -= OPERAND
+        return handle
+
+    return quickly
+
+
+def unary(name: str, line: Line) -> Callable[[Any], Any]:
+    """It has an OPERAND claim."""
+    function = getattr(operator, f"__{name}__")
+    callee = PatchedCallee(function, SPELLINGS[getattr(Tensor, f"__{name}__")], line)
+    at_once = fresh_handler(function, name, line)
+
+    def helper(operand: Any) -> Any:
+        if type(operand) not in _TENSORS:
+            return function(guarded(real(operand)))
+        result = record_call(callee, (_as_any(operand),), None)
+        return at_once(operand) if result is NOT_RECORDED else result
+
+    return helper
+
+
+def augmented(name: str, line: Line) -> Callable[[Any, Any], Any]:
+    """`target += other`. It has an ANY claim on the target, and an OPERAND claim on the other."""
+    function = getattr(operator, f"__i{name}__")
+    spelling = SPELLINGS.get(getattr(Tensor, f"__i{name}__", None))  # type: ignore[arg-type]
+    callee = spelling and PatchedCallee(function, spelling, line)
+    out_of_place = binary(name, line)
+
+    def helper(target: Any, other: Any) -> Any:
+        kind = type(target)
+        if kind in _NUMBERS or kind is tuple or (kind is Bundle and type(target.items) is tuple):
+            return out_of_place(target.share(OPERAND - ANY) if kind is Bundle else target, other)
+        if kind in _TENSORS and callee:
+            result = record_call(callee, (target, _as_any(other)), None)
+            if result is not NOT_RECORDED:
+                return result
+        target, other = real(target), real(other)
+        if kind in _TENSORS or not (IS_INERT[kind] and IS_INERT[type(other)]):
+            thread.recorder.flush()
+        return function(target, other)
+
+    return helper
+
+
+def _is_worth_recording(owner: Any, index: Any) -> bool:
+    """An index that moves at each turn of a loop would give a new signature each time."""
+    items = index if type(index) is tuple else (index,)
+    last = items[-1] if items else None
+    is_pending = type(owner) is Handle and owner.tensor is None
+    if type(last) is slice and (len(items) == owner.ndim or items[0] is ...) and owner.ndim:
+        bounds = last.start, last.stop, last.step
+        if all(each is None or type(each) is int for each in bounds) and (last.step or 1) > 0 and not owner.is_nested:
+            width = owner.shape[-1]
+            if is_regular_slice(range(width)[last], width):
+                items = items[:-1]
+                if not is_pending:
+                    return all(each is ... or each == slice(None) for each in items if not isinstance(each, Tensor))
+    if not is_pending:
+        return False
+    numbers = [n for each in items for n in ((each.start, each.stop) if type(each) is slice else (each,))]
+    return all(each is None or each is ... or (type(each) is int and abs(each) < _SMALL_INDEX) for each in numbers)
+
+
+def subscript(line: Line) -> Callable[[Any, Any], Any]:
+    """`owner[index]`, with an ANY claim on the owner."""
+    callee = PatchedCallee(operator.getitem, SPELLINGS[Tensor.__getitem__], line)
+
+    def helper(owner: Any, index: Any) -> Any:
+        kind = type(owner)
+        if kind in _SEQUENCES:
+            return owner[index]
+        if kind in _TENSORS:
+            result = record_call(callee, (owner, index), None) if _is_worth_recording(owner, index) else NOT_RECORDED
+            return call_view(operator.getitem, owner, index) if result is NOT_RECORDED else result
+        if kind is not Bundle:
+            return guarded(owner)[index]
+        if type(owner.items) is dict:
+            return real(owner)[index]
+        picked = owner.items[index]
+        for each in picked if type(index) is slice else (picked,):
+            if type(each) in DEFERRED:
+                each.share(ANY)
+        owner.release(ANY)
+        return bundled(picked) if type(index) is slice else picked
+
+    return helper
+
+
+def contains(item: Any, container: Any) -> bool:
+    """`item in container`, with an ANY claim on the container."""
+    if type(container) is Bundle and type(container.items) is dict:
+        container.release(ANY)
+        return item in container.items
+    return guarded(item) in guarded(real(container))
+
+
+def guarded(value: Any) -> Any:
+    """For a value whose special methods are about to be used."""
+    if not IS_INERT[type(value)]:
+        thread.recorder.flush()
+    return value
+
+
+def tested(value: Any) -> Any:
+    """For a value whose truth is about to be asked."""
+    if not HAS_QUIET_TRUTH[type(value)]:
+        thread.recorder.flush()
+    return value
+
+
+def flushed(value: Any) -> Any:
+    thread.recorder.flush()
+    return value
+
+
+def computed_all(value: Any) -> Any:
+    """At the ends of a `with` block, which may be a stream's: this function's own values must not wait."""
+    recorder = thread.recorder
+    if not is_stopping_recomputation():
+        recorder.compute_all()
+    recorder.flush()
+    return value
+
+
+def written(owner: Any) -> Any:
+    """For the owner of an attribute or an item that is about to be set."""
+    if type(owner) not in _SEQUENCES:
+        thread.recorder.flush()
+    return owner
+
+
+def _flushing(items: Any) -> Iterator[Any]:
+    recorder = thread.recorder
+    try:
+        for each in items:
+            yield each
+            recorder.flush()
+    except GeneratorExit:  # after a `break`, the generator is about to leave its `with` blocks
+        recorder.flush()
+        raise
+
+
+def iterated(items: Any) -> Any:
+    """A generator's own code runs at every turn of a loop."""
+    if IS_INERT[type(items)]:
+        return items
+    return _flushing(flushed(items)) if hasattr(items, "__iter__") else flushed(items)
+
+
+def unpacked(value: Any) -> Any:
+    """For `*value`, and for several targets. Each item comes with an ANY claim."""
+    if type(value) is tuple:
+        return value
+    if type(value) is Bundle and type(value.items) is not dict:
+        return value.open()
+    return iterated(real(value))
+
+
+def unpacked_keywords(value: Any) -> Any:
+    """The same for `**value`."""
+    if type(value) is dict:
+        return value
+    return value.open() if type(value) is Bundle and type(value.items) is dict else guarded(real(value))
+
+
+def as_operand(value: Any) -> Any:
+    """Weakens the claim on an intermediate result that goes into an operator."""
+    if type(value) in DEFERRED:
+        value.claims += OPERAND - ANY
+    return value

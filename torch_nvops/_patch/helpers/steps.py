@@ -1,0 +1,184 @@
+"""Calls of functions that have a spelling. Each is recorded if it can be, and otherwise made at once."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from itertools import accumulate
+from operator import mul
+from typing import Any
+
+from ..._ops import FORWARDED, SPELLINGS, Spelling
+from ..._ops.views import take
+from ..._record.handles import DEVICE, DTYPE, SHAPE, Handle
+from ..._record.signatures import UNCHANGED, Callee, Line, Signature
+from ..claims import ANY, Bundle, bundled, real, release_all, thread
+from ..runs.costs import main_op
+from .known import NORMS, Role, native_role
+from .natives import Handler, call_ours, call_unknown, call_view, fresh_handler
+
+NOT_RECORDED = object()
+_FINEST_CUT = 64  # a slice of a row must begin and end at such a fraction of it
+
+
+def is_regular_slice(columns: range, width: int) -> bool:
+    """Whether a kernel should read this slice itself. A sliding window would need a kernel for each position."""
+    if columns.step > 1:
+        return columns.start < columns.step <= 4 and columns.stop > width - columns.step
+    return len(columns) * _FINEST_CUT >= width and math.gcd(columns.start, columns.stop, width) * _FINEST_CUT >= width
+
+
+class PatchedCallee(Callee):
+    takes_integers = False  # whether it is worth recording with no floating-point operand
+
+    def accepts(self, signature: Signature) -> bool:
+        types = (*signature.operand_types, signature.type)
+        devices = {each[DEVICE] for each in types}
+        if len(devices) > 1 or devices.pop().type == "meta" or any(0 in each[SHAPE] for each in types):
+            return False
+        kind = signature.kind
+        is_wanted = self.takes_integers or any(each[DTYPE].is_floating_point for each in signature.operand_types)
+        signature.is_routine = is_wanted and not (kind.aliases or kind.writes or kind.is_random)
+        return True
+
+
+def _is_pending(operand: Any) -> bool:
+    return type(operand) is Handle and operand.tensor is None
+
+
+def _merges_dimensions(signature: Signature) -> bool:
+    def boundaries(shape: Sequence[int]) -> set[int]:
+        return {1, *accumulate(shape, mul)}
+
+    return not boundaries(signature.operand_types[0][SHAPE]) <= boundaries(signature.type[SHAPE])
+
+
+def _is_view_worth_recording(signature: Signature, base: Any) -> bool:
+    if not _is_pending(base):  # only slices of rows gain: their gradients are written side by side
+        width = signature.operand_types[0][SHAPE][-1:]
+        parts = signature.parts or (signature,)
+        return all(each.kind.ops == (take,) and each.type[SHAPE][-1] * _FINEST_CUT >= width[0] for each in parts)
+    # Whether `view` is allowed depends on strides, and torch must raise its error here and now.
+    may_fail = signature.kind.callee.spelling.name in ("view", "view_as") and _merges_dimensions(signature)
+    return not may_fail or thread.recorder.is_contiguous(base)
+
+
+def _record_write(signature: Signature, operands: list[Any]) -> Any:
+    recorder, target = thread.recorder, operands[0]
+    if recorder.may_overwrite_later(target, signature):
+        recorder.overwrite(target, signature, operands + recorder.draw_seeds(signature), None)
+        release_all(operands[1:], ANY)
+        return target
+    # Other code could see the write, so it cannot wait. It is ours if that keeps less, or draws a mask.
+    if main_op(signature.kind).name not in ("clip", "dropout") or len(operands) > 1:
+        return NOT_RECORDED
+    tensor = real(target)
+    recorder.compute_all()
+    recorder.modes or recorder.read_modes()
+    result = real(recorder.record(signature, [tensor, *recorder.draw_seeds(signature)]))
+    return tensor if result is tensor else tensor.copy_(result)
+
+
+def _record_with_care(signature: Signature, operands: list[Any]) -> Any:
+    """A step that is not routine."""
+    kind = signature.kind
+    is_wanted = any(map(_is_pending, operands)) or any(
+        each[DTYPE].is_floating_point for each in signature.operand_types
+    )
+    if not is_wanted or (kind.aliases and not _is_view_worth_recording(signature, operands[0])):
+        return NOT_RECORDED
+    if kind.writes:
+        return _record_write(signature, operands)
+    recorder = thread.recorder
+    with_seeds = operands + recorder.draw_seeds(signature) if kind.is_random else operands
+    handles = [recorder.record(part, with_seeds) for part in signature.parts or (signature,)]
+    release_all(operands, ANY)
+    return Bundle(tuple(handles)) if signature.parts else handles[0]
+
+
+def record_call(callee: Callee, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Any:
+    """The call's result, or NOT_RECORDED. In that case its claims on the arguments still stand."""
+    recorder = thread.recorder
+    modes = recorder.modes or recorder.read_modes()
+    if modes is None:
+        return NOT_RECORDED
+    outcome, operands = callee.look_up(modes, args, kwargs)
+    if type(outcome) is Signature:
+        if not outcome.is_routine:
+            return _record_with_care(outcome, operands)
+        handle = recorder.record(outcome, operands)
+        for each in operands:
+            if type(each) is Handle:
+                each.claims -= ANY
+        return handle
+    # Torch gives a new tensor for a view that changes nothing, and a hook on that sees only its own gradient.
+    if outcome is UNCHANGED and not callee.spelling.aliases:
+        release_all(operands[1:], ANY)
+        return operands[0]
+    return NOT_RECORDED
+
+
+def unrecorded_handler(function: Any, spelling: Spelling, line: Line | None) -> Handler:
+    """Makes the call at once."""
+    if spelling.writes:
+        return partial(call_unknown, function)
+    if spelling.aliases or spelling.casts:
+        return partial(call_view, function)
+    if str(getattr(function, "__module__", "")).startswith("torch_nvops"):
+        return partial(call_ours, function)
+    updates = spelling.name in NORMS and native_role(spelling.name) is Role.UPDATES
+    fresh = fresh_handler(function, spelling.name.strip("_"), line, updates)
+    if spelling.inplace_at is None:
+        return fresh
+    return lambda *args, **kwargs: (
+        call_unknown(function, *args, **kwargs) if spelling.overwrites(args, kwargs) else fresh(*args, **kwargs)
+    )
+
+
+def spelled_handler(function: Any, line: Line | None, takes_integers: bool = False) -> Handler:
+    spelling = SPELLINGS[function]
+    callee = PatchedCallee(function, spelling, line)
+    callee.takes_integers = takes_integers
+    at_once = unrecorded_handler(function, spelling, line)
+
+    def step(*args: Any, **kwargs: Any) -> Any:
+        result = record_call(callee, args, kwargs)
+        return at_once(*args, **kwargs) if result is NOT_RECORDED else result
+
+    def join(tensors: Any = (), /, *args: Any, **kwargs: Any) -> Any:
+        if "tensors" in kwargs:
+            return call_unknown(function, *args, **kwargs)
+        parts = tensors.open() if type(tensors) is Bundle else tensors
+        result = record_call(callee, (parts, *args), kwargs)
+        if result is NOT_RECORDED:
+            return at_once(bundled(parts) if type(tensors) is Bundle else parts, *args, **kwargs)
+        return result
+
+    def view(*args: Any, **kwargs: Any) -> Any:
+        if not args:
+            return call_unknown(function, **kwargs)
+        first = args[0]
+        if type(first) is Handle and first.tensor is None:
+            return step(*args, **kwargs)
+        return call_view(function, *args, **kwargs)
+
+    if spelling.name in ("cat", "concat", "concatenate", "stack"):
+        return join
+    return view if spelling.aliases and spelling.name not in ("chunk", "split", "split_with_sizes") else step
+
+
+def forwarded_handler(function: Any, line: Line | None) -> Handler:
+    """For a function of ours that chooses another, such as `nv.activation`, or that has no tensor, such as a fill."""
+    handlers: dict[Any, Handler] = {}
+
+    def handler(*args: Any, **kwargs: Any) -> Any:
+        takes_a_tensor = bool(args) and type(args[0]) is Handle
+        args = (args[0] if takes_a_tensor else real(args[0]), *map(real, args[1:])) if args else args
+        kwargs = {name: real(each) for name, each in kwargs.items()}
+        forwarded = FORWARDED[function](*args, **kwargs)
+        if forwarded is None:
+            return call_ours(function, *args, **kwargs)
+        if forwarded.function not in handlers:
+            handlers[forwarded.function] = spelled_handler(forwarded.function, line, takes_integers=not takes_a_tensor)
+        return handlers[forwarded.function](*forwarded.args, **forwarded.kwargs)
+
+    return handler

@@ -1,0 +1,358 @@
+"""Makes a checkpoint's recomputation save what its forward did.
+
+Torch matches the tensors that the two passes save by position and shape alone. Where runs are cut decides what is
+saved, and the passes may differ in a branch, a hook or a mode:
+
+    h = b(x) * x
+    if self.scale is None:
+        self.scale = 0.25        # only in forward, where it cuts the run
+    return c(h * self.scale)
+
+So forward writes a `Log` of its steps and actions, and the recomputation decides nothing. It pairs each step with
+forward's, runs a logged action as soon as that has all its steps, and hands what the action saves to the checkpoint at
+forward's position. Anything else that it needs is computed on the side, and saves nothing. A mismatch raises.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.utils.checkpoint import CheckpointError
+
+from .._compat import Checkpoint, Hooks, is_stopping_recomputation, pop_hooks, push_hooks, without_modes
+from .._fuse.evaluate import evaluate
+from .._ir.value import leaf
+from .._record.handles import Handle
+from .._record.signatures import Signature
+from .claims import ANY, PUBLIC, real
+from .journal import Journal, Options, Place
+from .recorder import Recorder
+from .runs.actions import Fusion, TorchCall
+
+
+def _mismatch(what: str) -> CheckpointError:
+    return CheckpointError(
+        f"nv.patch: a checkpoint's recomputation does not repeat its forward: {what}. Both passes must take the same "
+        "steps that save tensors for backward, in a model that is patched in the same way."
+    )
+
+
+class _LoggedAction(NamedTuple):
+    action: Fusion | TorchCall
+    call: Callable[[Sequence[Any]], Sequence[Tensor]]  # takes the inputs by their positions on forward's tape
+    steps: Sequence[int]  # their numbers in the log
+    results: Sequence[int]
+    saves: range  # the positions of what it saves, among all that the call does
+
+
+class Log:
+    """One call of a patched module, in a checkpoint's forward."""
+
+    def __init__(self, callee: int, ran_as_it_is: bool, saved: Sequence[object] = ()) -> None:
+        """`saved` is the checkpoint's growing list, if the call's tensors are saved there."""
+        self.callee = callee  # the id of its module or function
+        self.ran_as_it_is = ran_as_it_is
+        self.steps: list[Signature] = []
+        self.writes: set[int] = set()  # those of the steps that were no steps, but written at once
+        self.actions: dict[int, _LoggedAction] = {}  # by the number of the last step
+        self._saved = saved
+        self._start = len(saved)
+
+    def position(self) -> int:
+        return len(self._saved) - self._start
+
+    def add_step(self, handle: Handle) -> None:
+        handle.number = len(self.steps)
+        self.steps.append(handle.signature)
+
+    def add_write(self, signature: Signature) -> None:
+        self.writes.add(len(self.steps))
+        self.steps.append(signature)
+
+    def add_action(self, action: Fusion | TorchCall, handles: Sequence[Handle], call: Any, first_save: Any) -> None:
+        steps = [handles[position].number for position in action.steps]
+        results = [handles[position].number for position in action.results]
+        self.actions[max(steps)] = _LoggedAction(action, call, steps, results, range(first_save, self.position()))
+
+    def saving_actions(self) -> list[_LoggedAction]:
+        return [each for each in self.actions.values() if each.saves]
+
+
+class _Thread(threading.local):
+    logs: deque[Log] | None = None  # of the recomputation that is running, those whose calls have not come yet
+
+
+_thread = _Thread()
+
+
+class _WithLogs(NamedTuple):
+    """A checkpoint's function, for its recomputation."""
+
+    function: Callable[..., Any]
+    logs: list[Log]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        outer = _thread.logs
+        unused = _thread.logs = deque(self.logs)
+        try:
+            result = self.function(*args, **kwargs)
+        except Exception:
+            if is_stopping_recomputation():
+                _check_unused(unused)
+            raise
+        finally:
+            _thread.logs = outer
+        _check_unused(unused)
+        return result
+
+
+def _check_unused(logs: Iterable[Log]) -> None:
+    if any(log.saving_actions() for log in logs):
+        raise _mismatch("a patched module was not called again")
+
+
+def attach_log(checkpoint: Checkpoint, log: Log) -> None:
+    wrapper = checkpoint.wrapper(_WithLogs)
+    if wrapper is None:
+        wrapper = _WithLogs(checkpoint.function, [])
+        checkpoint.replace_function(wrapper)
+    wrapper.logs.append(log)
+
+
+def next_log(callee: int) -> Log | None:
+    """In a recomputation: what forward did in this call. Calls that only forward made are passed over."""
+    logs = _thread.logs
+    if not logs or all(log.callee != callee for log in logs):
+        return None
+    while logs[0].callee != callee:
+        _check_unused([logs.popleft()])
+    return logs.popleft()
+
+
+class _Step:
+    """A step of the recomputation. An operand is a tensor or an earlier step."""
+
+    __slots__ = ("operands", "scalar", "signature", "tensor")
+
+    def __init__(self, signature: Signature, operands: list[Any], scalar: float | None) -> None:
+        self.signature = signature
+        self.operands = operands
+        self.scalar = scalar
+        self.tensor: Any = None
+
+    def needs_gradient(self) -> bool:
+        if self.tensor is not None:
+            return self.tensor.requires_grad
+        if self.signature.kind.callee.spelling.name in ("detach", "data"):
+            return False
+        return any(each.needs_gradient() if type(each) is _Step else each.requires_grad for each in self.operands)
+
+
+def _is_same_step(logged: Signature, present: Signature) -> bool:
+    return logged.kind.callee is present.kind.callee and _is_alike(logged, present)
+
+
+def _is_alike(logged: Signature, present: Signature) -> bool:
+    """The same but perhaps for its line, as in the two branches of an `if`."""
+    ours, theirs = ((each.kind.ops, each.kind.part, each.type, each.operand_types) for each in (logged, present))
+    return ours == theirs
+
+
+class _Saves:
+    """The pack hook of a replay. It stands between the program and the checkpoint's own."""
+
+    def __init__(self, checkpoints_hook: Callable[[Tensor], Any], log: Log) -> None:
+        self._hand_over = checkpoints_hook
+        self.position = 0
+        self.collected: list[Tensor] | None = None  # while an action, or a step on the side, is running
+        # By the first position of each action that saves: its tensors, or None until it has run.
+        self.reserved: dict[int, list[Tensor] | None] = {each.saves.start: None for each in log.saving_actions()}
+
+    def __getattr__(self, name: str) -> Any:
+        """Torch and `_compat` recognise a checkpoint's hook by its attributes."""
+        return getattr(self._hand_over, name)
+
+    def __call__(self, tensor: Tensor) -> Any:
+        if self.collected is not None:
+            self.collected.append(tensor)
+            return tensor.detach()
+        if self.position in self.reserved:
+            raise _mismatch("a step that forward took is missing")
+        self.position += 1
+        packed = self._hand_over(tensor)
+        self.hand_over_what_is_due()
+        return packed
+
+    def hand_over_what_is_due(self) -> None:
+        while tensors := self.reserved.get(self.position):
+            del self.reserved[self.position]
+            for tensor in tensors:
+                self.position += 1
+                self._hand_over(tensor)
+
+
+class Replay(Recorder):
+    """Takes a recorder's place in a recomputation. Its tape stays empty."""
+
+    def __init__(self, options: Options, place: Place, journal: Journal, log: Log, hooks: Hooks) -> None:
+        super().__init__(options, place, journal, [], log)
+        self._log = log
+        self._hooks = hooks
+        self._saves = _Saves(hooks.pack, log)
+        self._next = 0  # the number of the step that is expected
+        self._open: dict[int, _Step] = {}  # by number, the steps whose action has not run
+        self._exposed: list[tuple[_Step, int]] = []  # the operands of those that other code could write to
+        self._required: set[int] | None = None
+        self._matched_loosely: list[Signature] = []
+
+    def __enter__(self) -> None:
+        push_hooks(self._saves, self._hooks.unpack)
+
+    def __exit__(self, error_type: Any, *_: object) -> None:
+        pop_hooks()
+        self._open.clear()
+        if self._saves.reserved and (error_type is None or is_stopping_recomputation()):
+            raise _mismatch("a step that forward took is missing")
+
+    # Pairing steps with forward's
+
+    def _find(self, signature: Signature, step: _Step | None) -> int | None:
+        """The step's number in the log. Those before it that nothing saved depends on may be missing."""
+        steps = self._log.steps
+        if self._next < len(steps) and steps[self._next] is signature:
+            return self._next
+        if self._required is None:
+            saving = (number for each in self._log.saving_actions() for number in each.steps)
+            self._required = {number for number in saving if not steps[number].kind.aliases}
+        for number in range(self._next, len(steps)):
+            if _is_same_step(steps[number], signature):
+                return number
+            if number not in self._required:
+                continue
+            if step and _is_alike(steps[number], signature) and step.needs_gradient():
+                self._matched_loosely.append(steps[number])
+                return number
+            break
+        if any(_is_same_step(each, signature) for each in self._matched_loosely):
+            raise _mismatch("it takes a step twice that forward took once")
+        return None
+
+    def record(self, signature: Signature, operands: Sequence[Any], scalar: float | None = None) -> Handle:
+        step = _Step(signature, [], scalar)
+        for place, each in enumerate(operands):
+            is_handle = type(each) is Handle
+            step.operands.append(each if not is_handle else each.replayed if each.tensor is None else each.tensor)
+            if not is_handle or each.claims >= PUBLIC:
+                self._exposed.append((step, place))
+
+        handle = Handle()
+        handle.tensor = None
+        handle.signature = signature
+        handle.replayed = step
+        handle.claims = ANY
+        handle.origin = None
+
+        number = self._find(signature, step)
+        if number is None:
+            self._tensor_of(step)
+            return handle
+        self._next = number + 1
+        self._open[number] = step
+        if number in self._log.actions:
+            self._run(self._log.actions[number])
+        return handle
+
+    def may_overwrite_later(self, target: Any, signature: Signature) -> bool:
+        number = self._find(signature, None)
+        if number is not None and number in self._log.writes:
+            self._next = number + 1
+            return False
+        return number is not None
+
+    def overwrite(self, target: Any, signature: Signature, operands: Sequence[Any], scalar: float | None) -> None:
+        if type(target) is Handle and target.claims < PUBLIC:
+            new = self.record(signature, operands, scalar)
+            target.tensor, target.signature, target.replayed = None, signature, new.replayed
+            return
+        # Only in this pass has other code got the target, so only here must it really be written.
+        tensor = real(target)
+        new = self.record(signature, [tensor.clone(), *operands[1:]], scalar)
+        tensor.copy_(self.force(new))
+
+    def is_contiguous(self, handle: Handle) -> bool:
+        return True  # if forward did not record the view, it is taken at once
+
+    # Computing
+
+    def _collecting(self, function: Callable[..., Any], *args: Any) -> tuple[Any, list[Tensor]]:
+        """The function's result, and what it saves. The checkpoint sees none of that."""
+        saves = self._saves
+        outer, saves.collected = saves.collected, []
+        try:
+            with without_modes() if self.is_hidden else nullcontext():
+                return function(*args), saves.collected
+        finally:
+            saves.collected = outer
+
+    def _run(self, logged: _LoggedAction) -> None:
+        steps = [self._open.pop(number, None) for number in logged.steps]
+        reads = logged.action.reads
+        inputs: list[Any] = [None] * (max(read.position for read in reads) + 1)
+        for position, index, operand in reads:
+            step = steps[index]
+            if step is None:
+                return  # if it saves anything, that will be missed
+            inputs[position] = self._tensor_of(step.operands[operand])
+
+        results, saved = self._collecting(logged.call, inputs)
+        for number, result in zip(logged.results, results, strict=False):
+            step = steps[logged.steps.index(number)]
+            if step is not None:
+                step.tensor, step.operands = result, []
+        if not self._open:
+            self._exposed.clear()
+        if len(saved) != len(logged.saves):
+            raise _mismatch("other tensors need a gradient")
+        if saved:
+            self._saves.reserved[logged.saves.start] = saved
+            self._saves.hand_over_what_is_due()
+
+    def _tensor_of(self, operand: Any) -> Tensor:
+        if type(operand) is not _Step:
+            return operand
+        if operand.tensor is None:
+            tensors = [*map(self._tensor_of, operand.operands)]
+            operand.tensor, _ = self._collecting(_on_the_side, operand, tensors)
+        return operand.tensor
+
+    def force(self, handle: Handle) -> Tensor:
+        if handle.tensor is None:
+            handle.tensor = self._tensor_of(handle.replayed)
+        return handle.tensor
+
+    def flush(self) -> None:
+        """Forward may not have met this unknown code, and may have gone on to read these operands later."""
+        waiting = {*map(id, self._open.values())} if self._exposed else ()
+        for step, place in self._exposed:
+            if id(step) in waiting and step.operands:
+                step.operands[place] = step.operands[place].clone()
+        self._exposed = []
+        self.modes = None
+
+    def compute_all(self) -> None:
+        self.flush()
+
+
+def _on_the_side(step: _Step, tensors: list[Tensor]) -> Tensor:
+    signature = step.signature
+    if signature.draws:  # torch would draw a mask of its own
+        return evaluate([signature.expand([*map(leaf, tensors)], step.scalar)], "torch")[0]
+    if signature.kind.writes:
+        tensors[0] = tensors[0].clone()
+    result = signature.run(tensors, step.scalar)
+    return result if signature.kind.part is None else result[signature.kind.part]

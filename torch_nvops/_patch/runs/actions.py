@@ -1,0 +1,402 @@
+"""The things that can be done with a tape. An action holds no tensors, so it serves every repeated call."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import partial
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+from ..._caching import Cache
+from ..._compat import is_watched, shares_storage
+from ..._ir.derivatives import Gradient
+from ..._ir.graph import picker
+from ..._ir.value import Refusal, Value
+from ..._ops.reshaping import PENDING, View
+from ..._record.handles import Handle
+from ..._record.launches import Launch
+from ..._record.modes import Modes
+from ..._record.recordings import EMPTY, INPUT, Recording, Step, recording_of, with_operands
+from ..._record.signatures import Signature
+from ..._record.tape import Tape
+from ..._runtime.autograd import run_directly
+from ..._runtime.lookup import needs_of, plan_for, site_of
+from ..._runtime.plan import Needs, Plan
+from ..._runtime.run import run_as_operator
+from .. import dropping
+from ..claims import ANY, PUBLIC, private_handle
+from .costs import Unfused
+from .frozen import expand_with_copies
+
+if TYPE_CHECKING:
+    from ..recorder import Recorder
+
+_VARIANTS = 256
+_signature_of = attrgetter("signature")
+_variant_of = attrgetter("variant")
+
+
+class Read(NamedTuple):
+    """Where an action first reads one of its inputs."""
+
+    position: int  # of the input, on the tape
+    step: int  # among the action's steps
+    operand: int
+
+
+def _reads(steps: Sequence[Step], own: Sequence[int]) -> list[Read]:
+    found: dict[int, Read] = {}
+    for index, position in enumerate(own):
+        for place, operand in enumerate(steps[position].operands):
+            if operand not in own:
+                found.setdefault(operand, Read(operand, index, place))
+    return [*found.values()]
+
+
+def _inputs_as_read(steps: Sequence[Step], position: int) -> list[int]:
+    """From left to right in the expression, which is the order in which the report names them."""
+    found: dict[int, None] = {}
+    waiting = [position]
+    while waiting:
+        position = waiting.pop()
+        if position not in found:
+            found[position] = None
+            waiting += reversed(steps[position].operands)
+    return [position for position in found if steps[position].kind is None]
+
+
+class Action(Protocol):
+    def run(self, recorder: Recorder) -> bool:
+        """False if it has computed nothing."""
+
+
+class Remainder(NamedTuple):
+    """What stays on the tape after an action."""
+
+    recording: Recording
+    pick: Any  # from the old tape's lists
+    inputs: Sequence[int]  # their new positions
+
+
+def _live_after(steps: Sequence[Step], claims: Sequence[int], computed: Iterable[int], goal: int | None) -> list[int]:
+    after = [INPUT if position in computed else step for position, step in enumerate(steps)]
+    wanted = [p for p, step in enumerate(after) if step.kind and (claims[p] or p == goal)]
+    return with_operands(after, wanted)
+
+
+def _remainder(steps: Sequence[Step], claims: Sequence[int], computed: Sequence[int], goal: int | None) -> Remainder:
+    kept = _live_after(steps, claims, computed, goal)
+    renumbered = tuple(
+        INPUT if old in computed else steps[old]._replace(operands=tuple(map(kept.index, steps[old].operands)))
+        for old in kept
+    )
+    inputs = [position for position, step in enumerate(renumbered) if step.kind is None]
+    return Remainder(recording_of(renumbered) if kept else EMPTY, picker(kept), inputs)
+
+
+def alias_readers(steps: Sequence[Step], position: int) -> list[int]:
+    """The pending views of this value, and of those."""
+    found = [position]
+    for later in range(position + 1, len(steps)):
+        kind, operands, _ = steps[later]
+        if kind and kind.aliases and operands[0] in found:
+            found.append(later)
+    return found[1:]
+
+
+def may_share_launch(a: Value, b: Value) -> bool:
+    return b.op is not PENDING and a.shape == b.shape
+
+
+class DropDeadSteps:
+    def __init__(self, steps: Sequence[Step], claims: Sequence[int]) -> None:
+        self.remainder = _remainder(steps, claims, (), None)
+
+    def run(self, recorder: Recorder) -> bool:
+        recorder.keep_only(self.remainder)
+        return False
+
+
+class CopyInput(NamedTuple):
+    """Makes an input private."""
+
+    position: int
+
+    def run(self, recorder: Recorder) -> bool:
+        original = recorder.tensors[self.position]
+        copy = recorder.tensors[self.position] = _copy(original)
+        recorder.handles[self.position] = private_handle(copy, claims=0)
+        recorder.input_positions[id(copy)] = recorder.input_positions.pop(id(original), self.position)
+        return True
+
+
+class TorchCall:
+    """One step is made as the program wrote it. All its operands have been computed."""
+
+    def __init__(
+        self,
+        steps: Sequence[Step],
+        claims: Sequence[int],
+        needs: Sequence[bool],
+        position: int,
+        goal: int,
+        reasons: list[str],
+    ) -> None:
+        kind, operands, _ = steps[position]
+        self.all_steps = steps
+        self.needs = needs
+        self.position = position
+        self.reasons = reasons  # why it is not fused, for the report
+        self.operands = operands
+        self.pick_operands = picker(operands)
+        self.is_view = kind.aliases
+        self.results = self._parts(
+            steps, position
+        )  # by position, which of the call's results, or None for the only one
+        self.steps = sorted(self.results)
+        self.reads = _reads(steps, self.steps)
+        self.remainder = _remainder(steps, claims, self.steps, goal)
+
+        others = [later for later in _live_after(steps, claims, self.steps, goal) if later not in self.steps]
+        is_read_again = any(operands[0] in steps[later].operands for later in others)
+        self.copies_first = kind.writes and is_read_again
+        # A view is private only if it is the one way left to that memory.
+        self.is_sole_view = not (is_read_again or claims[operands[0]] or len(self.results) > 1)
+
+    def unfused(self, signature: Signature) -> Unfused:
+        return Unfused(self.all_steps, {self.position: signature}, self.needs)
+
+    @staticmethod
+    def _parts(steps: Sequence[Step], position: int) -> dict[int, int | None]:
+        kind, operands, _ = steps[position]
+        by_part = {kind.part: position}
+        if kind.part is not None:
+            for other in sorted(range(len(steps)), key=lambda other: abs(other - position)):
+                sibling = steps[other].kind
+                if sibling and sibling.callee is kind.callee and steps[other].operands == operands:
+                    by_part.setdefault(sibling.part, other)
+        return {other: part for part, other in by_part.items()}
+
+    def call(self, signature: Signature, scalar: float | None, on_tape: Sequence[Tensor]) -> list[Tensor]:
+        operands = self.pick_operands(on_tape)
+        if self.copies_first:
+            operands = [operands[0].clone(), *operands[1:]]
+        result = signature.run(operands, scalar)
+        return [result if part is None else result[part] for part in self.results.values()]
+
+    def run(self, recorder: Recorder) -> bool:
+        handles, tensors = recorder.handles, recorder.tensors
+        handle = handles[self.position]
+        signature = handle.signature
+        operands = self.pick_operands(tensors)
+        if len(self.results) > 1 and any(handles[p].signature.arguments is not signature.arguments for p in self.steps):
+            return self._run_alone(recorder)
+
+        log = recorder.log
+        first_save = log and log.position()
+        if recorder.is_dropping and not self.is_view and not self.copies_first:
+            results = [dropping.run_step(recorder, handle, self.pick_operands(handles), operands)]
+        else:
+            results = self.call(signature, handle.scalar, tensors)
+        if log is not None:
+            log.add_action(self, handles, partial(self.call, signature, handle.scalar), first_save)
+
+        for position, result in zip(self.results, results, strict=True):
+            handles[position].tensor = tensors[position] = result
+            if self.is_view:
+                note_view(handles[position], handles[self.operands[0]], operands[0], self.is_sole_view)
+        if self.reasons:
+            recorder.events.append((self, handle.place, handle.place, None, (signature,), None))
+        recorder.keep_only(self.remainder)
+        return True
+
+    def _run_alone(self, recorder: Recorder) -> bool:
+        """Two calls on one line have cut one tensor in different ways, so their parts are no siblings."""
+        situation = recorder.situation()
+        steps = recorder.recording.steps
+        alone = TorchCall(steps, situation.claims, situation.needs, self.position, self.position, [])
+        alone.results = {self.position: steps[self.position].kind.part}
+        alone.steps = [self.position]
+        alone.reads = _reads(steps, alone.steps)
+        alone.is_sole_view = False
+        alone.remainder = _remainder(steps, [claim or 1 for claim in situation.claims], alone.steps, None)
+        return alone.run(recorder)
+
+
+def note_view(view: Handle, base: Handle, base_tensor: Tensor, is_sole: bool) -> None:
+    """Settles whether a view, or what may be one, is private."""
+    tensor = view.tensor
+    view.origin = base.origin
+    # A part of a tensor would keep all of it alive.
+    if (is_sole and tensor.numel() == base_tensor.numel()) or not shares_storage(tensor, base_tensor):
+        return
+    view.claims |= PUBLIC
+    base.claims |= PUBLIC
+
+
+class Copies(NamedTuple):
+    """What a launch would keep although torch would not, and the program could still change."""
+
+    inputs: Sequence[int]  # slots; the launch gets copies
+    results: Sequence[int]  # the program gets copies
+
+
+class RunLaunch(Launch):
+    """The launch of a run. Views of the last result are taken afterwards."""
+
+    def __init__(self, tape: Tape, values: Mapping[int, Value], results: Sequence[int]) -> None:
+        *others, last = (values[position] for position in results)
+        self.last_views: list[View] = []
+        while last.op is PENDING:
+            self.last_views.insert(0, last.detail)
+            (last,) = last.operands
+        if last.tensor is not None or (others and any(other.shape != last.shape for other in others)):
+            raise Refusal("these results are not of one launch")
+        super().__init__([*others, last], tape, values, "torch")
+        self.as_written: RunLaunch | None = None  # for the report, if this one is not
+        self.copies: dict[Gradient, Copies | None] = {}
+
+    def needs_among(self, needs: Sequence[bool]) -> Needs:
+        """From the tape's inputs that want a gradient, to the program's."""
+        own = tuple(needs[each.position] and slot not in self._cut_off for slot, each in enumerate(self.sources))
+        return own if any(own) else None
+
+    def call(
+        self, modes: Modes, numbers: Sequence[Any], copies: Copies | None, tensors: Sequence[Tensor], plan: Plan | None
+    ) -> Sequence[Tensor]:
+        """The results, perhaps with more after them. `plan` is the direct route's, for the tensors as they are."""
+        if copies and copies.inputs:
+            tensors = [_copy(each) if slot in copies.inputs else each for slot, each in enumerate(tensors)]
+            plan = self.direct_plan(modes, tensors)
+        results = run_directly(plan, tensors, numbers) if plan else run_as_operator(self.program, tensors, numbers)
+        if not (copies or self.last_views):
+            return results
+        results = [*results[: len(self.program.results)]]
+        for index in copies.results if copies else ():
+            results[index] = results[index].clone()
+        for view in self.last_views:
+            results[-1] = view.of(results[-1])
+        return results
+
+    def direct_plan(self, modes: Modes, tensors: Sequence[Tensor]) -> Plan | None:
+        return None if is_watched() else site_of(self.program, modes.backend, modes.is_grad_enabled).plan(tensors)
+
+    def call_again(self, modes: Modes, numbers: Sequence[Any], copies: Copies | None, inputs: Any) -> Sequence[Tensor]:
+        """In a checkpoint's recomputation. `inputs` go by their positions on forward's tape."""
+        tensors = self.tensors(inputs)
+        return self.call(modes, numbers, copies, tensors, self.direct_plan(modes, tensors))
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    """An expanded dimension stays so."""
+    if 0 not in tensor.stride():
+        return tensor.clone()
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())].clone().expand_as(tensor)
+
+
+def _copies_in_this_call(copies: Copies, launch: RunLaunch, gradient: Gradient, recorder: Recorder) -> Copies:
+    """A checkpoint keeps its own inputs, so those need no copy. An inference tensor cannot be saved without one."""
+    inputs = [recorder.tensors[source.position] for source in launch.sources]
+    slots = [slot for slot in copies.inputs if id(inputs[slot]) not in recorder.kept_anyway]
+    slots += [slot for slot, tensor in enumerate(inputs) if slot in gradient.saved and tensor.is_inference()]
+    return Copies(slots, copies.results)
+
+
+class Fusion:
+    """Several steps are one launch."""
+
+    def __init__(
+        self,
+        tape: Tape,
+        steps: Sequence[Step],
+        claims: Sequence[int],
+        needs: Sequence[bool],
+        values: Mapping[int, Value],
+        results: Sequence[int],
+        goal: int,
+    ) -> None:
+        self.all_steps = steps
+        self.needs = needs
+        self.results = results  # positions; the run's last step comes last
+        self.goal = goal
+        positions = with_operands(steps, results)
+        self.steps = [position for position in positions if steps[position].kind]
+        self.operands = [position for position in positions if steps[position].kind is None]
+        self.order_of_inputs = _inputs_as_read(steps, results[-1])
+        self.pick_steps = picker(self.steps)
+        self.reads = _reads(steps, self.steps)
+        self.remainder = _remainder(steps, claims, results, goal)
+
+        outside = [p for p in _live_after(steps, claims, results, goal) if p not in results and steps[p].kind]
+        reachable = {steps[p].operands[0] for p in outside if steps[p].kind.aliases or steps[p].kind.writes}
+        self.not_private = {p for p in (*self.operands, *results) if claims[p] >= ANY or p in reachable}
+
+        self.first_launch = RunLaunch(tape, values, results)
+        self.frozen: Collection[int] = ()  # the inputs whose values backward must take from copies
+        self.launches: Cache[tuple[object, ...], RunLaunch] = Cache(_VARIANTS)
+
+    def _new_launch(self, tape: Tape) -> RunLaunch:
+        launch = RunLaunch(tape, tape.expand(self.results), self.results)
+        if not self.frozen:
+            return launch
+        with_copies = RunLaunch(tape, expand_with_copies(tape, self.results, self.frozen), self.results)
+        with_copies.as_written = launch
+        return with_copies
+
+    def unfused(self, signatures: Sequence[Signature]) -> Unfused:
+        return Unfused(self.all_steps, dict(zip(self.steps, signatures, strict=True)), self.needs)
+
+    def _copies(self, launch: RunLaunch, gradient: Gradient, signatures: Sequence[Signature]) -> Copies | None:
+        unsafe = self.not_private - self.unfused(signatures).kept
+        inputs = [
+            slot for slot, each in enumerate(launch.sources) if slot in gradient.saved and each.position in unsafe
+        ]
+        saved_results = [slot - gradient.first_output for slot in gradient.saved]
+        results = [i for i, position in enumerate(self.results) if i in saved_results and position in unsafe]
+        return Copies(inputs, results) if inputs or results else None
+
+    def run(self, recorder: Recorder) -> bool:
+        handles, on_tape, modes = recorder.handles, recorder.tensors, recorder.modes
+        steps = self.pick_steps(handles)
+        signatures = tuple(map(_signature_of, steps))
+        variants = tuple(map(_variant_of, signatures))
+        launch = self.launches.get(variants)
+        if launch is None:
+            try:
+                launch = self.launches.put(variants, self._new_launch(recorder))
+            except (Refusal, ValueError):  # these sizes do not allow what others did
+                return recorder.decide_afresh(self.goal).run(recorder)
+
+        tensors = launch.tensors(on_tape)
+        numbers = launch.numbers_for(handles)
+        plan = direct = launch.direct_plan(modes, tensors)
+        if plan is None:
+            plan = plan_for(launch.program, tensors, needs_of(tensors))
+        copies = None
+        if plan.gradient is not None:
+            if plan.gradient not in launch.copies:
+                launch.copies[plan.gradient] = self._copies(launch, plan.gradient, signatures)
+            copies = launch.copies[plan.gradient]
+            if (copies and recorder.kept_anyway) or recorder.has_inference_tensors:
+                copies = _copies_in_this_call(copies or Copies((), ()), launch, plan.gradient, recorder)
+
+        log = recorder.log
+        first_save = log and log.position()
+        if recorder.is_dropping and plan.gradient is not None:
+            origins = [handles[source.position].origin for source in launch.sources]
+            call = partial(launch.call, modes, numbers, copies, tensors, direct)
+            results, made = dropping.run_launch(recorder, call, plan, tensors, origins, numbers)
+            for position, origin in zip(self.results, made, strict=True):
+                handles[position].origin = origin
+        else:
+            results = launch.call(modes, numbers, copies, tensors, direct)
+        if log is not None:
+            log.add_action(self, handles, partial(launch.call_again, modes, numbers, copies), first_save)
+
+        for position, result in zip(self.results, results, strict=False):
+            handles[position].tensor = on_tape[position] = result
+        recorder.events.append((self, steps[0].place, steps[-1].place, (launch, numbers), signatures, plan))
+        recorder.keep_only(self.remainder)
+        return True

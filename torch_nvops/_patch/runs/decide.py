@@ -1,0 +1,259 @@
+"""Decides the next action towards a pending value. Each decision is made once, and stored on the recording.
+
+For `y = w * rms(t)` where `t = a + b`, the answer depends on the claims on t:
+
+    none       one launch, which writes y
+    OPERAND    one launch, which writes t and y
+    ANY        t first, on its own: the program may yet hook it or differentiate by it, and a gradient passes from a
+               launch's result to its inputs, never through another of its results
+
+A run is also cut where fusing it would keep more for backward than torch does. Whatever could change a result's bits is
+decided as if every input needed a gradient, so that outputs are the same in both grad modes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from ..._ir.op import Kind
+from ..._ir.value import Refusal, Value, upstream
+from ..._ops.reshaping import PENDING
+from ..._ops.views import take
+from ..._record.handles import SHAPE
+from ..._record.recordings import Step, with_operands
+from ..._record.tape import Tape
+from ..._runtime.lookup import plan_for
+from ..claims import ANY, OPERAND
+from .actions import Action, CopyInput, DropDeadSteps, Fusion, TorchCall, alias_readers, may_share_launch
+from .costs import Savings, Unfused, estimate_savings, is_exact, name_of, saved_positions
+
+_READ = 12  # the load of a full-sized tensor that a pending value holds on to, where a step's is 1
+_MAX_LOAD = 6 * _READ - 1  # so a sum in a loop holds at most five of its terms
+
+
+class Situation(NamedTuple):
+    """All that a decision depends on. The sequences go by position on the tape."""
+
+    tape: Tape
+    claims: Sequence[int]  # the strongest on each handle
+    needs: Sequence[bool]  # the inputs that want a gradient
+
+
+def is_too_heavy(steps: Sequence[Step]) -> bool:
+    """Whether the newest step's run has too many steps, or holds too many tensors."""
+    run = [position for position in with_operands(steps, [len(steps) - 1]) if steps[position].kind]
+    full_inputs = {
+        operand
+        for step in map(steps.__getitem__, run)
+        for operand, is_full in zip(step.operands, step.kind.is_full, strict=True)
+        if is_full and steps[operand].kind is None
+    }
+    return len(run) > 1 and len(run) + _READ * len(full_inputs) > _MAX_LOAD
+
+
+def decide_flush(situation: Situation) -> Action:
+    """The next action before unknown code runs. A value may wait if that code can reach no part of its run."""
+    steps, claims = situation.tape.recording.steps, situation.claims
+    for position in reversed(range(len(steps))):
+        if steps[position].kind is None or not claims[position]:
+            continue
+        run = with_operands(steps, [position])
+        in_reach = [each for each in _with_aliases(steps, run) if claims[each] >= ANY]
+        if not in_reach:
+            continue
+        # An activation of a quantised layer's result: with a copy of that it can wait for its gate, which saves more.
+        inputs = [each for each in run if steps[each].kind is None]
+        is_activation = not all(is_exact(steps[each].kind) for each in run if steps[each].kind)
+        if is_activation and len(inputs) == 1 and in_reach == inputs:
+            return CopyInput(inputs[0])
+        return decide(situation, position)
+    return DropDeadSteps(steps, claims)
+
+
+def _with_aliases(steps: Sequence[Step], positions: Iterable[int]) -> set[int]:
+    return {alias for position in positions for alias in (position, *alias_readers(steps, position))}
+
+
+class _Cut(NamedTuple):
+    """One of these values is computed first, as a run of its own."""
+
+    first: Sequence[int]
+    reason: str = ""
+    commits: bool = False  # the run is fused in the other grad mode
+
+
+def decide(situation: Situation, wanted: int) -> Action:
+    steps = list(situation.tape.recording.steps)
+    reasons: list[str] = []
+    goal = wanted
+    while True:
+        run = _Run(situation, steps, wanted, goal)
+        outcome = run.choose()
+        if isinstance(outcome, Fusion):
+            return outcome
+        reasons += [outcome.reason] if outcome.reason else []
+        if not outcome.first:
+            return TorchCall(steps, situation.claims, situation.needs, wanted, goal, reasons)
+        if outcome.commits:
+            for position in run.positions:
+                steps[position] = steps[position]._replace(is_committed=not is_exact(steps[position].kind))
+        wanted = outcome.first[0]
+
+
+class _Run:
+    def __init__(self, situation: Situation, steps: Sequence[Step], last: int, goal: int) -> None:
+        """`goal` is the value that was asked for, which may lie further on than the run's `last`."""
+        self.tape, self.claims, self.needs = situation
+        self.steps = tuple(steps)
+        self.last = last
+        self.goal = goal
+        self.positions = self._run_of(last)
+        self.signatures = {position: self.tape.handles[position].signature for position in self.positions}
+        self.values: dict[int, Value] = {}
+
+    def _pending(self, positions: Iterable[int]) -> list[int]:
+        return sorted({position for position in positions if self.steps[position].kind is not None})
+
+    def _is_view_of_an_input(self, position: int) -> bool:
+        """Torch can take it at no cost. Slices of rows stay in the run, which writes their gradients side by side."""
+        kind, operands, _ = self.steps[position]
+        return kind.aliases and self.steps[operands[0]].kind is None and kind.ops != (take,)
+
+    def _shared(self) -> list[int]:
+        """The intermediates that something outside the run will read."""
+        live = with_operands(self.steps, [self.goal, *(p for p, claim in enumerate(self.claims) if claim)])
+        read_outside = {o for p in live if p not in self.positions for o in self.steps[p].operands}
+        return [p for p in self.positions[:-1] if self.claims[p] >= OPERAND or p in read_outside]
+
+    def choose(self) -> Fusion | _Cut:
+        last = self.steps[self.last]
+        operands = self._pending(last.operands)
+        is_floating = self.signatures[self.last].type[1].is_floating_point
+        if last.kind.aliases or not (is_floating or last.is_committed or last.kind.is_random):
+            return _Cut(operands)
+        if views := [*filter(self._is_view_of_an_input, self.positions)]:
+            return _Cut(views)
+
+        kinds = [self.steps[p].kind for p in self.positions if not self.steps[p].kind.aliases]
+        names = ", ".join(map(name_of, kinds))
+        is_committed = any(self.steps[position].is_committed for position in self.positions)
+        exact = all(map(is_exact, kinds))
+        needs_gradient = any(self.needs[position] for position in with_operands(self.steps, [self.last]))
+        is_alone = len(kinds) == 1 and not (is_committed or last.kind.is_random or _is_many_operators(last))
+        alone = _Cut(operands, f"{names}: alone, and backward would keep no less")
+        if is_alone and not (exact and needs_gradient):
+            return alone
+
+        shared = self._shared()
+        if held := [p for p in shared if self._may_be_seen(p)]:
+            return _Cut(held, f"{name_of(self.steps[held[0]].kind)}: its result is used elsewhere too")
+        try:
+            self.tape.expand([self.last], self.values)
+            if apart := [p for p in shared if not self._may_be_result(p)]:
+                return _Cut(apart)
+            if self._repeats_a_reduction():
+                views = [p for p in self.positions if self.steps[p].kind.aliases and self._has_reduction(p)]
+                return _Cut(views or [p for p in operands if self._has_reduction(p)] or operands)
+            whole = self._fusion([*shared, self.last])
+        except (Refusal, ValueError):  # such as a view that cannot be moved to the inputs, or too many steps
+            failed = next((p for p in self.positions if p not in self.values), self.last)
+            return _Cut(self._pending(self.steps[failed].operands) or operands)
+
+        if not exact and not is_committed:
+            as_if_trained = [each is not None and each.is_floating_point() for each in self.tape.tensors]
+            cut, _ = self._best(whole, as_if_trained, names)
+            if isinstance(cut, _Cut) and (operands or not last.kind.is_random):
+                return cut
+        best, savings = self._best(whole, self.needs, names)
+        if is_alone:
+            return best if savings and savings.bytes_kept > 0 else alone
+        if isinstance(best, Fusion):
+            return best
+        return best._replace(commits=True) if operands else whole
+
+    def _has_reduction(self, position: int) -> bool:
+        return any(op.kind is Kind.REDUCTION for p in self._run_of(position) for op in self.steps[p].kind.ops)
+
+    def _run_of(self, position: int) -> list[int]:
+        return self._pending(with_operands(self.steps, [position]))
+
+    def _repeats_a_reduction(self) -> bool:
+        """Whether several rows of the result share one reduction of a row, which each would have to do again."""
+        last = self.values[self.last]
+        rows = last.shape[:-1].numel()
+        by_rows = [each for each in upstream([last]) if each.op.kind is Kind.REDUCTION]
+        return any(each.shape[:-1].numel() < rows and each.operands[0].shape[-1:] > last.shape[-1:] for each in by_rows)
+
+    def _may_be_seen(self, position: int) -> bool:
+        """Whether the program may get at this intermediate itself, and not only compute with it."""
+        is_viewed = any(alias not in self.positions for alias in alias_readers(self.steps, position))
+        return self.claims[position] >= ANY or self.steps[position].kind.aliases or is_viewed
+
+    def _may_be_result(self, position: int) -> bool:
+        """Whether the launch can write this intermediate too."""
+        value, last = self.values[position], self.values[self.last]
+        if self.steps[position].kind.aliases or value.op is PENDING or not may_share_launch(value, last):
+            return False
+        # Otherwise a backward pass from the last result would enter the graph of this one, where torch's does not.
+        behind = [self.values[p] for p in self.positions if self.steps[p].kind.ops[0].name == "detach"]
+        is_compared = any(not self.values[p].dtype.is_floating_point for p in self.positions if p > position)
+        if not value.dtype.is_floating_point or not (behind or is_compared):
+            return True
+        return value in upstream([last], by_gradients=True)
+
+    def _fusion(self, results: list[int]) -> Fusion:
+        return Fusion(self.tape, self.steps, self.claims, self.needs, self.values, results, self.goal)
+
+    def _best(self, whole: Fusion, needs: Sequence[bool], names: str) -> tuple[Fusion | _Cut, Savings | None]:
+        """Writing what torch would first keep, and keeping that, may be less than keeping the inputs."""
+        unfused = Unfused(self.steps, self.signatures, needs)
+        first_kept = self._first_kept(unfused)
+        choices = [whole]
+        if more := [p for p in first_kept if p not in whole.results and self._may_be_result(p)]:
+            choices.append(self._fusion([*more, *whole.results]))
+
+        gaining = []
+        for fusion in choices:
+            launch = fusion.first_launch
+            own_needs = launch.needs_among(needs)
+            plan = plan_for(launch.program, launch.tensors(self.tape.tensors), own_needs) if own_needs else None
+            savings = estimate_savings(unfused, self.steps, launch, fusion.results, plan)
+            if not savings.keeps_more:
+                fusion.frozen = self._to_freeze(fusion, unfused, saved_positions(launch, fusion.results, plan))
+                gaining.append((fusion, savings))
+        if gaining:
+            return max(gaining, key=lambda choice: choice[1].bytes_kept)
+        # A slice of an input costs less than the whole of it.
+        slices = [view for view, base in unfused.bases.items() if self.steps[base].kind is None]
+        operands = self._pending(self.steps[self.last].operands)
+        return _Cut(slices or first_kept or operands, f"{names}: backward would keep more"), None
+
+    def _to_freeze(self, fusion: Fusion, unfused: Unfused, saved: set[int]) -> set[int]:
+        """The small inputs that may change, and from which backward would compute what torch keeps instead."""
+        recomputed = [position for position in self.positions if position in unfused.kept - saved]
+        behind = {*with_operands(self.steps, recomputed)} & saved & unfused.kept & fusion.not_private
+        count = max(unfused.types[position][SHAPE].numel() for position in self.positions)
+        return {
+            position
+            for position in behind
+            if self.steps[position].kind is None and unfused.types[position][SHAPE].numel() < count
+        }
+
+    def _first_kept(self, unfused: Unfused) -> list[int]:
+        """The earliest intermediates that torch keeps, each before any cast that widens it."""
+        after: set[int] = set()
+        first = []
+        for position in self.positions[:-1]:
+            kind, operands, _ = self.steps[position]
+            if any(each in unfused.kept or each in after for each in self._pending(operands)):
+                after.add(position)
+            elif position in unfused.kept:
+                is_widened = name_of(kind) == "cast" and unfused.size([position]) > unfused.size(operands)
+                first.append(operands[0] if is_widened and self.steps[operands[0]].kind else position)
+        return self._pending(first)
+
+
+def _is_many_operators(step: Step) -> bool:
+    """Torch runs some single calls as several passes."""
+    return step.kind.callee.spelling.name in ("cross_entropy", "kl_div", "group_norm", "instance_norm")

@@ -1,0 +1,113 @@
+"""A program, with where its tensors and numbers are found on a tape. It holds no tensors, so it serves every call."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from torch import Tensor
+
+from .._ir.graph import picker
+from .._ir.program import Rounding, program_of
+from .._ir.scalars import reciprocal
+from .._ir.value import Refusal, Value
+from .._ops.reshaping import View, view_in
+from .._runtime.run import slots_without_gradient
+from .handles import Handle
+
+if TYPE_CHECKING:
+    from .tape import Tape
+
+
+class Source(NamedTuple):
+    """One of some given tensors, or a view of it."""
+
+    position: int
+    views: tuple[View, ...] = ()
+
+    def viewed(self, view: View) -> Source:
+        return Source(self.position, (*self.views, view))
+
+    def tensor(self, tensors: Any) -> Tensor:
+        tensor = tensors[self.position]
+        for view in self.views:
+            tensor = view.of(tensor)
+        return tensor
+
+
+def source_of(value: Value, given: Mapping[Value, int]) -> Source | None:
+    """None unless the value is one of those given, or torch's view of one."""
+    if value in given:
+        return Source(given[value])
+    view = view_in(value)
+    base = view and source_of(value.operands[0], given)
+    return base.viewed(view) if view and base else None
+
+
+def sources_of(inputs: Sequence[Value] | Mapping[int, Value], steps: Iterable[Value]) -> dict[int, Source]:
+    """By a tensor's id: how it comes from the inputs. Steps that move a view down to the leaves make such tensors."""
+    numbered = inputs.items() if isinstance(inputs, Mapping) else enumerate(inputs)
+    given = {value: position for position, value in numbered}
+    found: dict[int, Source] = {}
+
+    def visit(value: Value, source: Source) -> None:
+        if value.tensor is not None:
+            found[id(value.tensor)] = source
+        for view, viewed in (value.views or {}).items():
+            visit(viewed, source.viewed(view))
+
+    for value in (*given, *steps):
+        if source := source_of(value, given):
+            visit(value, source)
+    return found
+
+
+class _Scalar(NamedTuple):
+    """A number of the program's that a handle carries."""
+
+    slot: int
+    position: int
+    is_inverted: bool  # torch on a GPU divides by a number as a product with its reciprocal
+
+
+class Launch:
+    def __init__(self, results: Sequence[Value], tape: Tape, values: Mapping[int, Value], rounding: Rounding) -> None:
+        """`values` is the tape's expansion. It raises if one of the program's tensors is not from the tape."""
+        self.program, tensors, numbers = program_of(results, rounding)
+        self.numbers = tuple(numbers)
+
+        inputs = {position: value for position, value in values.items() if tape.tensors[position] is not None}
+        traced = sources_of(inputs, values.values())
+        if any(id(tensor) not in traced for tensor in tensors):
+            raise Refusal("a step reads a tensor that is no view of an input")
+        self.sources = [traced[id(tensor)] for tensor in tensors]
+        self._pick = picker([source.position for source in self.sources])
+        self._cut_off = slots_without_gradient(self.program)
+        self._takes_inputs_as_they_are = not self._cut_off and not any(source.views for source in self.sources)
+
+        carriers = {id(tape.handles[position].scalar): position for position in values if position not in inputs}
+        as_written = program_of(results)[2] if rounding == "torch" else self.numbers
+        self._scalars = [
+            _Scalar(slot, carriers[id(number)], is_inverted=number is not self.numbers[slot])
+            for slot, number in enumerate(as_written)
+            if id(number) in carriers
+        ]
+
+    def tensors(self, on_tape: Any) -> Sequence[Tensor]:
+        """The program's tensors. `on_tape` has the tape's inputs by position."""
+        if self._takes_inputs_as_they_are:
+            return self._pick(on_tape)
+        tensors = [source.tensor(on_tape) for source in self.sources]
+        for slot in self._cut_off:
+            if tensors[slot].requires_grad:
+                tensors[slot] = tensors[slot].detach()
+        return tensors
+
+    def numbers_for(self, handles: Sequence[Handle]) -> tuple[Any, ...]:
+        if not self._scalars:
+            return self.numbers
+        numbers = [*self.numbers]
+        for slot, position, is_inverted in self._scalars:
+            scalar = float(handles[position].scalar)  # type: ignore[arg-type]
+            numbers[slot] = reciprocal(scalar) if is_inverted else scalar
+        return tuple(numbers)

@@ -1,0 +1,337 @@
+"""What one call of a torch function gives, worked out once for its operands' types and its other arguments.
+
+    callee = Callee(torch.mean, SPELLINGS[torch.mean])
+    signature, operands = callee.look_up(modes, (x, -1), {"keepdim": True})
+
+Here `operands` is `[x]`, and `signature.type` has the shape of x with a last size of 1. For an x with more rows there
+is another signature, with the same `kind` and the same `variant`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property, lru_cache
+from types import EllipsisType, NoneType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from .._caching import Cache
+from .._compat import without_modes
+from .._ir.op import Op
+from .._ir.program import program_of
+from .._ir.seeds import Draw, seeds_supplied_by
+from .._ir.value import Value, leaf, upstream
+from .._ops.reshaping import PENDING, Permute
+from .._ops.spelling import Spelling
+from .handles import LAYOUT, Handle, TensorType, type_of
+from .launches import sources_of
+from .modes import Modes
+
+EXACT_INTEGERS = range(-(2**53), 2**53)  # those that a handle may carry as its scalar
+_MOST_PARTS = 16  # of a `split` or an `unbind`
+_CONSTANTS = {int, bool, str, NoneType, EllipsisType, torch.dtype, torch.device, torch.Size, torch.memory_format}
+_BOUNDS = {int, NoneType}
+_ANY_SCALAR = 0.7310585  # stands for every number, to see whether a spelling only passes it on
+
+
+class Line(NamedTuple):
+    file: str
+    number: int
+
+
+class _Operand(NamedTuple):
+    """Stands for a tensor among a call's arguments."""
+
+    index: int  # type: ignore[assignment]
+
+
+_SCALAR = object()  # stands for the number that a handle carries
+
+
+def _filled(template: Any, operands: Sequence[Any], scalar: float | None) -> Any:
+    kind = type(template)
+    if kind is _Operand:
+        return operands[template.index]
+    if kind is tuple or kind is list:
+        return kind([_filled(each, operands, scalar) for each in template])
+    return scalar if template is _SCALAR else template
+
+
+class Arguments(NamedTuple):
+    """A call's arguments, with gaps for its tensors."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def call(self, function: Callable[..., Any], operands: Sequence[Any], scalar: float | None) -> Any:
+        args = _filled(self.args, operands, scalar)
+        if not self.kwargs:
+            return function(*args)
+        return function(*args, **{name: _filled(each, operands, scalar) for name, each in self.kwargs.items()})
+
+
+@dataclass(frozen=True, eq=False)
+class StepKind:
+    """All that decides how a step is fused. Equal kinds are one object."""
+
+    callee: Callee
+    modes: Modes
+    ops: tuple[Op, ...]  # that it expands into, the last first
+    part: int | None  # which of the call's results it is, if that gives a tuple
+    writes: bool  # into its first operand
+    is_random: bool
+    result: Hashable  # see `_outline`
+    operands: tuple[Hashable, ...]
+    is_full: tuple[bool, ...]  # for each operand, whether it is at least as large as the result
+
+    @property
+    def aliases(self) -> bool:
+        return self.callee.spelling.aliases
+
+
+_interned_kind = lru_cache(maxsize=8192)(StepKind)
+_variants: Cache[Hashable, object] = Cache(8192, lambda _: object())
+
+
+def _outline(type: TensorType, result: TensorType) -> Hashable:
+    """A type without its sizes. All but small tensors are alike, and so are fused alike."""
+    shape = type[0]
+    count = shape.numel()
+    rows = shape[:-1].numel()
+    return (
+        type[1:],
+        tuple(size == 1 for size in shape),
+        min(count, 256).bit_length(),
+        min(rows, 16).bit_length(),
+        min(count // max(result[0].numel(), 1), 16),  # how much of it a slice takes
+    )
+
+
+def sample_of(type: TensorType) -> Tensor:
+    """Stands for a tensor that may not exist yet, and takes no memory."""
+    with without_modes():
+        return torch.empty((), dtype=type[1], device=type[2]).expand(type[0])
+
+
+class Signature:
+    """A call that can be recorded as a step."""
+
+    kind: StepKind
+    variant: object  # the same for signatures that expand into the same program, with the same numbers
+    parts: tuple[Signature, ...] = ()  # one for each result, if the call gives a tuple
+
+    def __init__(
+        self,
+        arguments: Arguments,
+        operand_types: Sequence[TensorType],
+        result: Value,
+        draws: Sequence[Draw],
+    ) -> None:
+        self.arguments = arguments
+        self.operand_types = operand_types  # without the seeds, which follow the others
+        self.type: TensorType = (result.shape, result.dtype, result.device, torch.strided)
+        self.draws = draws
+        self.is_routine = False  # the front end has nothing to do for it but to record it
+
+    @cached_property
+    def sample(self) -> Tensor:
+        return sample_of(self.type)
+
+    def expand(self, operands: Sequence[Value], scalar: float | None) -> Value:
+        """The step as a `Value`."""
+        seeds = iter(operands[len(self.operand_types) :])
+        if self.draws:
+            with seeds_supplied_by(lambda *_: next(seeds)):  # type: ignore[arg-type, return-value]
+                result = self.arguments.call(self.kind.callee.spelling, operands, scalar)
+        else:
+            result = self.arguments.call(self.kind.callee.spelling, operands, scalar)
+        return result if self.kind.part is None else result[self.kind.part]
+
+    def run(self, operands: Sequence[Tensor], scalar: float | None) -> Any:
+        """Makes the call as the program wrote it."""
+        return self.arguments.call(self.kind.callee.function, operands, scalar)
+
+
+class Answer(NamedTuple):
+    """The call gives no tensor, but a size or the like."""
+
+    value: Any
+
+
+class NoStep(Enum):
+    UNCHANGED = "the call returns its first argument"
+    UNKNOWN = "the call has to be made, or expanded, on its real arguments"
+
+
+UNCHANGED, UNKNOWN = NoStep.UNCHANGED, NoStep.UNKNOWN
+Outcome = Signature | Answer | NoStep
+
+
+class _OtherArgument(Exception):
+    """An argument that cannot be part of a key."""
+
+
+def _gather(arguments: Iterable[Any], key: list[Any], operands: list[Any]) -> None:
+    """Lists a call's tensors and handles in `operands`, and all that its signature depends on in `key`."""
+    for each in arguments:
+        kind = type(each)
+        if kind is Handle:
+            key.append(each.signature.type if each.tensor is None else type_of(each.tensor))
+            operands.append(each)
+        elif kind in _CONSTANTS:
+            key += kind, each
+        elif kind is Tensor or kind is Parameter:
+            key.append(type_of(each))
+            operands.append(each)
+        elif kind is tuple or kind is list:
+            key.append(kind)
+            _gather(each, key, operands)
+            key.append(None)
+        elif kind is slice and type(each.start) in _BOUNDS and type(each.stop) in _BOUNDS:
+            key += kind, each.start, each.stop
+            _gather((each.step,), key, operands)
+        elif isinstance(each, float):
+            key += float, each or repr(each)  # -0.0 == 0.0
+        elif isinstance(each, Enum):
+            key += kind, each
+        else:
+            raise _OtherArgument
+
+
+def _template(argument: Any, types: list[TensorType]) -> Any:
+    """The argument with gaps for its tensors, whose types are added to `types`."""
+    kind = type(argument)
+    if kind is tuple or kind is list:
+        return kind([_template(each, types) for each in argument])
+    if kind is Handle:
+        types.append(argument.signature.type if argument.tensor is None else type_of(argument.tensor))
+    elif isinstance(argument, Tensor):
+        types.append(type_of(argument))
+    else:
+        return argument
+    return _Operand(len(types) - 1)
+
+
+class Callee:
+    """A function that has a spelling, and the signatures of its recent calls. In a patched model, of one line's."""
+
+    capacity = 256  # signatures
+
+    def __init__(self, function: Callable[..., Any], spelling: Spelling, line: Line | None = None) -> None:
+        self.function = function
+        self.spelling = spelling
+        self.line = line
+        self.outcomes: Cache[tuple[Any, ...], Outcome] = Cache(self.capacity)
+
+    def accepts(self, signature: Signature) -> bool:
+        """A front end may leave some calls to torch."""
+        return True
+
+    def look_up(self, modes: Modes, args: Sequence[Any], kwargs: dict[str, Any] | None) -> tuple[Outcome, list[Any]]:
+        """What the call gives, and its operands: the tensors and handles among its arguments."""
+        key: list[Any] = [modes]
+        operands: list[Any] = []
+        try:
+            _gather(args, key, operands)
+            if kwargs:
+                key += kwargs
+                _gather(kwargs.values(), key, operands)
+        except (_OtherArgument, RuntimeError):  # a nested tensor has no shape
+            return UNKNOWN, operands
+        outcome = self.outcomes.get(whole_key := tuple(key))
+        if outcome is None:
+            types: list[TensorType] = []
+            positional = _template(tuple(args), types)
+            named = {name: _template(each, types) for name, each in (kwargs or {}).items()}
+            arguments = Arguments(positional, named)
+            outcome = self.outcomes.put(whole_key, self._outcome(modes, arguments, types))
+        return outcome, operands
+
+    def look_up_binary(self, modes: Modes, left: TensorType | None, right: TensorType | None) -> Outcome:
+        """For an operator, whose key `(modes, left, right)` has just missed in `outcomes`.
+
+        None stands for any Python number, which each handle then carries as its `scalar`. If the number's value
+        matters to the step, the outcome is UNKNOWN, and `look_up` knows more.
+        """
+        types = [each for each in (left, right) if each is not None]
+        gaps = iter(range(len(types)))
+        arguments = Arguments(tuple(_SCALAR if each is None else _Operand(next(gaps)) for each in (left, right)), {})
+        takes_any_number = len(types) == 2 or types[0][1].is_floating_point
+        outcome = self._outcome(modes, arguments, types) if takes_any_number else UNKNOWN
+        return self.outcomes.put((modes, left, right), outcome)
+
+    def _outcome(self, modes: Modes, arguments: Arguments, types: Sequence[TensorType]) -> Outcome:
+        if not types or any(each[LAYOUT] is not torch.strided for each in types):
+            return UNKNOWN
+        draws: list[Draw] = []
+        seeds: list[Value] = []
+
+        def supply(draw: Draw, device: torch.device) -> Any:
+            draws.append(draw)
+            seeds.append(leaf(sample_of((torch.Size(), torch.int64, device, torch.strided))))
+            return seeds[-1]
+
+        try:
+            operands = [leaf(sample_of(each)) for each in types]
+            with without_modes(), seeds_supplied_by(supply):
+                result = arguments.call(self.spelling, operands, _ANY_SCALAR)
+        except Exception:  # the real call will raise it, from the right place
+            return UNKNOWN
+
+        if result is operands[0]:
+            return UNCHANGED
+        results = result if isinstance(result, tuple) and not isinstance(result, torch.Size) else (result,)
+        if not any(type(each) is Value for each in results):
+            return Answer(result) if results else UNKNOWN
+        if len(results) > _MOST_PARTS or any(each.tensor is not None for each in results):
+            return UNKNOWN
+
+        steps = upstream(results)
+        traced = sources_of([*operands, *seeds], steps)
+        if any(each.tensor is not None and id(each.tensor) not in traced for each in steps):
+            return UNKNOWN  # the spelling made a tensor of its own
+        signatures = [Signature(arguments, types, each, draws) for each in results]
+        for part, (signature, value) in enumerate(zip(signatures, results, strict=True)):
+            signature.kind = self._kind(modes, signature, value, part if results is result else None)
+            if not (self._set_variant(signature, value) and self.accepts(signature)):
+                return UNKNOWN
+        if results is result:
+            signatures[0].parts = tuple(signatures)
+        return signatures[0]
+
+    def _kind(self, modes: Modes, signature: Signature, value: Value, part: int | None) -> StepKind:
+        count = signature.type[0].numel()
+        return _interned_kind(
+            self,
+            modes,
+            tuple(each.op for each in upstream([value]) if each.tensor is None),
+            part,
+            self.spelling.overwrites(*signature.arguments),
+            bool(signature.draws),
+            _outline(signature.type, signature.type),
+            tuple(_outline(each, signature.type) for each in signature.operand_types),
+            (*(each[0].numel() >= count for each in signature.operand_types), *[False] * len(signature.draws)),
+        )
+
+    def _set_variant(self, signature: Signature, value: Value) -> bool:
+        """False if the call has a scalar that the program does not take as it is."""
+        steps = upstream([value])
+        has_scalar = any(each is _SCALAR for each in signature.arguments.args)
+        views = [each.detail for each in steps if each.op is PENDING]
+        views += [view for each in steps for view in each.views or ()]
+        if not all(type(view) is Permute for view in views):
+            signature.variant = object()  # a reshape's sizes go into the launch
+            return not has_scalar
+        while value.op is PENDING:
+            value = value.operands[0]
+        if value.tensor is not None:
+            signature.variant = _variants[tuple(views)]
+            return True
+        program, _, numbers = program_of([value])
+        signature.variant = _variants[program, repr(numbers), *views]
+        return not has_scalar or [each for each in numbers if each is _ANY_SCALAR] == numbers == [_ANY_SCALAR]
