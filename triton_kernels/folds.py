@@ -32,12 +32,12 @@ def empty(FOLD: tl.constexpr, SHAPE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tu
 
 
 @triton.jit
-def of_one(FOLD: tl.constexpr, value: tl.tensor, exists: tl.tensor) -> tl.tuple:
-    """The state of each value by itself."""
-    nothing = empty(FOLD, value.shape, value.dtype)
-    own = tl.where(exists, value, nothing[0])
+def of_one(FOLD: tl.constexpr, like: tl.tuple, value: tl.tensor, exists: tl.tensor) -> tl.tuple:
+    """The state of each value by itself, in the shapes of `like`."""
+    nothing = empty(FOLD, value.shape, value.dtype)[0]
+    own = tl.where(exists, value, nothing)
     if FOLD == "moments":
-        state = (tl.where(exists, 1, nothing[0]), own, nothing[0])
+        state = (tl.where(exists, 1, tl.zeros_like(like[0])), own, nothing)
     else:
         state = (own,)
     return state
@@ -52,9 +52,9 @@ def with_one_more(FOLD: tl.constexpr, state: tl.tuple, value: tl.tensor, exists:
         before = tl.where(exists, value - mean, 0)
         after = tl.fma(-share, before, before)
         variance = tl.fma(tl.fma(before, after, -variance), share, variance)
-        state = (tl.where(exists, nth.to(value.dtype), count), tl.fma(before, share, mean), variance)
+        state = (count + exists.to(count.dtype), tl.fma(before, share, mean), variance)
     else:
-        state = merged(FOLD, state, of_one(FOLD, value, exists))
+        state = merged(FOLD, state, of_one(FOLD, state, value, exists))
     return state
 
 

@@ -164,7 +164,7 @@ def write_sums(
     # Groups and lanes stay apart. Merged, their threads may not be neighbours, and Triton 3.6 then sums the wrong ones.
     sums = ()
     for number in tl.static_range(len(state)):
-        sums = sums + (tl.reshape(state[number], (K.height, K.width, 8)),)
+        sums = sums + (tl.reshape(tl.broadcast_to(state[number], (K.groups, 8)), (K.height, K.width, 8)),)
     exists = tl.full((1, 1, 1), True, tl.int1)
     if K.operands[i].summed_over[0]:
         sums = merged_along(FOLD, merged_along(FOLD, sums, 2), 1)
@@ -209,7 +209,7 @@ def visit(
             if K.operands[i].fixed:
                 updated = updated + (with_one_more(K.operands[i].fold, held[i], terms, each, nth),)
             else:
-                updated = updated + (of_one(K.operands[i].fold, terms, each),)
+                updated = updated + (of_one(K.operands[i].fold, held[i], terms, each),)
         else:
             updated = updated + (held[i],)
             write(pointers[i], places[i], value, whole, each, K, i)
@@ -237,7 +237,10 @@ def pointwise(
     held = ()
     for i in tl.static_range(len(K.operands)):
         if K.operands[i].content == "sums":
-            held = held + (empty(K.operands[i].fold, (K.groups, 8), pointers[i].dtype.element_ty),)
+            state = empty(K.operands[i].fold, (K.groups, 8), pointers[i].dtype.element_ty)
+            if K.operands[i].fold == "moments" and K.ragged == "nowhere":  # a group's lanes share their count
+                state = (tl.full((K.groups, 1), 0, state[0].dtype),) + state[1:]
+            held = held + (state,)
         elif K.operands[i].fixed:  # what does not exist in the first tile exists in no later one
             exists = (start + lanes() if K.ragged == "every_row" else start) < limit
             held = held + (read(pointers[i], starts[i], start < limit, exists, K, i),)

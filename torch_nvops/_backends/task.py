@@ -52,6 +52,7 @@ class Task:
     input_shapes: Sequence[Shape]  # by slot, of those that it does not read too
     # In a stage: the outputs that a later stage finishes, each with how its terms are folded together.
     folds: Mapping[int, Op] = field(default_factory=dict)
+    extras: int = 0  # so many of the last outputs are only for backward, and must not change the others' bits
     is_derived: bool = False  # it is a backward pass
 
     def is_summed(self, output: Buffer) -> bool:

@@ -65,6 +65,11 @@ class Frame:
         parts = frozenset(part.resized(sizes) for part in self.parts)
         return Frame(parts, 1 if -1 in sizes else self.width)
 
+    @property
+    def groups(self) -> tuple[tuple[int, int], ...]:
+        """The dimension that is cut into groups, if one is, with their number."""
+        return tuple({pair for part in self.parts for pair in part.sizes if pair[1] != 1})
+
     def ungrouped(self) -> Frame:
         """With its own size again in a dimension that was cut into groups."""
         parts = (Part(slot, tuple(pair for pair in sizes if pair[1] == 1)) for slot, sizes in self.parts)

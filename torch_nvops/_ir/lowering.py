@@ -17,7 +17,7 @@ from typing import NamedTuple
 import torch
 
 from .dtypes import Type, category, computed_in
-from .frames import Frame, Over, Shapes
+from .frames import Dims, Frame, Over, Shapes
 from .graph import Code, Graph, Node, width_of
 from .op import NUMBER, TENSOR, Kind
 from .program import Program, Step
@@ -84,11 +84,11 @@ class _Lowered(NamedTuple):
 
 
 def _staged(step: Step, nodes: list[Node], frames: list[Frame]) -> _Lowered:
-    if step.detail is None:  # it was raised from code, and its last two operands only give it their shapes
-        over = Over(*frames[-2:])
-        nodes = nodes[:-2]
-    else:
+    if isinstance(step.detail, Dims):
         over = step.detail.over(frames[0])
+    else:  # see `Raised`
+        over = Over(*(frame.resized(dict(groups)) for frame, groups in zip(frames[-2:], step.detail, strict=True)))
+        nodes = nodes[:-2]
     node = step.op(nodes[0].with_width(over.source.width), *nodes[1:], detail=over)
     is_reduction = step.op.shape is not None
     return _Lowered(node, over.target if is_reduction else Frame.joining(frames, over.source.width))

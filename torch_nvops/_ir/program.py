@@ -238,7 +238,7 @@ class Raised(NamedTuple):
 
     program: Program
     # What becomes each of its tensors: a position in the code, or a frame. For a frame any tensor of its shape will
-    # do, since none of its values is read.
+    # do, since none of its values is read. A staged step has two such operands, and as its detail the groups of each.
     tensors: list[int | Frame]
     numbers: list[int]  # the positions that become its numbers
 
@@ -269,8 +269,9 @@ def raised(code: Code, dtypes: tuple[torch.dtype, ...]) -> Raised:
         elif op.kind in (Kind.LEAF, Kind.RANDOM):
             places.append(tensor_for(position, dtype))
         elif op.kind is Kind.STAGED:
-            frames = [tensor_for(frame, torch.uint8) for frame in (detail.source, detail.target)]
-            places.append(add_step(op, operands + frames, dtype))
+            frames = detail.source, detail.target
+            operands += [tensor_for(frame.ungrouped(), torch.uint8) for frame in frames]
+            places.append(add_step(op, operands, dtype, tuple(frame.groups for frame in frames)))
         else:
             places.append(add_step(OPS["cast"] if op is OPS["convert"] else op, operands, dtype, detail))
 

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from .._ir.dtypes import Type
-from .._ir.frames import Dims, Over
+from .._ir.frames import Dims, Over, resized
 from .._ir.graph import Node
 from .._ir.op import COUNT, Kind, Op, floating, of_first
 from .._ir.shapes import Shape, broadcast
@@ -33,9 +33,11 @@ from .selection import where
 from .unary import exp, log, recip
 
 
-def _shape_after(shapes: Sequence[Shape], dims: Dims | None) -> Shape:
-    """A step that was raised from code has no `Dims`. Its last operand has the result's shape."""
-    return dims.shape_after(shapes[0]) if dims else shapes[-1]
+def _shape_after(shapes: Sequence[Shape], detail: Any) -> Shape:
+    if isinstance(detail, Dims):
+        return detail.shape_after(shapes[0])
+    _, groups = detail  # it was raised from code, and its last operand gives the shape
+    return resized(shapes[-1], dict(groups))
 
 
 _REDUCES: dict[str, Any] = {"kind": Kind.STAGED, "is_contiguous": True, "shape": _shape_after}

@@ -12,7 +12,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from functools import cached_property, partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -144,6 +144,7 @@ class Plan:
         self.gradient = family.gradient
         self.is_derived = family.is_derived
         self.layouts = family.leading.layouts(sizes)
+        self.backward_repeats: list[Any] = []  # `autograd.py` notes here the backward passes that have run
 
     @property
     def code(self) -> Code:
@@ -215,12 +216,18 @@ class Plan:
 
     def _task(self) -> Task:
         device, _, domain = self.site
-        code, outputs = self.code, self.outputs
-        if self.gradient:
-            code, outputs = self.gradient.forward, outputs + self.extras(self.gradient)
-        inputs = {slot: self.inputs[slot] for slot in code.unmarked.slots}
+        code = (self.gradient.forward if self.gradient else self.code).unmarked
+        extras = self.extras(self.gradient) if self.gradient else []
         return Task(
-            code.unmarked, device, domain.shape, domain.order, inputs, outputs, self.shapes, is_derived=self.is_derived
+            code,
+            device,
+            domain.shape,
+            domain.order,
+            inputs={slot: self.inputs[slot] for slot in code.slots},
+            outputs=self.outputs + extras,
+            input_shapes=self.shapes,
+            extras=len(extras),
+            is_derived=self.is_derived,
         )
 
     def _larger_task(self) -> Task | None:

@@ -1,7 +1,10 @@
 """The instructions that exist only while code is being split into stages."""
 
+import copy
+from functools import cache
+
 from ..._ir.graph import Node
-from ..._ir.op import Kind, Op
+from ..._ir.op import OPS, Kind, Op
 from ..._ops.rows import row_max, row_sum
 
 
@@ -22,6 +25,18 @@ PER_CHUNK = _marker("per_chunk")
 
 def stored(value: Node) -> Node:
     return value.graph.add(STORED, [value], value.dtype)
+
+
+@cache
+def short_form(op: Op) -> Op:
+    """The operation with only its short kernel. A stage cannot see what follows it, so this is chosen before."""
+    form = copy.copy(op)
+    form.kernel, form.short_kernel = op.short_kernel, None
+    return form
+
+
+def own_form(op: Op) -> Op:
+    return OPS[op.name]
 
 
 def is_fold(op: Op) -> bool:

@@ -71,9 +71,8 @@ def _groups_in(code: Code, shapes: Sequence[Shape]) -> set[_Groups]:
     found = set()
     for over in (each.detail for each in code.instructions if isinstance(each.detail, Over)):
         for frame in (over.source, over.target):
-            for dim, size in (pair for part in frame.parts for pair in part.sizes):
-                if size != 1:
-                    found.add(_Groups(dim, size, frame.ungrouped().domain(shapes)[dim]))
+            for dim, count in frame.groups:
+                found.add(_Groups(dim, count, frame.ungrouped().domain(shapes)[dim]))
     return found
 
 
@@ -124,8 +123,8 @@ def _with_counts_as_numbers(sized: Sized) -> Sized:
     return sized._replace(code=sized.code.rebuilt(numbered), counts=counts)
 
 
-def _without_single_terms(sized: Sized) -> Code:
-    """A sum along rows is left to the row's own kernel too."""
+def without_idle_folds(sized: Sized) -> Code:
+    """Drops those that have one term. What a sum takes along rows becomes a sum of each row."""
 
     def simplified(graph: Graph, position: int, operands: list[Node]) -> Node:
         each = sized.code.instructions[position]
@@ -170,5 +169,5 @@ def with_sizes(task: Task) -> Sized | None:
         sized = sized._replace(code=_with_output_sums(sized))
     if groups:
         sized = _in_groups(sized, groups.pop())
-    sized = sized._replace(code=_without_single_terms(sized))
+    sized = sized._replace(code=without_idle_folds(sized))
     return sized._replace(code=_with_sums_merged(sized))

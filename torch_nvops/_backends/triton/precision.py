@@ -17,6 +17,7 @@ from ..._ir.op import Kind, Op
 from ..._ops.activations import tanh, tanh_slope
 from ..._ops.arithmetic import add, div, mul, neg, sub
 from ..._ops.casts import convert
+from ..._ops.reductions import sum_over
 from ..._ops.rows import row_max, row_sum
 from ..._ops.selection import maximum, where
 from ..._ops.unary import exp, recip
@@ -30,7 +31,7 @@ class _Needs(IntEnum):
     EXACT = 2
 
 
-_KEEP_RELATIVE_ERROR = (mul, div, neg, where, convert)
+_KEEP_RELATIVE_ERROR = (mul, div, neg, where, convert, sum_over)
 _CONTINUOUS = (add, sub, maximum, recip, exp, tanh, tanh_slope, row_sum, row_max)
 _SHORT_IS_NEAR = (div, recip, exp, tanh)  # their short kernels are that good
 

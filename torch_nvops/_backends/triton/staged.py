@@ -6,25 +6,38 @@ those. All is planned here, so a repeated call only allocates and launches.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._ir.graph import Graph, picker
+from ..._ir.dtypes import HALVES
+from ..._ir.graph import Graph, picker, reachable
 from ..._ir.shapes import expanded
 from ..._ops.reductions import centre_over, variance_over
 from ...triton_kernels.steps import Body
-from ..stages import Chunking, Split, Stage, split
+from ..stages import Chunking, LongestRows, Split, Stage, short_form, split
 from ..task import Launcher, Sizer, Task
-from . import pointwise, rows
+from . import pointwise, row_tiling, rows
 from .launch import TRITON_TYPES
 from .launcher import unfinished
+from .precision import shortened
 from .steps import unroll
 from .sums import Dimensions, Epilogue, Operand, finishing
 
+
+@dataclass
+class Tuning:
+    """Chosen once. Nothing is tuned at run time."""
+
+    # A reduction over other dimensions than the last runs on the row kernel, if it has no more elements than this:
+    longest_row: int = 2048
+    longest_strided_row: int = 256  # where they are not neighbours in memory
+
+
+TUNING = Tuning()
 _IN_THE_STATE = {centre_over: 1, variance_over: 2}  # which number of its fold's state a value is; otherwise the first
 Step = Callable[[list[Any], Sequence[Any]], object]  # a stage at certain sizes. It takes the slots and the numbers.
 
@@ -56,6 +69,36 @@ class _Scratch(NamedTuple):
 StageSizer = Callable[[int, _Scratch], Step | None]  # takes the elements of the stage's domain
 
 
+def chunking() -> Chunking:
+    return Chunking(row_tiling.TUNING.widest, row_tiling.TUNING.chunk)
+
+
+def _short_steps(task: Task) -> set[int]:
+    """The positions that may take their short kernel, going by the results and not by what is saved."""
+    code, count = task.code, len(task.outputs) - task.extras
+    results, dtypes = code.results[:count], tuple(output.dtype for output in task.outputs[:count])
+    own = Graph(code.instructions).extract(results, is_exact=code.is_exact)
+    found = shortened(own, dtypes)
+    moved = reachable([each.operands for each in code.instructions], results)
+    short = {old for old, new in moved.items() if new in found}
+    # A slope's product with a 16-bit gradient goes on into sums here. Torch would first round it to 16 bits.
+    if task.is_derived and all(dtype in HALVES for dtype in dtypes):
+        slopes = (position for position, each in enumerate(code.instructions) if each.op.name.endswith("_slope"))
+        short.update(position for position in slopes if code.instructions[position].dtype == torch.float32)
+    return short
+
+
+def _split(task: Task) -> Split | None:
+    instructions = task.code.instructions
+    short = {
+        position: instructions[position]._replace(op=short_form(instructions[position].op))
+        for position in _short_steps(task)
+        if instructions[position].op.short_kernel
+    }
+    code = Graph(instructions).extract(task.code.results, short, is_exact=task.code.is_exact)
+    return split(replace(task, code=code), chunking(), LongestRows(TUNING.longest_row, TUNING.longest_strided_row))
+
+
 def _with_shared_moments(stage: Stage, folded: dict[int, _Folded]) -> Stage:
     """A mean and a variance of one value are one fold. Notes where each of the stage's folds is then found."""
     task = stage.task
@@ -78,7 +121,7 @@ def _with_shared_moments(stage: Stage, folded: dict[int, _Folded]) -> Stage:
 
 def _prepare_pass(stage: Stage) -> StageSizer | None:
     task = stage.task
-    sizer = rows.prepare(task) if task.code.by_rows else pointwise.prepare(task)
+    sizer = rows.prepare(task, in_chunks=stage.in_chunks) if task.code.by_rows else pointwise.prepare(task)
     if sizer is None:
         return None
     pick_written = picker(stage.writes)
@@ -170,11 +213,10 @@ def _nothing() -> None:
 
 def prepare(task: Task, larger: Task | None) -> Sizer | None:
     """`larger` is the same task with larger leading sizes, if it has any. It shows what grows with those."""
-    chunking: Chunking | None = None
-    own = split(task, chunking)
+    own = _split(task)
     if own is None:
         return None
-    other = split(larger, chunking) if larger else None
+    other = _split(larger) if larger else None
     is_resizable = other is not None and _are_alike(own, other)
     grown = other if other and is_resizable else own
     total = math.prod(task.shape)
