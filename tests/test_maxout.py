@@ -255,7 +255,7 @@ def test_modes_change_nothing(device):
     for mode in (log, torch.autocast(device.type, torch.bfloat16), torch.autograd.graph.save_on_cpu()):
         check(x, 2, 1, device=device, layout=channels_last, function=partial(under, mode))
     check(x, 2, device=device, function=lambda *arguments: checkpoint(nv.maxout, *arguments, use_reentrant=False))
-    assert log.names[0] == "nvops::maxout"
+    assert log.names.count("nvops::maxout") == 1
     with torch.inference_mode():
         assert_same(nv.maxout(x.to(device).clone(), 2), reference(x, 2))
 

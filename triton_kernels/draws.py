@@ -18,11 +18,6 @@ LOG2_SERIES = tl.constexpr(tuple(LOG2_E.value / n for n in range(1, 6)))  # of â
 
 
 @triton.jit
-def widened(x: tl.tensor) -> tl.tensor:
-    return x if x.dtype.is_fp64() else x.to(tl.float32)
-
-
-@triton.jit
 def words_of(seed: tl.tensor, counter: tl.tensor, LANES: tl.constexpr) -> tl.tuple:
     """One word for each lane."""
     words = philox(seed, counter, FILL_STREAM)

@@ -43,7 +43,7 @@ def kept_for_backward() -> Iterator[dict[int, int]]:
 
 def _copy(data: Data, dtype: torch.dtype | None = None) -> Data:
     def copied(x: Tensor) -> Tensor:
-        return x.detach().to(dtype, copy=True).requires_grad_(x.requires_grad)
+        return x.detach().to(dtype if x.is_floating_point() else None, copy=True).requires_grad_(x.requires_grad)
 
     return Data([*map(copied, data.inputs)], [*map(copied, data.grads)])
 

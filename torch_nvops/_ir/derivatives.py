@@ -5,9 +5,10 @@ Backward computes again whatever it needs of forward, so it could always start f
 
     a result      softmax needs only its own result
     bits          relu needs only whether x > 0, which is one bit an element
+    winners       maxout needs only which piece won, which is one byte a result
     statistics    a norm's sums are a few numbers a row, and each would cost a round of reductions
 
-Bits and statistics are forward's *extras*. Backward finds its tensors in these slots:
+Bits, winners and statistics are forward's *extras*. Backward finds its tensors in these slots:
 
     forward's inputs | a gradient for each result | forward's results | forward's extras
 """
@@ -38,6 +39,7 @@ class Gradient:
         saved_results: tuple[int, ...] = (),
         with_bits: bool = False,
         with_statistics: bool = False,
+        with_winners: bool = False,
     ) -> None:
         self.dtypes = dtypes
         self.needs = needs
@@ -52,14 +54,15 @@ class Gradient:
         self._read_back = {forward.results[i]: self._stored_result(i) for i in saved_results}
         bits = self._conditions(gradients) if with_bits else []
         self.has_bits = bool(bits)
-        self._read_back |= self._as_extras(BITS, bits)
+        winners = self._winners(gradients) if with_winners and not bits else []
+        self._read_back |= self._as_extras(BITS, bits) | self._as_extras(TENSOR, winners)
 
         # Forward's statistics would not fit a result that was rounded afterwards: exp(x − max) could overflow.
         is_rounded = not all(forward.stores_exactly(i, dtypes[i]) for i in saved_results)
         statistics = self._statistics(gradients) if with_statistics and not bits and not is_rounded else []
-        self._read_back_finally = self._as_extras(TENSOR, statistics) | self._read_back
+        self._read_back_finally = self._as_extras(TENSOR, winners + statistics) | self._read_back
 
-        extras = bits + statistics
+        extras = bits + winners + statistics
         self.extra_dtypes = [self._graph.instructions[extra].dtype for extra in extras]
         self.extras = self._graph.extract(extras)
         self.forward = self._graph.extract([*forward.results, *extras], is_exact=forward.is_exact)
@@ -134,6 +137,10 @@ class Gradient:
         instructions = self._graph.instructions
         of_inputs = depends_on(instructions, lambda each: each.op is TENSOR and each.detail < len(self.needs))
         return self._needed(gradients, (position for position in of_inputs if _is_condition(instructions[position])))
+
+    def _winners(self, gradients: list[int]) -> list[int]:
+        instructions = self._graph.instructions
+        return self._needed(gradients, (p for p, each in enumerate(instructions) if each.op.is_worth_saving))
 
     def _statistics(self, gradients: list[int]) -> list[int]:
         """The reductions of forward that backward needs. Saving them spares it a pass for each."""

@@ -169,7 +169,8 @@ class Graph:
         if model.dtype == torch.int64 and op.on_integers:
             definition = op.on_integers
         if not definition:
-            return self.add(op, nodes, torch.bool if op.types is boolean else model.dtype, detail)
+            dtype = op.gives(detail) if op.gives else torch.bool if op.types is boolean else model.dtype
+            return self.add(op, nodes, dtype, detail)
 
         value = definition(*nodes) if detail is None else definition(*nodes, detail)
         if op.pullback and value.dtype.is_floating_point:

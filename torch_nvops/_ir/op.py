@@ -102,6 +102,7 @@ class Op:
     definition: Callable[..., Node] | None = None
     on_integers: Callable[..., Node] | None = None  # a definition for int64
     formula: Callable[..., torch.Tensor] | None = None  # in torch operations
+    gives: Callable[[Any], torch.dtype] | None = None  # from its detail, the type of its instruction; or its operands'
     takes_floats: bool = False  # the formula is faster given its parameters as Python floats
     kernel: str | None = None  # "module.function" in triton_kernels
     short_kernel: str | None = None  # a cheaper one, for a value that is about to be rounded to 16 bits
@@ -111,6 +112,7 @@ class Op:
     # Derivatives. A composition needs neither rule, but may bring a pullback that is cheaper or more exact.
     pullback: Callable[..., Sequence[Node | None]] | None = None  # (g, *operands): a gradient for each operand
     pushforward: Callable[..., Node] | None = None  # (tangents, *operands); an elementwise pullback serves as one
+    is_worth_saving: bool = False  # derivatives read it, and it is far smaller than what it is made from
 
     # Takes over the recording of any step that has this one's result as an operand.
     intercept: Callable[..., Any] | None = None

@@ -7,7 +7,7 @@ much as twenty products. None changes its operands. Slopes also work out of plac
 an exported program.
 """
 
-from . import cross_entropy, fills, functional, losses, norms, powers, random, rows, views  # noqa: F401 (they fill the table)
+from . import cross_entropy, fills, functional, losses, maxout, norms, powers, random, rows, views  # noqa: F401 (they fill the table)
 from .spelling import FORWARDED, SPELLINGS, Forwarded, Spelling
 
 __all__ = ["FORWARDED", "SPELLINGS", "Forwarded", "Spelling"]

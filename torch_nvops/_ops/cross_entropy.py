@@ -20,8 +20,9 @@ from .casts import to_dtype
 from .gather import before_flattening, column_of, gather, log_normaliser, log_probability, moved_last
 from .losses import reduction_named
 from .records import composition
+from .reductions import mean_of_all, sum_of_all
 from .reshaping import reshaped
-from .rows import mean_of_all, normalisation, reduction, row_sum, sum_of_all
+from .rows import normalisation, reduction, row_sum
 from .selection import where
 from .spelling import retyped, spelled
 

@@ -24,7 +24,7 @@ from .._ir.value import Value, leaf, record, refuse
 from .arithmetic import eq, isinf
 from .index import columns_of
 from .records import primitive
-from .reshaping import PENDING, Permute, Reshape, pending, reshaped
+from .reshaping import PENDING, Reshape, permuted, reshaped
 from .rows import log_softmax, reduction, row_sum, shifted_exponentials
 from .selection import where
 from .spelling import retyped, spelled
@@ -97,8 +97,7 @@ def column_of(rows: Value, index: Value, dtype: torch.dtype) -> Value:
 
 def moved_last(value: Value, dim: int) -> Value:
     """The view in which this dimension makes the rows."""
-    order = (*range(dim), *range(dim + 1, value.ndim), dim)
-    return value if dim == value.ndim - 1 else pending(leaf(value), Permute(order))
+    return permuted(leaf(value), (*range(dim), *range(dim + 1, value.ndim), dim))
 
 
 def before_flattening(rows: Value) -> Value:

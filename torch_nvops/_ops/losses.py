@@ -12,7 +12,7 @@ from .._ir.value import Value, record, refuse
 from .activations import clip, softplus
 from .arithmetic import eq, mul
 from .records import Gradients, composition, refusing
-from .rows import mean_of_all, sum_of_all
+from .reductions import mean_of_all, sum_of_all
 from .selection import where
 from .spelling import SPELLINGS, retyped, spelled
 from .unary import exp, log

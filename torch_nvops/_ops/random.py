@@ -96,13 +96,16 @@ def _stream(name: str, distribution: str, bits: int) -> Stream:
         seed = seed if isinstance(seed, Tensor) else torch.full((), seed, device=device)
         return torch.ops.nvops._noise(seed, name, shape)
 
-    @primitive(f"draws.{name}", name=f"{name}_of_integers", pullback=lambda *_: (None, None))
-    def of_integers(index: Tensor, seed: Tensor) -> Tensor:
+    @primitive(
+        f"draws.{name}",
+        name=f"{name}_at",
+        types=lambda *_: dtype,
+        gives=lambda _: dtype,
+        operands_as=lambda *_: [torch.int64] * 2,
+        pullback=lambda *_: (None, None),
+    )
+    def at(index: Tensor, seed: Tensor) -> Tensor:
         return torch.ops.nvops._noise_at(index, seed, name)
-
-    @composition(name=f"{name}_at", types=lambda *_: dtype, operands_as=lambda *_: [torch.int64] * 2)
-    def at(index: Node, seed: Node) -> Node:
-        return index.graph.add(of_integers, [index, seed], dtype)
 
     return Stream(distribution, 128 // bits, dtype, whole, at)
 

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from operator import is_not
 from typing import Any, NoReturn
@@ -208,6 +209,14 @@ def reshaped(value: Value | Tensor, shape: Sequence[int]) -> Value:
     return value if value.shape == shape else pending(value, Reshape(shape))
 
 
+def permuted(value: Value, order: Sequence[int]) -> Value:
+    """Two permutations in a row make one, or none."""
+    if isinstance(value.detail, Permute) and len(value.detail.order) == value.operands[0].ndim == len(order):
+        order = [value.detail.order[dim] for dim in order]
+        (value,) = value.operands
+    return value if [*order] == [*range(value.ndim)] else pending(value, Permute(tuple(order)))
+
+
 def view_in(value: Value) -> View | None:
     """What makes this value of its operand, if that is a view in torch."""
     if value.op is PENDING:
@@ -293,7 +302,7 @@ def _resolved(operand: Any) -> Any:
     return operand
 
 
-# Lifting a reshape
+# Lifting a view
 
 
 def _is_blocked_reshape(operand: Operand) -> bool:
@@ -320,6 +329,26 @@ def _lifted(op: Op, operands: Sequence[Operand], detail: Any, reshape: Value) ->
     return reshaped(record(op, *before, detail=detail), whole)
 
 
+def _is_blocked_permutation(operand: Operand) -> bool:
+    """Whether it moves the last dimension of a step along rows, as maxout over channels does."""
+    if not (isinstance(operand, Value) and isinstance(operand.detail, Permute)):
+        return False
+    (base,) = operand.operands
+    if operand.detail.keeps_rows(tuple(base.shape)) or tensor_of(base) is not None:
+        return False
+    return any(each.op.kind.is_by_rows for each in upstream([base]) if each.op is not PENDING)
+
+
+def _lifted_over_permutation(op: Op, operands: Sequence[Operand], detail: Any, moved: Value) -> Value:
+    """The step, done in the order that one of its operands had before a permutation."""
+    order = moved.detail.order
+    if any(len(_shape_of(each)) > len(order) for each in operands):
+        _cannot()
+    back = [order.index(dim) for dim in range(len(order))]
+    before = [permuted(each, back) if isinstance(each, Value) and each.ndim else each for each in operands]
+    return permuted(record(op, *map(_resolved, before), detail=detail), order)
+
+
 def _before_broadcast(operand: Operand) -> Operand:
     """What an expansion was made of; or for a reduction of one row to no dimensions, that row's value."""
     if not isinstance(operand, Value) or operand.op is not PENDING:
@@ -342,6 +371,10 @@ def _with_pending_operand(op: Op, operands: Sequence[Any], detail: Any) -> Value
                 return _lifted(op, operands, detail, each)
             except Refusal:
                 continue
+    if op.kind is Kind.ELEMENTWISE:
+        for each in filter(_is_blocked_permutation, operands):
+            with suppress(Refusal):
+                return _lifted_over_permutation(op, operands, detail, each)
     return record(op, *map(_resolved, operands), detail=detail)
 
 

@@ -9,7 +9,6 @@ from .._ir.lowering import domain_of, lower, shape_in
 from .._ir.op import TENSOR, Kind
 from .._ir.program import Program, Step
 from .._ir.shapes import Shape, Strides, broadcast, dense, memory_order, result_strides
-from .._ops.views import take
 
 Layout = tuple[Shape, Strides]
 
@@ -64,7 +63,8 @@ def _layouts(program: Program, inputs: Sequence[Buffer]) -> list[Layout | None]:
             if op.is_contiguous or len(shape) != len(shapes[0]):
                 layouts.append((shape, dense(shape)))
             else:
-                layouts.append((shape, result_strides(shape, [(shape, known[0][1])] if op is take else known[:1])))
+                like = (shape, known[0][1]) if op.kind is Kind.VIEW else known[0]  # a slice lies as its tensor does
+                layouts.append((shape, result_strides(shape, [like])))
     return layouts
 
 

@@ -1,4 +1,4 @@
-"""What the plans of programs, fills and maxout share. A plan holds all that the tensors' geometry decides."""
+"""A tensor's geometry, and the caches of plans. A plan holds all that the geometry decides."""
 
 from collections.abc import Callable
 from functools import lru_cache

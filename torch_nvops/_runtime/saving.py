@@ -14,8 +14,10 @@ import torch
 from .._backends.task import Buffer
 from .._ir.derivatives import Gradient, gradient_of
 from .._ir.graph import Code
-from .._ir.shapes import dense
-from .layouts import Domain
+from .._ir.lowering import shape_in
+from .._ir.op import OPS
+from .._ir.shapes import dense, memory_order
+from .layouts import Domain, Layout
 
 ANCHOR = Buffer(torch.float32, (0,), (1,))  # see `autograd._anchor`
 _RESULT_GAINS = 0.75  # a saved result must not be overwritten, so it has to keep clearly less than the inputs
@@ -39,9 +41,17 @@ class Saving(NamedTuple):
             shapes = [gradient.extras.frames[extra].shape(sizes) for extra in gradient.extras.results]
             layouts = [(shape, dense(shape)) for shape in shapes]
         else:
-            layouts = [(self.domain.shape, dense(*self.domain))] * len(gradient.extra_dtypes)
+            layouts = [self._layout_of_extra(width) for width in gradient.extras.widths]
         extras = zip(gradient.extra_dtypes, layouts, strict=True)
         return [Buffer(dtype, *layout, packed=gradient.has_bits) for dtype, layout in extras]
+
+    def _layout_of_extra(self, width: int) -> Layout:
+        """One that is as wide as a result lies as that does, so that a kernel walks both alike."""
+        shape = shape_in(self.domain.shape, width)
+        alike = [each for each in self.outputs if each.shape == shape]
+        if width > 1 and alike:
+            return shape, dense(shape, memory_order(alike[0].strides))
+        return shape, self.domain.dense(shape)
 
     def backward_slots(self, gradient: Gradient) -> list[Buffer]:
         """What backward may read. A result's gradient is expected to lie as the result does."""
@@ -55,7 +65,9 @@ class Saving(NamedTuple):
     def smallest_gradient(self, needs: tuple[bool, ...], may_save_results: bool) -> Gradient:
         code = self.code
         best = self._from(needs, results=())
-        if not (code.by_rows or code.is_staged or self.is_derived):
+        if code.by_rows and not self.is_derived:
+            best = min(best, self._from(needs, results=(), with_winners=True), key=self.saved_bytes)
+        elif not (code.is_staged or self.is_derived):
             # On the CPU, bits take several passes. A lone activation keeps its input there, unless that is
             # overwritten. A patched model, whose code is exact, is there to save memory.
             is_lone = len(self.inputs) == len(self.outputs) == 1 and not code.is_exact
@@ -74,12 +86,13 @@ class Saving(NamedTuple):
         other = min((self._from(needs, each) for each in choices), key=self.saved_bytes)
         return other if self.saved_bytes(other) < _RESULT_GAINS * self.saved_bytes(best) else best
 
-    def _from(self, needs: tuple[bool, ...], results: tuple[int, ...]) -> Gradient:
+    def _from(self, needs: tuple[bool, ...], results: tuple[int, ...], with_winners: bool = False) -> Gradient:
         """The gradient that reads these results back, with the statistics if they are small."""
         code, dtypes = self.code, tuple(output.dtype for output in self.outputs)
-        gradient = gradient_of(code, dtypes, needs, results, False, code.by_rows or code.is_staged)
+        with_winners = with_winners and any(each.op is OPS["maxout"] for each in code.instructions)
+        gradient = gradient_of(code, dtypes, needs, results, False, code.by_rows or code.is_staged, with_winners)
         if code.is_staged:
             allowed = _FEW_BYTES + _STATISTICS_SHARE * max(each.nbytes for each in self.inputs)
             if sum(each.nbytes for each in self.extras(gradient)) > allowed:
-                return gradient_of(code, dtypes, needs, results, False, False)
+                return gradient_of(code, dtypes, needs, results, False, False, with_winners)
         return gradient

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.distributed.tensor import Replicate
 
 from .._api.maxout import maxout
-from .._backends.eager.maxout import Groups
+from .._ops.maxout import Groups
 from .internals import cut_of
 from .shards import from_shard, on_one_mesh, to_shard
 

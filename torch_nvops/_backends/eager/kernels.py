@@ -21,7 +21,7 @@ from torch import Tensor
 from ..._ir.dtypes import HALVES
 from ..._ir.op import Kind, Op
 from ..._ir.shapes import broadcast
-from ..._ops import activations, arithmetic, powers, rows, selection, unary, views
+from ..._ops import activations, arithmetic, maxout, powers, rows, selection, unary, views
 
 VECTORS = 64  # elements; at most so many go through one turn of a vectorised loop
 GRAIN = 2**15  # torch gives a thread at least so many
@@ -100,6 +100,15 @@ def _place(*rest: Any, out: Tensor | None = None) -> Tensor:
         out.zero_()
     for part, columns in zip(parts, ranges, strict=True):
         out[..., columns.start : columns.stop : columns.step].copy_(part)
+    return out
+
+
+def _routed(value: Tensor, winners: Tensor, grouping: maxout.Grouping, out: Tensor | None = None) -> Tensor:
+    value, winners = torch.broadcast_tensors(value, winners.long())
+    shape = *winners.shape[:-1], winners.shape[-1] * grouping[0]
+    out = value.new_zeros(shape) if out is None or out.shape != shape else out.zero_()
+    pieces, axis = maxout.split(out, grouping)
+    pieces.scatter_(axis, winners.unsqueeze(axis), value.unsqueeze(axis))
     return out
 
 
@@ -187,6 +196,7 @@ _KERNELS = {
     selection.maximum: exact(torch.maximum),
     selection.minimum: exact(torch.minimum),
     activations.sigmoid: kernel(torch.sigmoid, cost=4, takes_halves=True),
+    maxout.routed: exact(_routed, kind=Kind.VIEW, shape=maxout.routed.shape, takes_halves=True, only_copies=True),
     rows.row_sum: exact(_row_sum, fills_out=False, kind=Kind.REDUCTION, shape=rows.row_sum.shape),
 }
 _EXACT_FORMULAS = (
@@ -211,5 +221,5 @@ def kernel_of(op: Op, dtype: torch.dtype) -> Kernel:
 
     is_exact = op in _EXACT_FORMULAS or op.kind.is_by_rows or not dtype.is_floating_point
     found = kernel(by_formula, is_exact=is_exact, fills_out=False, kind=op.kind, shape=op.shape, cost=_FORMULA_COST)
-    is_slice = op is views.take
-    return replace(found, name=op.name, takes_halves=is_slice, only_copies=is_slice)
+    only_copies = op in (views.take, maxout.largest)
+    return replace(found, name=op.name, takes_halves=only_copies, only_copies=only_copies)

@@ -149,7 +149,7 @@ def _on_halves(node: Node, dtype: torch.dtype, *, may_round: bool) -> Node | Non
     operands = []
     for place, operand in enumerate(operands_of(node)):
         stays_wide = operand.instruction.op is kernels.as_number or (scales and place > 0 and is_number(operand))
-        found = operand if stays_wide else _half_behind(operand, dtype)
+        found = operand if stays_wide or not operand.dtype.is_floating_point else _half_behind(operand, dtype)
         if found is None:
             return None
         operands.append(found)

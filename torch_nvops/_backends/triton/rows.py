@@ -1,6 +1,7 @@
 """Runs a task with reductions or views as one launch of the row kernel."""
 
 import math
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -12,9 +13,10 @@ from ..._ir.shapes import dense, reach
 from ...triton_kernels.rows import Carry, Read, Rows, rows
 from ...triton_kernels.steps import Body
 from ..task import Buffer, Launcher, Sizer, Task
-from . import side_by_side
+from . import maxout, side_by_side
 from .launch import TRITON_TYPES, Kernel, Pointer, index_type, load, served_counts, typed
 from .launcher import launcher_of
+from .maxout_steps import without_maxout
 from .pieces import Carried, Inside, Pieces, Source, cut
 from .row_tables import Tables, passes_of
 from .row_tiling import Footprint, Mode, Tiling, columns_for, tiling
@@ -133,6 +135,13 @@ def prepare(task: Task, *, in_chunks: bool = False) -> Sizer | None:
     With `in_chunks`, each block takes `TUNING.chunk` columns of every piece, and a reduction is of those alone. A
     result of width 1 then has a column for each chunk in its buffer.
     """
+    lone_maxout = None if in_chunks else maxout.prepare(task)
+    if lone_maxout:
+        return lone_maxout
+    code = without_maxout(task.code)
+    if code is None:
+        return None
+    task = replace(task, code=code)
     widths = task.code.widths
     outputs = list(zip(task.outputs, widths, strict=True))
     chunks = max((width_of(output) for output, width in outputs if width == 1), default=1) if in_chunks else 0
