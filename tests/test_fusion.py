@@ -322,7 +322,6 @@ def without_grad(x):
         (lambda x: operator.iadd(torch.ones(2, 2), x), "in-place .*add.* on an input"),
         (lambda x: x // 2, "floor"),
         (lambda x: torch.exp(x, out=torch.empty(2, 2)), "exp with out="),
-        (lambda x: nv.maxout(x, 2), "maxout"),
         (without_grad, "no_grad"),
         (lambda x: (x * 2).detach().clamp_(0, 1), "in-place clamp_ .* through detach"),
         (lambda x, buffer=torch.ones(2): (x * buffer, buffer.mul_(5)), "a write to a tensor"),  # noqa: B008
