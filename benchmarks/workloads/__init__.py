@@ -1,7 +1,6 @@
 """What is measured, and the implementations that compete on it."""
 
 from .cases import CASES
-from .losses import LOSSES
 from .rows import OTHER_WIDTHS, ROWS
 
-EVERY_CASE = CASES | {case.name: case for case in (*ROWS, *OTHER_WIDTHS, *LOSSES)}
+EVERY_CASE = CASES | {case.name: case for case in (*ROWS, *OTHER_WIDTHS)}
