@@ -17,13 +17,14 @@ from torch_nvops._backends import backend_for, forced_backend
 from ..workloads import EVERY_CASE
 from ..workloads.cases import FUSED, MAXOUTS, SUMS, Case
 from ..workloads.rows import OTHER_WIDTHS, ROWS
+from ..workloads.stages import GROUP_NORMS, WIDE_ROWS
 
 MIB = 2**20
 CPU = torch.device("cpu")
 ROOT = Path(__file__).parents[2]
 _QUICK_CASES = ("relu", "gelu_erf", "tanh", "maxout", "fill_normal", "swiglu", "bias_gelu_dropout", "chain", "rms_norm")
 # torch.compile takes seconds for each case, so of the single operators it gets only the commonest.
-_EXPRESSIONS = (*MAXOUTS, *FUSED, *SUMS, *ROWS, *OTHER_WIDTHS)
+_EXPRESSIONS = (*MAXOUTS, *FUSED, *SUMS, *ROWS, *OTHER_WIDTHS, *GROUP_NORMS, *WIDE_ROWS)
 _COMPILED_CASES = ("relu", "gelu_erf", "silu", "tanh", *(case.name for case in _EXPRESSIONS))
 
 

@@ -1,4 +1,4 @@
-"""Device time forward and backward, beside the peers and a plain copy: the parts "operators", "fused" and "rows"."""
+"""Device time forward and backward, beside the peers and a plain copy, for each kind of kernel."""
 
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,6 +16,7 @@ from ..workloads import EVERY_CASE
 from ..workloads.cases import FILLS, FUSED, MAXOUTS, OPERATORS, SUMS, Case, Data
 from ..workloads.contenders import check, implementation, kept_for_backward, phases
 from ..workloads.rows import OTHER_WIDTHS, ROWS
+from ..workloads.stages import GROUP_NORMS, WIDE_ROWS
 
 WAYS = ("forward", "backward")
 _EVERY_WIDTH = (*ROWS, *OTHER_WIDTHS)
@@ -201,6 +202,15 @@ def _row_targets(rows: list[Row]) -> Iterator[Target]:
     yield _faster(rows, "RMSNorm and RoPE", _EVERY_WIDTH, "liger", 1)
 
 
+def _stage_targets(rows: list[Row]) -> Iterator[Target]:
+    yield _faster(rows, "GroupNorm + SiLU", GROUP_NORMS, "eager", 1.5, WAYS)
+    yield _faster(rows, "GroupNorm + SiLU", GROUP_NORMS, "compiled", 1)
+    yield _faster(rows, "Wide rows", WIDE_ROWS, "compiled", 1)
+
+
 OPERATOR_PART = Part("Operators", "cuda", partial(_jobs, (*OPERATORS, *MAXOUTS, *FILLS)), _section, _operator_targets)
 FUSED_PART = Part("Fused expressions", "cuda", partial(_jobs, (*FUSED, *SUMS)), _section, _fused_targets)
 ROW_PART = Part("Norms, softmax and RoPE", "cuda", partial(_jobs, _EVERY_WIDTH), _section, _row_targets)
+STAGE_PART = Part(
+    "GroupNorm and wide rows", "cuda", partial(_jobs, (*GROUP_NORMS, *WIDE_ROWS)), _section, _stage_targets
+)

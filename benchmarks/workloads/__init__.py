@@ -2,5 +2,6 @@
 
 from .cases import CASES
 from .rows import OTHER_WIDTHS, ROWS
+from .stages import GROUP_NORMS, WIDE_ROWS
 
-EVERY_CASE = CASES | {case.name: case for case in (*ROWS, *OTHER_WIDTHS)}
+EVERY_CASE = CASES | {case.name: case for case in (*ROWS, *OTHER_WIDTHS, *GROUP_NORMS, *WIDE_ROWS)}
