@@ -3,8 +3,10 @@
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
 
 import torch_nvops as nv
+from benchmarks.kernels.launches import launches_of
 
 IMAGES = (2, 6, 3, 5)
 
@@ -90,3 +92,29 @@ def check(function, inputs, rounding="once"):
     for result, exact in zip(results, expected, strict=True):
         assert result.dtype == inputs[0].dtype
         assert_close(result.double(), exact, rtol=0, atol=error * exact.abs().max().item())
+
+
+def both_ways(function, *inputs):
+    """The launches of forward, and those of backward. They are only prepared, so the tensors may hold anything."""
+    inputs = [each.requires_grad_() for each in inputs]
+    fused = nv.fuse(function)
+
+    def step():
+        results = as_tuple(fused(*inputs))
+        torch.autograd.grad(results, inputs, [torch.empty_like(each) for each in results])
+
+    forward = launches_of(lambda: fused(*inputs))
+    return forward, launches_of(step)[len(forward) :]
+
+
+def bytes_moved(launches):
+    """Each launch counts each of its tensors once."""
+    of_each = ({id(t): t.nbytes for t in tree_leaves(each.arguments) if torch.is_tensor(t)} for each in launches)
+    return sum(sum(sizes.values()) for sizes in of_each)
+
+
+def assert_fills_a_gpu(launches):
+    """Each has two blocks for each of an H100's SMs, or so little work that all of its blocks finish at once."""
+    assert launches
+    for launch in launches:
+        assert launch.blocks >= 264 or bytes_moved([launch]) <= launch.blocks * 32 * 1024, launch.kernel

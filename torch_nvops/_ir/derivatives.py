@@ -19,6 +19,7 @@ from functools import lru_cache
 import torch
 
 from .differentiation import gradients_in, varying_positions
+from .factoring import Factoring, sum_of_terms
 from .graph import Code, Graph, Instruction, Node, depends_on, picker, reachable
 from .op import BITS, OPS, TENSOR, Kind, Op
 
@@ -59,7 +60,8 @@ class Gradient:
 
         # Forward's statistics would not fit a result that was rounded afterwards: exp(x − max) could overflow.
         is_rounded = not all(forward.stores_exactly(i, dtypes[i]) for i in saved_results)
-        statistics = self._statistics(gradients) if with_statistics and not bits and not is_rounded else []
+        self._has_statistics = with_statistics and not bits and not is_rounded
+        statistics = self._statistics(self._factored(self._graph, gradients)) if self._has_statistics else []
         self._read_back_finally = self._as_extras(TENSOR, winners + statistics) | self._read_back
 
         extras = bits + winners + statistics
@@ -86,8 +88,10 @@ class Gradient:
         if (present, is_final) not in self._codes:
             graph = Graph(self._graph.instructions)
             gradients = self._derive(graph, present)
-            read_back = self._read_back_finally if is_final else self._read_back
-            code = _reading_back(graph, list(gradients.values()), read_back)
+            results = list(gradients.values())
+            if is_final and self._has_statistics:
+                results = self._factored(graph, results)
+            code = _reading_back(graph, results, self._read_back_finally if is_final else self._read_back)
             self._codes[present, is_final] = code, list(gradients)
         return self._codes[present, is_final]
 
@@ -110,6 +114,29 @@ class Gradient:
             if present[i] and self.differentiable[i]
         }
         return gradients_in(graph, self._forward, self._varying, incoming)
+
+    def _is_incoming(self, instruction: Instruction) -> bool:
+        return instruction.op is TENSOR and instruction.detail >= len(self.needs)
+
+    def _factored(self, graph: Graph, gradients: list[int]) -> list[int]:
+        """With each row's own gradient g taken out of backward's sums over wide rows: Σ g · u becomes g · Σ u.
+
+        What is left depends only on forward's inputs. So forward can find it on its way, and save it as a statistic.
+        """
+        nodes: dict[int, Node] = {}
+        late: set[int] = set()  # the values that depend on an incoming gradient
+        factoring = Factoring(lambda node: node.position in late)
+        row_sum = OPS["row_sum"]
+        for position in reachable([each.operands for each in graph.instructions], gradients):
+            each = graph.instructions[position]
+            operands = [nodes[operand] for operand in each.operands]
+            is_late = self._is_incoming(each) or any(operand.position in late for operand in operands)
+            is_wide_sum = is_late and each.op is row_sum and operands[0].width > _WIDE
+            terms = factoring.terms(operands[0]) if is_wide_sum else None
+            nodes[position] = sum_of_terms(terms, operands[0], row_sum) if terms else graph.copy(each, operands)
+            if is_late:
+                late.add(nodes[position].position)
+        return [nodes[position].position for position in gradients]
 
     def _stored_result(self, number: int) -> Instruction:
         result = Node(self._graph, self._forward.results[number])
@@ -146,16 +173,18 @@ class Gradient:
         """The reductions of forward that backward needs. Saving them spares it a pass for each."""
         instructions = self._graph.instructions
         compared = _compared(instructions)
+        of_incoming = depends_on(instructions, self._is_incoming)
         staged, wide, narrower = [], [], []
-        for position, (op, operands, *_) in enumerate(self._forward.instructions):
-            if position in compared:
+        for position, (op, operands, *_) in enumerate(instructions):
+            if position in compared or position in of_incoming:
                 continue
-            if op.kind is Kind.STAGED and op is not OPS["repeat_over"]:
-                staged.append(position)
-            elif op.kind is Kind.REDUCTION and instructions[operands[0]].width > _WIDE:
+            is_forwards = position < len(self._forward.instructions)
+            if op.kind is Kind.REDUCTION and instructions[operands[0]].width > _WIDE:
                 wide.append(position)
-            elif op.kind is Kind.REDUCTION and instructions[operands[0]].width > _NARROW:
+            elif is_forwards and op.kind is Kind.REDUCTION and instructions[operands[0]].width > _NARROW:
                 narrower.append(position)
+            elif is_forwards and op.kind is Kind.STAGED and op is not OPS["repeat_over"]:
+                staged.append(position)
         needed = self._needed(gradients, staged + wide + narrower)
         # Of rows that a kernel holds whole, two at most are saved, which is what torch keeps for a layer norm.
         left_out = [position for position in needed if position in narrower][1:-1]
@@ -179,7 +208,10 @@ def _compared(instructions: list[Instruction]) -> set[int]:
     per_row = reachable([each.operands if each.width == 1 else () for each in instructions], in_rows)
     in_pairs = [operand for each in conditions if len(each.operands) > 1 for operand in each.operands]
     upstream = reachable([each.operands for each in instructions], in_pairs)
-    return {*per_row, *(position for position in upstream if instructions[position].op is OPS["max_over"])}
+    found = {position for position in per_row if instructions[position].op.kind is Kind.REDUCTION}
+    found |= {position for position in upstream if instructions[position].op is OPS["max_over"]}
+    compared = {instructions[position] for position in found}
+    return depends_on(instructions, compared.__contains__)
 
 
 def _reading_back(graph: Graph, results: list[int], read_back: ReadBack) -> Code:

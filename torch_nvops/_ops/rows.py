@@ -115,9 +115,6 @@ def log_softmax(x: Node) -> Node:
     return shifted - log(row_sum(exp(shifted)))
 
 
-total, sum_of_all, mean_of_all = reductions.sum_over, reductions.sum_of_all, reductions.mean_of_all
-
-
 class Forms(NamedTuple):
     """The two forms of one reduction or normalisation."""
 

@@ -91,7 +91,7 @@ class Family:
         if needs:
             self._choose_gradient(needs, may_save_results)
 
-        extras = Plan(self, leading.sizes).extras(self.gradient) if self.gradient else []
+        extras: list[Buffer] = Plan(self, leading.sizes).extras(self.gradient) if self.gradient else []
         self.results = [(leading.place(each), each.stored.dtype) for each in (*outputs, *extras)]
         self.given: list[_Given | None] = []
         self.varying: list[tuple[int, int]] = []  # the slot and the place of each given tensor that changes its size

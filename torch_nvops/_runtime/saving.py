@@ -21,7 +21,7 @@ from .layouts import Domain, Layout
 
 ANCHOR = Buffer(torch.float32, (0,), (1,))  # see `autograd._anchor`
 _RESULT_GAINS = 0.75  # a saved result must not be overwritten, so it has to keep clearly less than the inputs
-_STATISTICS_SHARE = 0.25  # of the largest input. Beyond it, a statistic is better reduced again.
+_STATISTICS_SHARE = 1 / 16  # of the largest input. Beyond it, a statistic is better reduced again.
 _FEW_BYTES = 256  # statistics that take no more are always saved
 
 

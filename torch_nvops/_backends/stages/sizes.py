@@ -40,14 +40,14 @@ class Sized(NamedTuple):
 
 class _Groups(NamedTuple):
     dim: int  # from the end
-    count: int
+    number: int
     members: int  # in all of them
 
     def cut_shape(self, shape: Shape) -> Shape:
         if len(shape) < -self.dim:
             return shape
         at = len(shape) + self.dim
-        sizes = (self.count, self.members // self.count) if shape[at] == self.members else (shape[at], 1)
+        sizes = (self.number, self.members // self.number) if shape[at] == self.members else (shape[at], 1)
         return (*shape[:at], *sizes, *shape[at + 1 :])
 
     def cut_buffer(self, buffer: Buffer) -> Buffer:
@@ -71,8 +71,8 @@ def _groups_in(code: Code, shapes: Sequence[Shape]) -> set[_Groups]:
     found = set()
     for over in (each.detail for each in code.instructions if isinstance(each.detail, Over)):
         for frame in (over.source, over.target):
-            for dim, count in frame.groups:
-                found.add(_Groups(dim, count, frame.ungrouped().domain(shapes)[dim]))
+            for dim, number in frame.groups:
+                found.add(_Groups(dim, number, frame.ungrouped().domain(shapes)[dim]))
     return found
 
 
