@@ -279,7 +279,6 @@ def test_every_spelling_gives_the_same(op, name):
         (lambda: nv.uniform_([0.0]), TypeError, "uniform_: tensor must be a tensor"),
         (lambda: nv.normal_(torch.arange(2)), TypeError, "normal_: tensor must be a floating-point"),
         (lambda: nv.fuse(lambda x: nv.uniform_(x))(torch.ones(2)), TypeError, "cannot fuse uniform_"),
-        (lambda: nv.fuse(lambda x: nv.fill((), 2, x))(torch.ones(())), TypeError, "cannot fuse fill"),
         (lambda: nv.nn.Fill((2,), "RANDOM_UNIFORM", 2), ValueError, "Fill: alpha must be at most beta"),
     ],
 )

@@ -311,7 +311,7 @@ def without_grad(x):
         (lambda x: x @ x, "matmul"),
         (lambda x: x if x > 0 else -x, "`if` on a tensor"),
         (lambda x: x[x > 0], "indexing"),
-        (lambda x: x.softmax(-1).T * 2, "a view that moves"),
+        (lambda x: x.softmax(-1).T.softmax(-1), "a view that moves"),
         (lambda x: float(x), "float"),
         (lambda x: x.max(0), "max as a reduction"),
         (lambda x: torch.linalg.norm(x, 2), "the matrix norm"),

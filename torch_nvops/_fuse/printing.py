@@ -6,11 +6,12 @@ from typing import Any
 from .._ir.op import NUMBER, TENSOR, Kind
 from .._ir.program import Program, Step
 from .._ops import casts, random, views
+from .fills import whole_fill
 
 
 def _call(step: Step, arguments: list[str]) -> str:
     op, _, type, detail = step
-    if op is casts.contiguous:
+    if op in (casts.contiguous, whole_fill):
         return arguments[0]
     if op is views.take:
         return f"{arguments[0]}[..., {detail.start}:{detail.stop}{f':{detail.step}' * (detail.step > 1)}]"

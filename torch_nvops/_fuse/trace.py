@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import PLAIN_TYPES, autocast_types, is_transforming
+from .._compat import PLAIN_TYPES, autocast_types, base_of, is_transforming, version_of
 from .._ir.dtypes import HALVES
 from .._ir.program import Rounding
 from .._ir.value import MAX_STEPS, Refusal, Value, leaf, record, refuse, upstream
-from .._ops import SPELLINGS, Spelling
+from .._ops import SPELLINGS, Forwarded, Spelling
 from .._ops.casts import cast
 from .._record.handles import Handle
 from .._record.modes import Modes, present_modes
@@ -22,10 +22,13 @@ from .._record.signatures import UNCHANGED, UNKNOWN, Answer, Signature
 from .._record.tape import Tape
 from .advice import refuse_function
 from .evaluate import evaluate
+from .fills import mark_as_fill
 from .proxy import CALLEES, Proxy, proxy_of
 from .watch import WriteWatch
 
 _LONGEST_TAPE = 2 * MAX_STEPS  # beyond it, steps are expanded at once, which finds a program that is too long
+_OF_ANOTHER_CALL = "a value from another call of a fused function", "return it from that call"
+_OF_A_PAST_CALL = "an intermediate that was kept after its fused function returned", "return it instead"
 
 
 class _Thread(threading.local):
@@ -56,6 +59,7 @@ class Trace(Tape):
         self.is_open = True
         self.watch = WriteWatch()
         self.arguments: dict[int, Proxy] = {}  # by the tensor's id
+        self.own_tensors: dict[int, Tensor] = {}  # by id
         self.values: dict[int, Value] = {}  # by position, for the steps that have been expanded
         self.takes_handles = not is_transforming()  # a transform's tensors look plain, and are not
 
@@ -68,7 +72,7 @@ class Trace(Tape):
         if proxy is not None:
             return proxy
         if type(tensor) is Proxy:
-            refuse("a value from another call of a fused function", "return it from that call")
+            return self.argument(_kept_constant(tensor, _OF_ANOTHER_CALL))
         if self.takes_handles and type(tensor) in PLAIN_TYPES:
             handle = Handle()
             handle.tensor = tensor
@@ -78,6 +82,22 @@ class Trace(Tape):
         self.arguments[id(tensor)] = proxy
         self.watch.add_argument(tensor)
         return proxy
+
+    def own(self, tensor: Tensor) -> Proxy:
+        """For a tensor that we made for a step, such as a seed. No other code has it, so it needs no watch."""
+        self.own_tensors[id(tensor)] = tensor
+        if not self.takes_handles:
+            return proxy_of(self, None, leaf(tensor))
+        handle = Handle()
+        handle.tensor = tensor
+        return proxy_of(self, handle)
+
+    @property
+    def has_plain_arguments(self) -> bool:
+        return self.takes_handles and all(proxy.handle for proxy in self.arguments.values())
+
+    def call_fill(self, fill: Forwarded) -> Tensor:
+        return self.call(mark_as_fill, (self.call(*fill),), {})
 
     def value_of(self, proxy: Proxy) -> Value:
         if proxy.value is None:
@@ -98,36 +118,59 @@ class Trace(Tape):
     def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Records a call of one of torch's functions or ours, and gives what that would."""
         if not self.is_open:
-            refuse("an intermediate that was kept after its fused function returned", "return it instead")
+            return _with_replaced(function, args, kwargs, partial(_kept_constant, refusal=_OF_A_PAST_CALL))
         proxies: list[Proxy] = []
-        unwrapped = self._unwrapped(args, proxies)
-        named = dict(zip(kwargs, self._unwrapped(kwargs.values(), proxies), strict=True)) if kwargs else kwargs
+        outside: list[Tensor] = []
+        unwrapped = self._unwrapped(args, proxies, outside)
+        named = kwargs and dict(zip(kwargs, self._unwrapped(kwargs.values(), proxies, outside), strict=True))
         try:
             if function not in SPELLINGS:
                 refuse_function(function)
-            return self._call(function, args, kwargs, unwrapped, named, proxies)
+            result = self._call(function, args, kwargs, unwrapped, named, proxies)
         except Refusal:
             if not proxies or any(map(self._depends_on_an_argument, proxies)):
                 raise
-        # A fill, or a step on one: nothing is lost by computing it now.
-        return function(
-            *_replaced(args, self._computed), **{k: _replaced(v, self._computed) for k, v in kwargs.items()}
-        )
+            return self._call_on_computed(function, args, kwargs)
+        for tensor in outside:
+            self.watch.add_outside(tensor)
+        return result
 
-    def _unwrapped(self, arguments: Iterable[Any], proxies: list[Proxy]) -> list[Any]:
+    def _call_on_computed(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """For a call on fills, or on steps of them: nothing is lost by computing those now."""
+        computed: list[tuple[Proxy, Tensor, int]] = []
+
+        def compute(each: Tensor) -> Tensor:
+            if type(each) is not Proxy:
+                return each
+            with torch.inference_mode(False):  # an inference tensor would have no version
+                tensor = self.computed(each).clone()  # earlier steps may read it, and the call may write it
+            computed.append((each, tensor, version_of(tensor)))
+            return tensor
+
+        result = _with_replaced(function, args, kwargs, compute)
+        for proxy, tensor, version in computed:
+            if version_of(tensor) == version:
+                continue
+            if proxy.is_aliased:
+                refuse("a write to a fill that shares its memory with a view", "write the out-of-place form")
+            _take_over(proxy, self.own(tensor))
+            result = proxy if result is tensor else result
+        return result
+
+    def _unwrapped(self, arguments: Iterable[Any], proxies: list[Proxy], outside: list[Tensor]) -> list[Any]:
         """With each proxy's handle in its place. One without a handle stays, and the recorder then declines."""
         unwrapped = []
         for each in arguments:
             kind = type(each)
             if kind is Proxy:
                 if each.owner is not self:
-                    refuse("a value from another call of a fused function", "return it from that call")
+                    each = self.argument(each)
                 proxies.append(each)
                 each = each.handle or each
             elif kind is tuple or kind is list:
-                each = kind(self._unwrapped(each, proxies))
+                each = kind(self._unwrapped(each, proxies, outside))
             elif isinstance(each, Tensor):
-                self.watch.add_outside(each)
+                outside.append(each)
             unwrapped.append(each)
         return unwrapped
 
@@ -176,9 +219,11 @@ class Trace(Tape):
 
     def _expand_now(self, spelling: Spelling, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         def as_value(tensor: Tensor) -> Value:
-            return self.value_of(tensor) if type(tensor) is Proxy else leaf(tensor)
+            if type(tensor) is not Proxy:
+                return leaf(tensor)
+            return self.value_of(tensor if tensor.owner is self else self.argument(tensor))
 
-        return spelling(*_replaced(args, as_value), **{k: _replaced(v, as_value) for k, v in kwargs.items()})
+        return _with_replaced(spelling, args, kwargs, as_value)
 
     def _unchanged(self, first: Any, spelling: Spelling) -> Any:
         if spelling.aliases:
@@ -196,8 +241,14 @@ class Trace(Tape):
         views_too = [base for each in leaves for base in (each.tensor, getattr(each.tensor, "_base", None))]
         return any(id(tensor) in self.arguments for tensor in views_too)
 
-    def _computed(self, tensor: Tensor) -> Tensor:
-        return evaluate([self.value_of(tensor)], self.rounding)[0] if type(tensor) is Proxy else tensor
+    def computed(self, proxy: Proxy) -> Tensor:
+        return evaluate([self.value_of(proxy)], self.rounding)[0]
+
+    def is_made_of_fills(self, proxy: Proxy) -> bool:
+        for step in upstream([self.value_of(proxy)]):
+            if step.tensor is not None and id(base_of(step.tensor)) not in self.own_tensors:
+                return False
+        return True
 
     def close(self) -> None:
         self.is_open = False
@@ -209,6 +260,24 @@ def _replaced(argument: Any, replace: Callable[[Tensor], Any]) -> Any:
     if type(argument) in (tuple, list):
         return type(argument)(map(partial(_replaced, replace=replace), argument))
     return replace(argument) if isinstance(argument, Tensor) else argument
+
+
+def _with_replaced(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], replace: Callable[[Tensor], Any]
+) -> Any:
+    return function(*_replaced(args, replace), **{name: _replaced(each, replace) for name, each in kwargs.items()})
+
+
+def _kept_constant(proxy: Tensor, refusal: tuple[str, str]) -> Tensor:
+    """The tensor of a proxy that has outlived its call. It must be made of fills alone, as a cached table is."""
+    if type(proxy) is not Proxy:
+        return proxy
+    owner = proxy.owner
+    if owner.is_open or not owner.is_made_of_fills(proxy):
+        refuse(*refusal)
+    tensor = owner.computed(proxy)
+    _take_over(proxy, owner.own(tensor))
+    return tensor
 
 
 def _is_intermediate(proxy: Proxy) -> bool:

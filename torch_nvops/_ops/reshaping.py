@@ -12,7 +12,7 @@ Where neither works, the step is refused.
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from operator import is_not
@@ -256,6 +256,9 @@ def before_reshape(value: Value, dims: Collection[int]) -> tuple[Value, list[int
 
 # Pushing a view down
 
+# Operations whose value is computed on the spot if a view cannot be pushed through it, each with what computes it.
+WRITTEN_FOR_VIEWS: dict[Op, Callable[[Value], Tensor]] = {}
+
 
 def _promoting_as(original: Value, view: Value) -> Value:
     """An operand promotes as it did, even if the view gives it its first dimension or takes its last."""
@@ -291,7 +294,12 @@ def _pushed(value: Value, view: View) -> Value:
     if value.views is None:
         value.views = {}
     if view not in value.views:
-        value.views[view] = _push(value, view)
+        try:
+            value.views[view] = _push(value, view)
+        except Refusal:
+            if value.op not in WRITTEN_FOR_VIEWS:
+                raise
+            value.views[view] = leaf(view.of(WRITTEN_FOR_VIEWS[value.op](value)))
     return value.views[view]
 
 

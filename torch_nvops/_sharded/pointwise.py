@@ -39,7 +39,8 @@ def _on_shards(program: Program, tensors: Sequence[Tensor], numbers: Sequence[An
     wanted = [result.aligned_to(operand.shape) for operand in operands]
     shards = [to_shard(operand, own, result.placements) for operand, own in zip(operands, wanted, strict=True)]
     for slot, mask in masks.values():
-        shards[slot] = seed_of_shard(shards[slot], mesh, mask.placements)
+        if slot is not None:
+            shards[slot] = seed_of_shard(shards[slot], mesh, mask.placements)
     saved = [operands[slot] for slot in _saved_slots(program, shards) if operands[slot].placements == wanted[slot]]
     values = run(program, shards, numbers)[: len(program.results)]
     shapes = result_shapes(program, [each.shape for each in operands])
@@ -62,12 +63,16 @@ def _saved_slots(program: Program, shards: Sequence[Tensor]) -> Sequence[int]:
     return [slot for slot in gradient.saved if slot < len(shards)] if gradient else ()
 
 
-def _masks(program: Program, operands: Sequence[DTensor]) -> dict[int, tuple[int, Placed]]:
-    """By position, each random step's seed slot and the placement of the tensor that gives it its shape."""
+def _masks(program: Program, operands: Sequence[DTensor]) -> dict[int, tuple[int | None, Placed]]:
+    """By position, each random step's seed slot and the placement of the tensor that gives it its shape.
+
+    A fill's index, or its noise from a number, has no slot. Its shape is replicated, so it is never cut.
+    """
     masks = {}
     for position, step in enumerate(program.steps):
         if step.op.kind is Kind.RANDOM:
-            like, (seed,) = (part_of(program, (operand,))[1] for operand in step.operands[:2])
+            like = part_of(program, step.operands[:1])[1]
+            seed = next(iter(part_of(program, step.operands[1:2])[1]), None) if step.operands[1:] else None
             masks[position] = seed, _placed(program, [operands[slot] for slot in like])
     return masks
 

@@ -6,9 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._fuse.proxy import Proxy
 from ..._ir.dtypes import FLOATS, INTEGERS, computed_in
-from ..._ir.value import refuse
 from ..integers import checked_integer, is_integer
 from ..parameters import checked_number
 
@@ -55,11 +53,6 @@ def checked(
     return fill
 
 
-def check_unfused(operation: str, tensor: Tensor) -> None:
-    if type(tensor) is Proxy:
-        refuse(operation, "use torch.rand_like or torch.randn_like, or fill before the call")
-
-
 def checked_shape(operation: str, shape: Any) -> tuple[int, ...]:
     is_integer_vector = isinstance(shape, Tensor) and shape.dim() == 1 and shape.dtype in INTEGERS
     sizes = shape.tolist() if is_integer_vector else shape
@@ -84,7 +77,6 @@ def _converted(operation: str, argument: str, value: Any, dtype: torch.dtype) ->
     """A tensor as it is; a number as a float, or for a fill of integers as an int."""
     value = checked_number(operation, argument, value, as_integer=not dtype.is_floating_point)
     if isinstance(value, Tensor):
-        check_unfused(operation, value)
         if value.is_floating_point() and not dtype.is_floating_point:
             raise TypeError(f"{operation}: {argument} must be an integer tensor for {dtype}, not a {value.dtype} one")
         return value

@@ -18,8 +18,10 @@ from torch.compiler import is_compiling, is_exporting
 from ..._backends.eager.evaluation import as_tensor
 from ..._compat import OpOverload, are_plain, below_autograd, hidden_from_dynamo, is_direct, is_transforming, is_watched
 from ..._fuse.proxy import Proxy
+from ..._fuse.trace import active_trace
 from ..._ir.dtypes import FLOATS, check_tensor
 from ..._ir.program import program_of
+from ..._ir.value import refuse
 from ..._ops import Forwarded
 from ..._ops.fills import exact_type
 from ..._ops.random import draw_seed
@@ -30,7 +32,7 @@ from ..._runtime.lookup import needs_of, plan_for
 from ..._runtime.sharding import load_sharding_rules, on_dtensors
 from .. import noise  # noqa: F401 (it registers the operators that make noise)
 from ..enums import FillOperation, operator_name
-from .arguments import LINSPACE, NORMAL, UNIFORM, FillCall, check_unfused, checked
+from .arguments import LINSPACE, NORMAL, UNIFORM, FillCall, checked
 from .steps import record_random, step_of, write_random
 
 _PARAMETERS = {
@@ -52,12 +54,14 @@ def _is_direct(fill: FillCall) -> bool:
     return not is_compiling() and is_direct(fill.tensors())
 
 
+def _can_be_a_step(fill: FillCall) -> bool:
+    has_plain_parameters = are_plain(fill.tensors())
+    return has_plain_parameters and fill.device.type in ("cpu", "cuda") and not is_transforming()
+
+
 def as_step(fill: FillCall) -> Forwarded | None:
-    """The call to record, if the fill can join other steps. A mode or a transform has to see it by its name."""
-    has_plain_parameters = all(type(each) is Proxy or are_plain((each,)) for each in fill.tensors())
-    if has_plain_parameters and fill.device.type in ("cpu", "cuda") and is_direct(()) and not is_watched():
-        return step_of(fill)
-    return None
+    """The call to record, if the fill can join other steps."""
+    return step_of(fill) if not is_compiling() and _can_be_a_step(fill) else None
 
 
 @hidden_from_dynamo
@@ -90,6 +94,11 @@ def _dispatch(name: str, first: Any, fill: FillCall, **place: Any) -> Tensor:
 
 
 def create(fill: FillCall) -> Tensor:
+    trace = None if is_compiling() else active_trace()
+    if trace is not None:
+        has_proxy = Proxy in map(type, fill.tensors())
+        if has_proxy or (trace.has_plain_arguments and _can_be_a_step(fill)):
+            return trace.call_fill(step_of(fill, trace.own))
     if _is_direct(fill) and not is_watched():
         return _computed(fill)
     load_sharding_rules(fill.tensors())
@@ -100,7 +109,8 @@ def _checked_overwrite(
     operation: str, tensor: Tensor, alpha: Any = 0, beta: Any = 1, seed: Any = None, generator: Any = None
 ) -> FillCall:
     check_tensor(operation, "tensor", tensor)
-    check_unfused(operation, tensor)
+    if Proxy in map(type, (tensor, alpha, beta)):
+        refuse(operation, "use nv.fill_uniform or nv.fill_normal, which are steps")
     if tensor.dtype not in FLOATS:
         raise TypeError(f"{operation}: tensor must be a floating-point tensor, not a {tensor.dtype} one")
     check_target(operation, "tensor", tensor.dtype, tensor)

@@ -6,7 +6,7 @@ Inside a fused function that call is recorded. Anywhere else it is a program of 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 import torch
@@ -113,16 +113,25 @@ def _random_parameters(fill: FillCall) -> tuple[Parameter, Parameter, int | Tens
     return _scalar(fill.alpha, fill.device), _scalar(fill.beta, fill.device), seed
 
 
-def step_of(fill: FillCall) -> Forwarded:
+def step_of(fill: FillCall, own: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Forwarded:
+    """`own` is applied to the tensors that are made here."""
     shape, device = fill.shape, fill.device
     if fill.name != LINSPACE:
-        return Forwarded(random_like, (shaped(shape, device), fill.name, *_random_parameters(fill), fill.dtype), {})
+        alpha, beta, seed = _random_parameters(fill)
+        if fill.seed is None:
+            assert isinstance(seed, Tensor)
+            seed = own(seed)
+        return Forwarded(random_like, (own(shaped(shape, device)), fill.name, alpha, beta, seed, fill.dtype), {})
+
     steps = fill.beta
     if isinstance(steps, Tensor) and steps.numel() > 1:
         steps = steps.unbind()
-    likes = _axes(shape, device) if isinstance(steps, tuple) else (shaped(shape, device),)
-    steps = tuple(_scalar(step, device) for step in (steps if isinstance(steps, tuple) else [steps]))
-    return Forwarded(linspace_like, (likes, _scalar(fill.alpha, device), steps, fill.dtype), {})
+    if isinstance(steps, tuple):
+        likes = _axes(shape, device)
+    else:
+        likes, steps = (shaped(shape, device),), (steps,)
+    steps = tuple(_scalar(step, device) for step in steps)
+    return Forwarded(linspace_like, (tuple(map(own, likes)), _scalar(fill.alpha, device), steps, fill.dtype), {})
 
 
 def write_random(fill: FillCall, out: Tensor, offsets: Shape | None = None) -> None:
