@@ -40,6 +40,7 @@ FUNCTIONS = {
     "totals of two shapes": (lambda a, b: a.square().mean() + 1e-1 * b.sin().mean(), (4, 8), (3, 5, 7)),
     "a total used by elements": (lambda x, w: x * w / (x * w).square().mean().sqrt(), (5, 9), (9,)),
     "a total of a constant": (lambda x: torch.ones_like(x).sum() * x.sin(), (3, 4)),
+    "a reduction that gives a shape": (lambda x, y: torch.ones_like(x.softmax(0)) * y + 0 * x[0, 0], (3, 4), (4,)),
     "a total of one row": (lambda x, y: x.logsumexp(-1).sum() * y, (1, 6), (2, 5)),
     "stacked totals": (lambda x: torch.stack([x.sum(), x.amax(), x.std()]) * 2, (3, 4)),
     "masked loss": (masked_loss, (2, 3, 11), (2, 3), (2, 3)),

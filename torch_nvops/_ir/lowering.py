@@ -19,7 +19,7 @@ import torch
 from .dtypes import Type, category, computed_in
 from .frames import Dims, Frame, Over, Shapes
 from .graph import Code, Graph, Node, width_of
-from .op import NUMBER, TENSOR, Kind
+from .op import NUMBER, OPS, TENSOR, Kind
 from .program import Program, Step
 from .scalars import kept_wide
 from .shapes import Shape, broadcast
@@ -118,6 +118,11 @@ def _lower_step(graph: Graph, program: Program, step: Step, earlier: Sequence[_L
     return _Lowered(node.rounded(dtype) if is_rounded else node.to(computed_in(dtype)), frame)
 
 
+def _as_result(step: _Lowered) -> Node:
+    assert isinstance(step.value, Node)
+    return step.value.to(computed_in(step.value.dtype)).with_width(step.frame.width)
+
+
 @lru_cache(maxsize=2048)
 def _lower(program: Program, widths: tuple[int, ...] | None) -> Code:
     graph = Graph()
@@ -135,8 +140,12 @@ def _lower(program: Program, widths: tuple[int, ...] | None) -> Code:
         else:
             lowered.append(_lower_step(graph, program, step, lowered))
 
-    results = []
-    for value, frame in (lowered[result] for result in program.results):
-        assert isinstance(value, Node)
-        results.append(value.to(computed_in(value.dtype)).with_width(frame.width).position)
-    return graph.extract(results, is_exact=program.rounding != "once")
+    frames = [lowered[result].frame for result in program.results]
+    nodes = [_as_result(lowered[result]) for result in program.results]
+    is_exact = program.rounding != "once"
+    code = graph.extract([node.position for node in nodes], is_exact=is_exact)
+    if code.is_staged or not program.is_staged:
+        return code
+    # Its reductions give only a shape, as to `ones_like`. Sums of one term keep each result's shape its own.
+    nodes = [OPS["sum_over"](node, detail=Over(frame, frame)) for node, frame in zip(nodes, frames, strict=True)]
+    return graph.extract([node.position for node in nodes], is_exact=is_exact)
