@@ -55,7 +55,7 @@ def _issued(code: Code, kernel: Kernel, blocks: int, data: Data) -> int | None:
     """The instructions of one thread of every block, if the turns of its loops are known."""
     if not code.loops:
         return blocks * code.instructions
-    if kernel.function.__name__ != "rows" or not code.in_loop or kernel.constants[0].spread:
+    if kernel.function.__name__ != "rows" or not code.in_loop or kernel.constants[0].has_chunks:
         return None
     tiles = data.elements // data.grads[0].shape[-1] // kernel.constants[0].rows
     return blocks * (code.instructions - code.in_loop) + tiles * code.in_loop

@@ -136,7 +136,7 @@ def test_the_sweep_changes_the_kernel_and_puts_the_tuning_back():
 
 
 def test_every_tuning_constant_changes_what_some_probe_launches():
-    turned = {knob for name in sweep.PROBES for mib in (16, 256) for knob in sweep.turned_by(name, mib * MIB)}
+    turned = {knob for mib in (16, 256) for _, knob in sweep.trials(mib * MIB, cases_per_knob=1)}
     assert turned == set(sweep.knobs())
     assert {knob.module for knob in turned} >= {"pointwise", "sums", "row_tiling", "maxout"}
 

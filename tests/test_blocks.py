@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 import torch_nvops as nv
 from benchmarks.kernels.launches import launches_of
 from torch_nvops._backends.task import Buffer
-from torch_nvops._backends.triton import pointwise, sums, tiling, walk
+from torch_nvops._backends.triton import blocks, pointwise, sums, tiling
 from torch_nvops._runtime.planning import forget_plans
 
 BF16, FP32, FP64 = torch.bfloat16, torch.float32, torch.float64
@@ -96,6 +96,14 @@ def test_broadcasts(name, layout, dtype):
             assert 2 * partials <= 0.04 * (bytes_of(launches[1]) - partials), shapes
 
 
+@pytest.mark.parametrize("shapes", [[(4096, 8192), (8192,)], [(2**22, 8), (8,)], [(2**25,), ()]], ids=str)
+def test_a_few_waves_of_long_lived_blocks_become_one(shapes):
+    """An SM is sure to hold 4 blocks of 4 warps. A few more would run alone at the end."""
+    backward = both_ways(FUNCTIONS["gated"], shapes, BF16)[1]
+    assert backward.kernel.warps == 4
+    assert 0.85 * 4 * 132 <= backward.blocks <= 4 * 132
+
+
 def random_shapes(generator, elements, operands):
     shape = [generator.choice([2, 3, 5, 7, 8, 16, 24, 33, 64, 100]) for _ in range(generator.randrange(4))]
     shape.insert(generator.randint(0, len(shape)), -(-elements // math.prod(shape)))
@@ -154,10 +162,10 @@ def test_a_sum_of_any_length(triton_device, monkeypatch, kept, terms):
 @pytest.fixture
 def small_gpu(monkeypatch):
     """So that small tensors are walked as large ones are, with several tiles for each block."""
-    monkeypatch.setattr(walk, "ENOUGH_BLOCKS", 2)
-    monkeypatch.setattr(tiling, "_SMALL", 1)
-    monkeypatch.setattr(tiling, "_LARGE", 2**16)
-    monkeypatch.setattr(pointwise, "TUNING", pointwise.Tuning(warps=2, tile_width=32, repeats=3, looping_blocks=3))
+    monkeypatch.setattr(blocks.TUNING, "enough", 2)
+    small = tiling.Tuning(tile_width=32, repeats=3, looping_blocks=3, small_task=1, large_task=2**16)
+    monkeypatch.setattr(tiling, "TUNING", small)
+    monkeypatch.setattr(pointwise, "TUNING", pointwise.Tuning(warps=2))
     forget_plans()
     yield
     forget_plans()

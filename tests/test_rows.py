@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import torch_nvops as nv
 from benchmarks.kernels.launches import forget_plans, launches_of
-from torch_nvops._backends.triton import columns, row_tiling
+from torch_nvops._backends.triton import blocks, columns, row_tiling
 
 from . import recipes
 from .layouts import LAYOUTS, contiguous
@@ -146,8 +146,8 @@ def test_each_operand_is_summed_over_its_own_dimensions(device):
 
 
 def test_a_block_sums_many_tiles(small_chunks, monkeypatch):
-    monkeypatch.setattr(row_tiling, "ENOUGH_BLOCKS", 2)
-    monkeypatch.setattr(row_tiling, "SMALL_BLOCK", 0)
+    monkeypatch.setattr(blocks.TUNING, "enough", 2)
+    monkeypatch.setattr(blocks.TUNING, "small_bytes", 0)
     row_tiling.TUNING.bytes_per_thread = 8
     for width in (16, 24):
         check(recipes.llama_norm, leaves([(11, width), (width,)], small_chunks))

@@ -1,7 +1,7 @@
 """The steps that reduce each row of a tile to one column.
 
 The order of `tl.sum` follows the registers, and so the alignment and the block's shape. A sum of two has no order. So a
-row is summed as a tree of those, and its bits depend on its width alone.
+row is summed as a tree of those, and its bits depend on the tile's width alone.
 """
 
 import triton
@@ -12,7 +12,6 @@ from .arithmetic import div, maximum
 from .lanes import log2_ceiling
 
 WARP_LEVELS = tl.constexpr(8)  # levels of the tree: 8 columns in each of 32 threads
-CHUNK = tl.constexpr(4096)  # columns. A row of two chunks has the same sum, whether it is held whole or looped over.
 
 
 @triton.jit
@@ -47,10 +46,9 @@ def row_sum(x: tl.tensor) -> tl.tensor:
 def odd_row_sum(x: tl.tensor) -> tl.tensor:
     """For a width that is no multiple of 8. A thread's columns then lie far apart, so those are added first."""
     if x.shape[1] > 32:
-        COLUMNS: tl.constexpr = min(x.shape[1], CHUNK)
+        COLUMNS: tl.constexpr = x.shape[1]
         APART: tl.constexpr = max(COLUMNS // 8, 32)
-        chunks = tl.reshape(x, (x.shape[0], x.shape[1] // COLUMNS, COLUMNS // APART, APART))
-        x = tl.reshape(tl.permute(chunks, (0, 1, 3, 2)), x.shape)
+        x = tl.reshape(tl.permute(tl.reshape(x, (x.shape[0], COLUMNS // APART, APART)), (0, 2, 1)), x.shape)
         # If a gathered operand has put these pairs in different warps, Triton 3.6's `tl.sum` adds the wrong ones.
         for _ in tl.static_range(log2_ceiling(COLUMNS // APART)):
             left, right = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))

@@ -1,12 +1,18 @@
 """The kernel that runs code with reductions or views over the last dimension, forward and backward.
 
-The host has cut the views into *pieces*: evenly spaced columns of one tensor. A block holds a few rows of every piece
-as tiles, evaluates the steps on them, and writes pieces again. A reduction is one more step.
+The host has cut the views into *pieces*, which are evenly spaced columns of one tensor, and long
+pieces into *slabs*. A block reads a few rows of every slab as a tile, evaluates the steps on the
+tiles, and writes slabs again. A reduction is one more step. For a softmax of 768 columns:
 
-Rows too wide for the registers are cut into *chunks*. The block then makes one *pass* over the chunks for each round of
-reductions, and a last one to write. Code with no reduction gives each chunk to another block instead.
+    read     x[0:256]   x[256:512]   x[512:768]
+    steps    ...        row_max(maximum(maximum(a, b), c))        ...
+    write    y[0:256]   y[256:512]   y[512:768]
 
-To sum an output over rows, a block visits many tiles of them, and writes one row of partial sums.
+A wide row is cut into *chunks*, each for another block. To sum an output over rows, a block visits
+many tiles, and writes one row of partial sums at the end.
+
+Two tuples are handed around. `geometry` is each piece's (start, step), then each extent's length.
+`tile` says where the block is: each tensor's offsets of the rows, which rows exist, and the chunk.
 """
 
 from dataclasses import dataclass
@@ -32,19 +38,26 @@ class Extent:
 class Piece:
     tensor: int
     extent: int
-    # How it lies: "wide", in aligned groups of 8; "contiguous"; "strided"; "transposed", with neighbouring rows side by
-    # side; or "uniform", on one element of each row.
+    # How it lies:
+    #   "wide"          in aligned groups of 8
+    #   "contiguous"    side by side, anywhere
+    #   "strided"       with gaps
+    #   "transposed"    with gaps, and with neighbouring rows side by side
+    #   "uniform"       on one element of each row
     access: str
 
 
 @dataclass(frozen=True)
 class Read:
-    # From a piece: its "values", their "evens" or "odds", or the "index", which is the offset of each element.
-    # From an extent: which columns are "inside". From the reductions: what one has "carried" over from earlier chunks.
+    # What it gives:
+    #   "values"           those of a piece
+    #   "evens", "odds"    every other one of them
+    #   "index"            the offsets at which they would lie
+    #   "inside"           which columns of an extent are no padding
     content: str
-    source: int
-    slab: int = 0
-    is_fixed: bool = False  # it is the same in all of a block's rows, as a weight is
+    source: int  # the piece, or the extent
+    slab: int
+    is_kept: bool = False  # it is the same in all of a block's tiles, and is read only once
 
 
 @dataclass(frozen=True)
@@ -56,13 +69,7 @@ class Write:
 
 
 @dataclass(frozen=True)
-class Carry:
-    dtype: tl.dtype
-    start: float
-
-
-@dataclass(frozen=True)
-class Rows:
+class Rows(Body):
     """All that the kernel is specialised on."""
 
     rows: int  # in a tile
@@ -70,24 +77,26 @@ class Rows:
     pieces: tuple[Piece, ...]
     reads: tuple[Read, ...]
     writes: tuple[Write, ...]
-    carries: tuple[Carry, ...]
-    passes: tuple[Body, ...]  # the last one's results are written; the others' are the carries, brought up to date
-    looped: bool  # a block visits every chunk of its rows
-    spread: bool  # each chunk has its own block
-    keeps_weights: bool  # a block visits many tiles, and reads only once what is fixed
-    summing: bool  # a block visits many tiles, and sums some outputs over them
+    has_chunks: bool
     index_type: tl.dtype
+
+    @property
+    def loops(self) -> bool:
+        """Whether a block visits several tiles."""
+        return any(write.summed for write in self.writes) or any(read.is_kept for read in self.reads)
 
 
 @triton.jit
-def columns_in(chunk: tl.tensor, lengths: tl.tuple, K: tl.constexpr, e: tl.constexpr, SLAB: tl.constexpr) -> tl.tuple:
+def columns_in(tile: tl.tuple, geometry: tl.tuple, K: tl.constexpr, e: tl.constexpr, SLAB: tl.constexpr) -> tl.tuple:
     """The columns of a slab of extent e, and which of them exist."""
     EXTENT: tl.constexpr = K.extents[e]
+    chunk = tile[2]
+    length = geometry[1][e]
     column = (chunk * EXTENT.slabs + SLAB) * EXTENT.columns + tl.arange(0, EXTENT.columns)[None, :]
     if EXTENT.full_slabs > SLAB:
         inside = tl.full(column.shape, True, tl.int1)
-    else:
-        inside = column < (aligned(lengths[e], 8) if EXTENT.ends_with_group else lengths[e])
+    else:  # a mask that could change within a group would split 16-byte accesses
+        inside = column < (aligned(length, 8) if EXTENT.ends_with_group else length)
     return column, inside
 
 
@@ -97,14 +106,13 @@ def locate(
 ) -> tl.tuple:
     """Where a slab of piece p lies from `base`, and its mask.
 
-    `tile` is the tensors' row offsets, the rows' mask, and the chunk.
     The columns are added last, so that they become constants in the instructions and take no registers.
     """
     PIECE: tl.constexpr = K.pieces[p]
-    starts, exists, chunk = tile
-    places, lengths = geometry
-    start = starts[PIECE.tensor] + places[p][0]
-    column, inside = columns_in(chunk, lengths, K, PIECE.extent, SLAB)
+    row_offsets, exists, _ = tile
+    first, step = geometry[0][p]
+    start = row_offsets[PIECE.tensor] + first
+    column, inside = columns_in(tile, geometry, K, PIECE.extent, SLAB)
     if PIECE.access == "uniform":
         place, mask = base + start, exists
     elif PIECE.access == "wide":
@@ -112,17 +120,19 @@ def locate(
     elif PIECE.access == "contiguous":
         place, mask = base + start + column, exists & inside
     else:
-        place, mask = base + start + column.to(K.index_type) * places[p][1], exists & inside
+        place, mask = base + start + column.to(K.index_type) * step, exists & inside
     return place, mask
 
 
 @triton.jit
 def read(pointers: tl.tuple, tile: tl.tuple, geometry: tl.tuple, K: tl.constexpr, i: tl.constexpr) -> tl.tensor:
     READ: tl.constexpr = K.reads[i]
-    PIECE: tl.constexpr = K.pieces[READ.source]
-    if READ.content == "index":
+    if READ.content == "inside":
+        value = columns_in(tile, geometry, K, READ.source, READ.slab)[1]
+    elif READ.content == "index":
         value = locate(0, tile, geometry, K, READ.source, READ.slab)[0]
     else:
+        PIECE: tl.constexpr = K.pieces[READ.source]
         source, mask = locate(pointers[PIECE.tensor], tile, geometry, K, READ.source, READ.slab)
         if PIECE.access == "transposed":  # Triton lays a warp along the last axis
             value = tl.trans(tl.load(tl.trans(source), tl.trans(mask)))
@@ -135,77 +145,46 @@ def read(pointers: tl.tuple, tile: tl.tuple, geometry: tl.tuple, K: tl.constexpr
 
 
 @triton.jit
-def compute(
-    pointers: tl.tuple,
-    numbers: tl.tuple,
-    carries: tl.tuple,
-    weights: tl.tuple,
-    tile: tl.tuple,
-    geometry: tl.tuple,
-    K: tl.constexpr,
-    n: tl.constexpr,
-) -> tl.tuple:
-    """The results of pass n. The compiler drops the reads and the steps that they do not need."""
-    PASS: tl.constexpr = K.passes[n]
-    values = ()
-    for i in tl.static_range(len(K.reads)):
-        if K.reads[i].content == "carried":
-            value = carries[K.reads[i].source]
-        elif K.reads[i].content == "inside":
-            value = columns_in(tile[2], geometry[1], K, K.reads[i].source, K.reads[i].slab)[1]
-        elif K.keeps_weights and K.reads[i].is_fixed:
-            value = weights[i]
-        else:
-            value = read(pointers, tile, geometry, K, i)
-        values = values + (value,)
-    return evaluate(values + tiles_of(numbers, PASS, 1, 1), PASS)
+def to_write(pointers: tl.tuple, results: tl.tuple, K: tl.constexpr, i: tl.constexpr) -> tl.tensor:
+    """The whole tile of write i, in its tensor's type."""
+    WRITE: tl.constexpr = K.writes[i]
+    PIECE: tl.constexpr = K.pieces[WRITE.piece]
+    COLUMNS: tl.constexpr = K.extents[PIECE.extent].columns
+    value = results[WRITE.results[0]].to(pointers[PIECE.tensor].dtype.element_ty)
+    if len(WRITE.results) == 2:
+        evens = tl.broadcast_to(value, (K.rows, COLUMNS // 2))
+        odds = results[WRITE.results[1]].to(value.dtype)
+        value = tl.reshape(tl.join(evens, odds), (K.rows, COLUMNS))
+    return tl.broadcast_to(value, (K.rows, COLUMNS))
 
 
 @triton.jit
 def write(
-    pointers: tl.tuple,
-    results: tl.tuple,
-    running: tl.tensor,
-    has_summed: tl.tensor,
-    tile: tl.tuple,
-    geometry: tl.tuple,
-    K: tl.constexpr,
-    i: tl.constexpr,
-) -> tl.tensor:
-    """Stores a piece, or adds it to its `running` sum, which is returned."""
+    pointers: tl.tuple, value: tl.tensor, tile: tl.tuple, geometry: tl.tuple, K: tl.constexpr, i: tl.constexpr
+) -> None:
     WRITE: tl.constexpr = K.writes[i]
     PIECE: tl.constexpr = K.pieces[WRITE.piece]
-    COLUMNS: tl.constexpr = K.extents[PIECE.extent].columns
     target, mask = locate(pointers[PIECE.tensor], tile, geometry, K, WRITE.piece, WRITE.slab)
-    value = results[WRITE.results[0]].to(target.dtype.element_ty)
-    if len(WRITE.results) == 2:
-        evens = tl.broadcast_to(value, (K.rows, COLUMNS // 2))
-        value = tl.reshape(tl.join(evens, results[WRITE.results[1]].to(value.dtype)), (K.rows, COLUMNS))
-    value = tl.broadcast_to(value, (K.rows, COLUMNS))
-
-    if WRITE.summed and K.looped:  # one row, whose sums have no room in registers
-        tl.store(target, value + tl.load(target, mask & has_summed, 0), mask)
-    elif WRITE.summed:
-        running = tl.where(tile[1], running + value, running)
-    elif PIECE.access == "transposed":
+    if PIECE.access == "transposed":
         tl.store(tl.trans(target), tl.trans(value), tl.trans(mask))
     else:
         tl.store(target, value, mask)
-    return running
 
 
 @triton.jit
-def zeros_for(pointers: tl.tuple, K: tl.constexpr, p: tl.constexpr) -> tl.tensor:
-    PIECE: tl.constexpr = K.pieces[p]
-    return tl.full((K.rows, K.extents[PIECE.extent].columns), 0, pointers[PIECE.tensor].dtype.element_ty)
+def empty_sum(pointers: tl.tuple, K: tl.constexpr, i: tl.constexpr) -> tl.tensor:
+    PIECE: tl.constexpr = K.pieces[K.writes[i].piece]
+    COLUMNS: tl.constexpr = K.extents[PIECE.extent].columns
+    return tl.full((K.rows, COLUMNS), 0, pointers[PIECE.tensor].dtype.element_ty)
 
 
 @triton.jit
-def starts_of(coordinates: tl.tuple, strides: tl.tuple) -> tl.tuple:
-    starts = ()
-    for t in tl.static_range(len(strides)):
-        starts = starts + (offset_of(coordinates, strides[t]),)
-    return starts
+def offsets_of(coordinates: tl.tuple, strides: tl.tuple) -> tl.tuple:
+    """In each tensor."""
+    offsets = ()
+    for tensor in tl.static_range(len(strides)):
+        offsets = offsets + (offset_of(coordinates, strides[tensor]),)
+    return offsets
 
 
 @triton.jit
@@ -218,60 +197,52 @@ def rows(
     block_dividers: tl.tuple,
     count: tl.tensor,
     hop: tl.tensor,
-    chunks: tl.tensor,
     K: tl.constexpr,
 ) -> None:
-    """`geometry` is each piece's (start, step) and each extent's length.
+    """A block takes a tile every `hop` rows, up to `count`.
 
-    A block's coordinates are its chunk, if those are spread over blocks; its first tile; and, if it sums, the
-    dimensions that it does not sum over. It then takes a tile every `hop` rows, up to `count`. Each tensor's `strides`
-    apply to a row's coordinates and then, if the block sums, to the block's from its first tile on.
+    Its coordinates are its chunk, if there are any; its first tile; and the dimensions that it does
+    not sum over. Each tensor's `strides` apply to a row's coordinates and then, if the block sums, to
+    the block's from its first tile on.
     """
     block = unravel(tl.program_id(0).to(K.index_type), block_dividers)
-    own_chunk = 0
-    if K.spread:
-        own_chunk, block = block[0], block[1:]
-    first = block[0] * K.rows
+    chunk = 0
+    if K.has_chunks:
+        chunk, block = block[0], block[1:]
+    first_row = block[0] * K.rows
 
+    # The block's own row: its partial sums lie there, and so does what is the same in all of its rows.
+    one_row = tl.full((1, 1), True, tl.int1)
+    origin = unravel(tl.full((1, 1), 0, K.index_type), row_dividers) + block
+    own_row = offsets_of(origin, strides), one_row, chunk
+
+    # These go by read and by write. A tuple cannot have gaps, so `first_row` fills the other places.
+    kept = ()
+    for i in tl.static_range(len(K.reads)):
+        kept = kept + (read(pointers, own_row, geometry, K, i) if K.reads[i].is_kept else first_row,)
     sums = ()
     for i in tl.static_range(len(K.writes)):
-        sums = sums + (zeros_for(pointers, K, K.writes[i].piece) if K.writes[i].summed else first,)
+        sums = sums + (empty_sum(pointers, K, i) if K.writes[i].summed else first_row,)
 
-    # The block's own place: its partial sums lie there, and so does what is the same in all of its rows.
-    origin = unravel(tl.full((1, 1), 0, K.index_type), row_dividers) + block
-    own_row = starts_of(origin, strides), tl.full((1, 1), True, tl.int1), own_chunk
-    weights = ()
-    for i in tl.static_range(len(K.reads)):
-        weights = weights + (
-            read(pointers, own_row, geometry, K, i) if K.keeps_weights and K.reads[i].is_fixed else first,
-        )
+    for skipped in range(0, count - first_row if K.loops else 1, hop if K.loops else 1):
+        row = first_row + skipped + tl.arange(0, K.rows)[:, None]
+        exists = row < count if K.rows > 1 else one_row
+        tile = offsets_of(unravel(row, row_dividers) + block, strides), exists, chunk
 
-    VISITS_MANY: tl.constexpr = K.summing or K.keeps_weights
-    for skipped in range(0, count - first if VISITS_MANY else 1, hop if VISITS_MANY else 1):
-        row = first + skipped + tl.arange(0, K.rows)[:, None]
-        exists = row < count if K.rows > 1 else tl.full((1, 1), True, tl.int1)
-        starts = starts_of(unravel(row, row_dividers) + block, strides)
+        values = ()
+        for i in tl.static_range(len(K.reads)):
+            values = values + (kept[i] if K.reads[i].is_kept else read(pointers, tile, geometry, K, i),)
+        results = evaluate(values + tiles_of(numbers, K, 1, 1), K)
 
-        carries = ()
-        for i in tl.static_range(len(K.carries)):
-            carries = carries + (tl.full((K.rows, 1), K.carries[i].start, K.carries[i].dtype),)
-        for n in tl.static_range(len(K.passes) - 1):
-            for chunk in range(chunks):
-                carries = compute(pointers, numbers, carries, weights, (starts, exists, chunk), geometry, K, n)
-
-        if K.looped and K.summing:
-            tl.debug_barrier()  # another thread may have written the partial sums that this one reads
-        for later in range(chunks if K.looped else 1):
-            tile = starts, exists, own_chunk + later
-            results = compute(pointers, numbers, carries, weights, tile, geometry, K, len(K.passes) - 1)
-            updated = ()
-            for i in tl.static_range(len(K.writes)):
-                updated = updated + (write(pointers, results, sums[i], skipped > 0, tile, geometry, K, i),)
-            sums = updated
-
-    if K.summing and not K.looped:
+        updated = ()
         for i in tl.static_range(len(K.writes)):
             if K.writes[i].summed:
-                partials = pointers[K.pieces[K.writes[i].piece].tensor]
-                target, mask = locate(partials, own_row, geometry, K, K.writes[i].piece, K.writes[i].slab)
-                tl.store(target, tl.sum(sums[i], 0, keep_dims=True), mask)
+                updated = updated + (tl.where(exists, sums[i] + to_write(pointers, results, K, i), sums[i]),)
+            else:
+                updated = updated + (sums[i],)
+                write(pointers, to_write(pointers, results, K, i), tile, geometry, K, i)
+        sums = updated
+
+    for i in tl.static_range(len(K.writes)):
+        if K.writes[i].summed:
+            write(pointers, tl.sum(sums[i], 0, keep_dims=True), own_row, geometry, K, i)

@@ -1,6 +1,7 @@
 """Every tuning constant of the Triton back end, halved and doubled, at three sizes: the evidence for its value."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -9,6 +10,7 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from torch_nvops._runtime.planning import forget_plans
 
@@ -20,19 +22,56 @@ from ..reporting.estimates import median, ratio
 from ..reporting.tables import Row, grouped, table
 from ..reporting.targets import Target
 from ..workloads import EVERY_CASE
-from ..workloads.cases import Data, fused
+from ..workloads.cases import Case, Data, Shape, fused, with_bias
 from ..workloads.contenders import check, phases
 from .throughput import data_sets
 
 _DTYPE = torch.bfloat16
-_NAMES = ("relu", "gelu_erf", "swiglu", "bias_gelu", "bias_gelu_4194304x8", "channel_bias_silu", "learned_slope")
-_NAMES += ("maxout", "fill_uniform", "fill_normal", "rms_norm", "modulated_layer_norm", "capped_softmax", "rope")
-_PROBES = (  # between them, they meet every constant
+_CASES_PER_KNOB = 3  # at each size. Some constants shape nearly every launch.
+
+
+def _at_width(name: str, columns: int) -> Case:
+    return dataclasses.replace(EVERY_CASE[name], name=f"{name}_{columns}", columns=columns)
+
+
+def _long_chain(x: Tensor) -> Tensor:
+    for _ in range(6):
+        x = torch.tanh(F.silu(x))
+    return x
+
+
+def _sum_of_products(*tensors: Tensor) -> Tensor:
+    return sum((a * b for a, b in itertools.pairwise(tensors)), start=tensors[0])
+
+
+def _weighted_cat(x: Tensor, weight: Tensor) -> Tensor:
+    return torch.cat((x[:, 2048:], x[:, :2048].sin()), -1) * weight
+
+
+def _bias_and_scale(x: Tensor, bias: Tensor, scale: Tensor) -> Tensor:
+    return F.silu(x + bias) * scale
+
+
+def _with_row_and_column(shape: Shape) -> list[Shape]:
+    return [shape, shape[-1:], (shape[0], 1)]
+
+
+# Between them, they meet every constant. Those that matter most come first.
+_NAMES = ("swiglu", "rms_norm", "bias_gelu", "modulated_layer_norm_1152", "capped_softmax", "gelu_erf", "relu", "rope")
+_NAMES += ("rms_norm_5120", "capped_softmax_4224", "bias_gelu_4194304x8", "channel_bias_silu", "learned_slope")
+_NAMES += ("channel_bias_silu_256x512x7x7", "maxout", "fill_uniform", "fill_normal")
+_PROBES = (
     *(EVERY_CASE[name] for name in _NAMES),
-    dataclasses.replace(EVERY_CASE["maxout_strided"], name="maxout_odd", columns=1001),
-    dataclasses.replace(EVERY_CASE["rms_norm"], name="rms_norm_128", columns=128),
+    _at_width("maxout_strided", 1001),
+    _at_width("rms_norm", 128),
+    _at_width("rms_norm", 1056),
+    _at_width("bias_gelu", 33),
     fused("softmax_16384", lambda x: F.softmax(x, -1), (2, 3), columns=16384),
-    fused("uneven_cat", lambda x: torch.cat((x[:, 2048:], x[:, :2048].sin()), -1), (2, 3)),
+    fused("softmax_transposed", lambda x: F.softmax(x.T, -1).T, (2, 3), most_rows=128, columns=2**16),
+    fused("weighted_cat", _weighted_cat, (2, 3), shapes=with_bias),
+    fused("bias_and_scale", _bias_and_scale, (2, 3), shapes=_with_row_and_column),
+    fused("long_chain", _long_chain, (2, 3)),
+    fused("sum_of_products", _sum_of_products, (6, 11), shapes=lambda shape: [shape] * 5),
 )
 PROBES = {case.name: case for case in _PROBES}
 
@@ -40,11 +79,13 @@ PROBES = {case.name: case for case in _PROBES}
 class Knob(NamedTuple):
     module: str
     field: str
-    default: int
+    default: float
 
     @property
-    def values(self) -> list[int]:
-        return [self.default, *filter(None, (self.default // 2, self.default * 2))]
+    def values(self) -> list[float]:
+        """As shipped, halved if that leaves anything, and doubled."""
+        half = self.default // 2 if isinstance(self.default, int) else self.default / 2
+        return [self.default, *filter(None, (half, self.default * 2))]
 
 
 def _tunings() -> dict[str, Any]:
@@ -58,7 +99,7 @@ def knobs() -> list[Knob]:
 
 
 @contextmanager
-def tuned(knob: Knob, value: int) -> Iterator[None]:
+def tuned(knob: Knob, value: float) -> Iterator[None]:
     try:
         with mock.patch.object(_tunings()[knob.module], knob.field, value):
             forget_plans()
@@ -71,16 +112,25 @@ def _launches(name: str, sets: Sequence[Data]) -> list[Launch]:
     return launches_of(lambda: [call() for call in phases(PROBES[name].ours, sets).values()])
 
 
-def turned_by(name: str, size: int) -> Iterator[Knob]:
+def turned_by(name: str, size: int, among: Sequence[Knob]) -> list[Knob]:
     """The knobs that change what the case launches."""
     sets = [PROBES[name].data(size, _DTYPE, CPU, blank=True)]
 
-    def outline(knob: Knob, value: int) -> list[tuple]:
+    def outline(knob: Knob, value: float) -> list[tuple]:
         with tuned(knob, value):
             return [(launch.kernel, launch.blocks) for launch in _launches(name, sets)]
 
-    usual = outline(first := knobs()[0], first.default)
-    return (knob for knob in knobs() if any(outline(knob, value) != usual for value in knob.values[1:]))
+    usual = outline(among[0], among[0].default) if among else []
+    return [knob for knob in among if any(outline(knob, value) != usual for value in knob.values[1:])]
+
+
+def trials(size: int, cases_per_knob: int) -> Iterator[tuple[str, Knob]]:
+    """Each knob, with the first few cases whose launches it changes at this size."""
+    wanted = dict.fromkeys(knobs(), cases_per_knob)
+    for name in PROBES:
+        for knob in turned_by(name, size, [knob for knob, cases in wanted.items() if cases]):
+            wanted[knob] -= 1
+            yield name, knob
 
 
 def _replay(launches: list[Launch], device: torch.device) -> Call:
@@ -116,10 +166,10 @@ def _jobs(settings: Settings) -> list[Job]:
     if settings.quick or not settings.on_triton:
         return []
     sizes = [mib * MIB for mib in (1, 16, 256) if mib * MIB <= settings.size]
-    trials = [(name, size, knob) for name in PROBES for size in sizes for knob in turned_by(name, size)]
+    chosen = [(name, size, knob) for size in sizes for name, knob in trials(size, _CASES_PER_KNOB)]
     return [
         Job(f"{name} {knob.field}", *(partial(each, name, size, knob, settings) for each in (measure, _warm)))
-        for name, size, knob in trials
+        for name, size, knob in chosen
     ]
 
 

@@ -30,6 +30,7 @@ from .checkpoints import (
     reentrant_checkpoints,
 )
 from .dynamo import dynamo_callback, hidden_from_dynamo, skipped_by_dynamo
+from .memory import quick_allocator
 from .modes import (
     FakeTensorMode,
     FunctionalTensorMode,

@@ -11,19 +11,20 @@ import torch
 
 WARP = 32  # threads
 GROUP = 8  # neighbouring elements that stay in one thread: 16 bytes of a 16-bit type
-ENOUGH_BLOCKS = 264  # two for each SM of an H100
-SMALL_BLOCK = 32 * 1024  # bytes read and written
 
 
 @dataclass
 class Tuning:
     """Chosen once. Nothing is tuned at run time."""
 
-    most_waves: int = 4  # of long-lived blocks, where fewer cannot be filled
+    enough: int = 264  # blocks: two for each SM of an H100
+    small_bytes: int = 32 * 1024  # what a block may read and write, if there are not enough
+    resident_threads: int = 512  # of long-lived blocks on an SM, which leaves each 128 registers
+    many_waves: int = 4  # with so many, it does not matter how full the last is
+    most_idle: float = 0.15  # the share of all waves' places that may stay empty
 
 
 TUNING = Tuning()
-_FULL_ENOUGH = 0.85  # of a wave
 
 
 def multiprocessors(device: torch.device) -> int:
@@ -42,9 +43,9 @@ def blocks_per_group(groups: int, wave: int) -> int:
         blocks = each * groups
         return blocks / (ceil_div(blocks, wave) * wave)
 
-    fewest = ceil_div(ENOUGH_BLOCKS, groups)
-    choices = [max(waves * wave // groups, fewest) for waves in range(1, TUNING.most_waves + 1)]
-    return max(choices, key=lambda each: min(fullness(each), _FULL_ENOUGH))
+    fewest = ceil_div(TUNING.enough, groups)
+    choices = [max(waves * wave // groups, fewest) for waves in range(1, TUNING.many_waves + 1)]
+    return max(choices, key=lambda each: min(fullness(each), 1 - TUNING.most_idle))
 
 
 def ceil_div(a: int, b: int) -> int:

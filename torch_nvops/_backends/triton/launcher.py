@@ -1,39 +1,67 @@
-"""One call's work on the host: allocate the results, launch the kernel, and finish its sums."""
+"""From a specialised kernel to a call's work on the host: allocate, launch, and finish the sums.
 
-from collections.abc import Callable, Sequence
+The pointwise and the row kernel take the same kinds of arguments, and are prepared in the same three steps:
+
+    once for a family of calls      run = load_run(task, Specialised(...), ...)    compiles
+    once for each size              launcher = partial(run, *Grid(...))            a few integers
+    at each call                    launcher(allocators, tensors, numbers)
+"""
+
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import torch
+import triton
 from torch import Tensor
 
 from ..._ir.graph import picker
-from ..task import Launcher
-from .launch import Launch
+from ..task import Launcher, Task
+from .launch import Integers, Kernel, Pointer, load, typed
+from .operands import Input
+from .partials import PartialSums
 from .steps import Unrolled
-from .sums import Finisher
 
 
-class PartialSums(NamedTuple):
-    result: int  # the one whose place they take in the kernel
-    allocate: Callable[[], Tensor]
-    finish: Finisher
+class Specialised(NamedTuple):
+    """A kernel whose parameters are its pointers, its numbers, some integers, and one constant."""
+
+    function: triton.JITFunction
+    constant: Hashable
+    pointers: Sequence[Pointer]  # of the inputs, then the outputs
+    index_type: torch.dtype  # of the integers
+    warps: int
+    resident: int | None  # see `Kernel`
 
 
-def launcher_of(launch: Launch, pointers: Sequence[int], unrolled: Unrolled) -> Callable[..., list[Tensor]]:
-    """A `Launcher`, once `partial` has given it the blocks, the kernel's last arguments and the partial sums.
+class Grid(NamedTuple):
+    """All that a task's size decides of its launch."""
 
-    The kernel's pointers are these places in `[*results, *tensors]`.
-    """
-    pick_pointers = picker(pointers)
+    blocks: int
+    integers: tuple[Integers, ...]
+    sums: Sequence[PartialSums] = ()
+
+
+def load_run(
+    task: Task, kernel: Specialised, unrolled: Unrolled, inputs: Sequence[Input], example: Grid
+) -> Callable[..., list[Tensor]]:
+    """A function that is a `Launcher` once it is given a grid. Any grid's integers are nested as the example's are."""
+    arguments = tuple(kernel.pointers), unrolled.number_types, *typed(example.integers, kernel.index_type)
+    launch = load(Kernel(kernel.function, arguments, (kernel.constant,), kernel.warps, kernel.resident), task.device)
+
+    # Places in `[*results, *tensors]`. The first result stands in for an index, whose pointer is not used.
+    outputs = len(task.outputs)
+    of_inputs = [0 if each.slot is None else outputs + each.slot for each in inputs]
+    pick_pointers = picker([*of_inputs, *range(outputs)])
     constants, pick_numbers = unrolled.constants, unrolled.pick_numbers
 
     def run(
         blocks: int,
-        geometry: Sequence[Any],
+        integers: Sequence[Integers],
         sums: Sequence[PartialSums],
         allocators: Sequence[Callable[[], Tensor]],
-        tensors: Sequence[Any],
-        numbers: Sequence[Any],
+        tensors: Sequence[Tensor | None],
+        numbers: Sequence[float],
         *given: Tensor,
     ) -> list[Tensor]:
         results = [*given]
@@ -42,7 +70,7 @@ def launcher_of(launch: Launch, pointers: Sequence[int], unrolled: Unrolled) -> 
         written = results.copy() if sums else results
         for i, allocate, _ in sums:
             written[i] = allocate()
-        launch(blocks, pick_pointers((*written, *tensors)), pick_numbers((*constants, *numbers)), *geometry)
+        launch(blocks, pick_pointers((*written, *tensors)), pick_numbers((*constants, *numbers)), *integers)
         for i, _, finish in sums:
             finish(written[i], results[i])
         return results
@@ -53,5 +81,5 @@ def launcher_of(launch: Launch, pointers: Sequence[int], unrolled: Unrolled) -> 
 def unfinished(launcher: Launcher) -> tuple[Launcher, Sequence[PartialSums]]:
     """For a stage: a launcher that must be given the partial sums as its results, and leaves them as they are."""
     assert isinstance(launcher, partial)
-    blocks, geometry, sums = launcher.args
-    return partial(launcher.func, blocks, geometry, ()), sums
+    grid = Grid(*launcher.args)
+    return partial(launcher.func, *grid._replace(sums=())), grid.sums

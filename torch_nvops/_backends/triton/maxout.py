@@ -21,7 +21,8 @@ from ..._ops.casts import convert
 from ..._ops.maxout import UNROLLED, Grouping, largest, routed, winner
 from ...triton_kernels.maxout import Maxout, maxout
 from ..task import Buffer, Launcher, Sizer, Task
-from .blocks import ENOUGH_BLOCKS, SMALL_BLOCK, ceil_div, power_below
+from .blocks import TUNING as BLOCKS
+from .blocks import ceil_div, power_below
 from .launch import TRITON_TYPES, Kernel, Pointer, dividers, index_type, load, served_counts, typed
 
 
@@ -160,12 +161,12 @@ def _for_few_results(call: _Call, usual: Maxout) -> tuple[Maxout, int]:
     """The kernel and its warps, where the usual blocks would be too few. It keeps them small."""
     pieces, (whole, *others) = call.grouping[0], call.operands
     moved = pieces * whole.dtype.itemsize + sum(each.dtype.itemsize for each in others)  # for each result
-    if usual.groups * usual.lanes * moved <= SMALL_BLOCK:
+    if usual.groups * usual.lanes * moved <= BLOCKS.small_bytes:
         return usual, TUNING.warps
-    if 32 * usual.lanes * moved <= SMALL_BLOCK:
+    if 32 * usual.lanes * moved <= BLOCKS.small_bytes:
         return replace(usual, groups=32), 1
     # Threads share a result's pieces. Half of a small block is left for what every thread reads.
-    groups = power_below(min(SMALL_BLOCK // 2 // moved, 32))
+    groups = power_below(min(BLOCKS.small_bytes // 2 // moved, 32))
     across = min(power_below(pieces), 32 * TUNING.warps * TUNING.elements_per_thread // groups)
     narrow = (False,) * len(call.operands)
     return replace(usual, lanes=1, groups=groups, wide=narrow, has_tail=False, across=across), TUNING.warps
@@ -182,7 +183,7 @@ def prepare(task: Task) -> Sizer | None:
     index, heights = index_type(farthest), served_counts(size // width, farthest)
 
     usual = _in_groups(call, walk, TRITON_TYPES[index])
-    small, enough = _for_few_results(call, usual), ENOUGH_BLOCKS * usual.groups * usual.lanes
+    small, enough = _for_few_results(call, usual), BLOCKS.enough * usual.groups * usual.lanes
 
     def kernel_for(size: int) -> tuple[Maxout, int]:
         return small if size < enough else (usual, TUNING.warps)

@@ -1,9 +1,14 @@
-"""Resolves the views in row code on the host, so that no kernel has to move a value from one column to another.
+"""Resolves the views in row code on the host, so that no kernel moves a value from one column to another.
 
-Every value is computed in *pieces*: evenly spaced columns over which it is one formula. RoPE has two, the halves of a
-head. A view then only says which piece of its operand is meant, down to the pieces that are read from tensors.
+Every value is computed in *pieces*: evenly spaced columns over which it is one formula. A view then
+only says which piece of its operand is meant, down to the pieces that are read from tensors. RoPE on
+8 columns, `x * cos + cat([-x[4:], x[:4]]) * sin`, becomes two pieces and no view:
+
+    result[0:4] = x[0:4] * cos[0:4] + -x[4:8] * sin[0:4]
+    result[4:8] = x[4:8] * cos[4:8] +  x[0:4] * sin[4:8]
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache, reduce
@@ -12,14 +17,18 @@ from typing import NamedTuple
 import torch
 
 from ..._ir.graph import Code, Graph, Instruction, Node
-from ..._ir.op import CONSTANT, OPS, TENSOR, Kind, Op
+from ..._ir.op import CONSTANT, TENSOR, Kind, Op
+from ..._ops.arithmetic import add
 from ..._ops.index import index
+from ..._ops.rows import row_max, row_sum
+from ..._ops.selection import maximum, where
+from ..._ops.views import place, take
 from .columns import difference, indices_in, intersection, select
 from .steps import with_indices
 
 MAX_PIECES = 32  # of one value. Each is compiled on its own.
-_TAKE, _PLACE, _SUM, _WHERE = OPS["take"], OPS["place"], OPS["row_sum"], OPS["where"]
-COMBINERS = {_SUM: OPS["add"], OPS["row_max"]: OPS["maximum"]}
+COMBINERS = {row_sum: add, row_max: maximum}
+_PER_ROW = range(1)  # the one piece of a value of width 1, which serves every column
 
 
 @dataclass(frozen=True)
@@ -39,14 +48,6 @@ class Inside:
     slab: int = 0
 
 
-@dataclass(frozen=True)
-class Carried:
-    """What the reduction at this position has found in earlier chunks of the row."""
-
-    position: int
-    start: float
-
-
 class Target(NamedTuple):
     output: int
     columns: range | None  # None, if it has one column for each chunk of the row
@@ -59,7 +60,7 @@ class Target(NamedTuple):
 
 class Pieces(NamedTuple):
     code: Code  # without views. A value's width is the length of its piece.
-    reads: list[Source | Inside | Carried]  # by slot
+    reads: list[Source | Inside]  # by slot
     targets: list[Target]  # by result
 
     @property
@@ -67,85 +68,25 @@ class Pieces(NamedTuple):
         return [each for each in self.reads if isinstance(each, Source)]
 
     @property
+    def reduces(self) -> bool:
+        return any(each.op.kind is Kind.REDUCTION for each in self.code.instructions)
+
+    @property
     def longest(self) -> int:
         written = [target.length for target in self.targets]
         return max(*written, *(each.width for each in self.code.instructions), 1)
 
 
-def _partition(instruction: Instruction, operands: Sequence[list[range]]) -> list[range]:
-    """The pieces of a value, from those of its operands."""
-    whole, per_row = range(instruction.width), [range(1)]
-    if instruction.width <= 1:
-        return per_row * instruction.width
-    if instruction.op is _TAKE:
-        taken = instruction.detail
-        return [indices_in(taken, common) for piece in operands[0] if (common := intersection(taken, piece))]
-    if instruction.op is _PLACE:
-        pieces, zeros = list[range](), [whole]
-        for columns, own in zip(instruction.detail[0], operands, strict=True):
-            pieces += [columns] if own == per_row else [select(columns, piece) for piece in own]
-            zeros = [rest for piece in zeros for rest in difference(piece, columns)]
-        return [piece for piece in pieces if piece] + zeros
-    pieces = [whole]
-    for own in operands:
-        if own != per_row:
-            pieces = [common for a in pieces for b in own if (common := intersection(a, b))]
-    return pieces
-
-
-def _operands(code: Code, partitions: list[list[range]], position: int, columns: range) -> list[tuple[int, range]]:
-    """The pieces that this one is made from."""
-    op, operands, _, detail, _ = code.instructions[position]
-    if op.kind is Kind.REDUCTION:
-        return [(operands[0], piece) for piece in partitions[operands[0]]]
-    if op is _TAKE:
-        found = [(operands[0], select(detail, columns))]
-    elif op is _PLACE:
-        found = [(o, indices_in(to, columns)) for o, to in zip(operands, detail[0], strict=True) if columns[0] in to]
-    else:
-        found = [(operand, columns) for operand in operands]
-    return [(operand, range(1) if code.instructions[operand].width == 1 else own) for operand, own in found]
-
-
-class _Builder:
-    def __init__(self) -> None:
-        self.graph, self.slots = Graph(), dict[Source | Inside | Carried, int]()
-
-    def read(self, what: Source | Inside | Carried, dtype: torch.dtype, width: int) -> Node:
-        return self.graph.add(TENSOR, (), dtype, self.slots.setdefault(what, len(self.slots)), width)
-
-    def reduced(self, op: Op, dtype: torch.dtype, pieces: Sequence[tuple[Node, range]]) -> Node:
-        """Pieces of one length are combined first, so that they share the work across threads."""
-        combine, totals = COMBINERS[op], []
-        for length in dict.fromkeys(len(columns) for _, columns in pieces):
-            terms = reduce(combine, [node for node, columns in pieces if len(columns) == length])
-            inside = self.read(Inside(length), torch.bool, length)
-            totals.append(op(_WHERE(inside, terms, _identity(op, dtype))))
-        return reduce(combine, totals) if totals else self.graph.add(CONSTANT, (), dtype, _identity(op, dtype))
-
-    def piece(self, position: int, instruction: Instruction, columns: range, made: list[tuple[Node, range]]) -> Node:
-        op, _, dtype, detail, _ = instruction
-        operands = [node for node, _ in made]
-        if op in (TENSOR, index):
-            return self.read(Source(instruction, columns), dtype, len(columns))
-        if op.kind is Kind.VIEW:
-            return operands[0] if operands else self.graph.add(CONSTANT, (), dtype, 0)
-        if op.kind is Kind.REDUCTION:
-            carried = self.read(Carried(position, _identity(op, dtype)), dtype, 1)
-            return COMBINERS[op](self.reduced(op, dtype, made), carried)
-        return self.graph.add(op, operands, dtype, detail)
-
-
-def _identity(op: Op, dtype: torch.dtype) -> float:
-    return 0 if op is _SUM else float("-inf") if dtype.is_floating_point else torch.iinfo(dtype).min
+class _Piece(NamedTuple):
+    position: int  # of the value, in the code with views
+    columns: range
 
 
 @lru_cache(maxsize=1024)
-def cut(code: Code, totals: tuple[bool, ...], in_chunks: bool = False) -> Pieces | None:
+def cut(code: Code, in_chunks: bool) -> Pieces | None:
     """None, if there would be too many pieces.
 
-    `totals` marks the results that are summed along their rows too. With `in_chunks`, a result of width 1 has a value
-    for each chunk of the row.
+    With `in_chunks`, a result of width 1 has a value for each chunk of the row.
     """
     code = with_indices(code)
     partitions: list[list[range]] = []
@@ -154,29 +95,126 @@ def cut(code: Code, totals: tuple[bool, ...], in_chunks: bool = False) -> Pieces
         if len(partitions[-1]) > MAX_PIECES:
             return None
 
-    needed: list[dict[range, list[tuple[int, range]]]] = [{} for _ in code.instructions]  # each with its operands
-    for result in code.results:
-        needed[result] = {columns: [] for columns in partitions[result]}
-    for position, pieces in reversed(list(enumerate(needed))):
-        for columns in pieces:
-            pieces[columns] = _operands(code, partitions, position, columns)
-            for operand, own in pieces[columns]:
-                needed[operand][own] = []
+    builder = _Builder()
+    for piece, operands in _needed(code, partitions).items():
+        builder.add(piece, code.instructions[piece.position], operands)
 
-    builder, nodes = _Builder(), dict[tuple[int, range], Node]()
-    for position, instruction in enumerate(code.instructions):
-        for columns, operands in needed[position].items():
-            made = [(nodes[operand, own], own) for operand, own in operands]
-            nodes[position, columns] = builder.piece(position, instruction, columns, made)
-
-    results: dict[Target, Node] = {}
-    for output, (result, is_total) in enumerate(zip(code.results, totals, strict=True)):
-        made = [(nodes[result, columns], columns) for columns in partitions[result]]
-        if is_total:
-            results[Target(output, None)] = builder.reduced(_SUM, code.instructions[result].dtype, made)
-        elif in_chunks and code.instructions[result].width == 1:
-            results[Target(output, None)] = nodes[result, range(1)]
-        else:
-            results |= {Target(output, columns): node for node, columns in made}
-    resolved = builder.graph.extract([node.position for node in results.values()], is_exact=code.is_exact)
+    results: dict[Target, int] = {}
+    for output, position in enumerate(code.results):
+        is_per_chunk = in_chunks and code.instructions[position].width == 1
+        for columns in partitions[position]:
+            target = Target(output, None if is_per_chunk else columns)
+            results[target] = builder.nodes[_Piece(position, columns)].position
+    resolved = builder.graph.extract(list(results.values()), is_exact=code.is_exact)
     return Pieces(resolved, list(builder.slots), list(results))
+
+
+# Forwards: into which pieces each value falls
+
+
+def _partition(instruction: Instruction, operands: Sequence[list[range]]) -> list[range]:
+    """The pieces of a value, from those of its operands."""
+    if instruction.width <= 1:
+        return [_PER_ROW] if instruction.width else []
+    if instruction.op is take:
+        taken = instruction.detail
+        return [indices_in(taken, common) for common in _overlaps([taken], operands[0])]
+    if instruction.op is place:
+        return _partition_of_placed(instruction.width, instruction.detail[0], operands)
+    pieces = [range(instruction.width)]
+    for own in operands:
+        if own != [_PER_ROW]:
+            pieces = _overlaps(pieces, own)
+    return pieces
+
+
+def _overlaps(some: Sequence[range], others: Sequence[range]) -> list[range]:
+    pairs = (intersection(a, b) for a in some for b in others)
+    return [common for common in pairs if common]
+
+
+def _partition_of_placed(width: int, places: Sequence[range], operands: Sequence[list[range]]) -> list[range]:
+    """The operands' pieces in their new places, then the columns that are left at zero."""
+    pieces: list[range] = []
+    zeros = [range(width)]
+    for columns, own in zip(places, operands, strict=True):
+        pieces += [columns] if own == [_PER_ROW] else [select(columns, piece) for piece in own]
+        zeros = [rest for piece in zeros for rest in difference(piece, columns)]
+    return [piece for piece in pieces if piece] + zeros
+
+
+# Backwards: which pieces the results need
+
+
+def _needed(code: Code, partitions: Sequence[list[range]]) -> dict[_Piece, list[_Piece]]:
+    """Each with those that it is made from, which come before it."""
+    wanted: list[dict[range, None]] = [{} for _ in code.instructions]  # sets that keep their order
+    for result in code.results:
+        wanted[result] = dict.fromkeys(partitions[result])
+    made_from = {}
+    for position in reversed(range(len(wanted))):
+        for columns in wanted[position]:
+            piece = _Piece(position, columns)
+            made_from[piece] = _operands(code, partitions, piece)
+            for operand in made_from[piece]:
+                wanted[operand.position][operand.columns] = None
+    return dict(sorted(made_from.items(), key=lambda item: item[0].position))
+
+
+def _operands(code: Code, partitions: Sequence[list[range]], piece: _Piece) -> list[_Piece]:
+    def piece_of(operand: int, columns: range) -> _Piece:
+        return _Piece(operand, _PER_ROW if code.instructions[operand].width == 1 else columns)
+
+    op, operands, _, detail, _ = code.instructions[piece.position]
+    if op.kind is Kind.REDUCTION:
+        return [_Piece(operands[0], columns) for columns in partitions[operands[0]]]
+    if op is take:
+        return [piece_of(operands[0], select(detail, piece.columns))]
+    if op is place:  # it lies within one operand's place, or in none
+        placed = zip(operands, detail[0], strict=True)
+        return [piece_of(operand, indices_in(to, piece.columns)) for operand, to in placed if piece.columns[0] in to]
+    return [piece_of(operand, piece.columns) for operand in operands]
+
+
+# Forwards again: the code for those
+
+
+class _Builder:
+    def __init__(self) -> None:
+        self.graph = Graph()
+        self.nodes: dict[_Piece, Node] = {}
+        self.slots: dict[Source | Inside, int] = {}
+
+    def add(self, piece: _Piece, instruction: Instruction, operands: Sequence[_Piece]) -> None:
+        op, _, dtype, detail, _ = instruction
+        if op in (TENSOR, index):
+            node = self._read(Source(instruction, piece.columns), dtype, len(piece.columns))
+        elif op.kind is Kind.VIEW:
+            node = self.nodes[operands[0]] if operands else self.graph.add(CONSTANT, (), dtype, 0)
+        elif op.kind is Kind.REDUCTION:
+            node = self._reduced(op, dtype, operands)
+        else:
+            node = self.graph.add(op, [self.nodes[each] for each in operands], dtype, detail)
+        self.nodes[piece] = node
+
+    def _read(self, what: Source | Inside, dtype: torch.dtype, width: int) -> Node:
+        return self.graph.add(TENSOR, (), dtype, self.slots.setdefault(what, len(self.slots)), width)
+
+    def _reduced(self, op: Op, dtype: torch.dtype, pieces: Sequence[_Piece]) -> Node:
+        """Pieces of one length are combined first, so that they share the work across threads."""
+        combine, identity = COMBINERS[op], _identity(op, dtype)
+        by_length: dict[int, list[Node]] = {}
+        for piece in pieces:
+            by_length.setdefault(len(piece.columns), []).append(self.nodes[piece])
+        total = self.graph.add(CONSTANT, (), dtype, identity)
+        for length, nodes in by_length.items():
+            terms = reduce(combine, nodes)
+            inside = self._read(Inside(length), torch.bool, length)
+            total = combine(op(where(inside, terms, identity)), total)
+        return total
+
+
+def _identity(op: Op, dtype: torch.dtype) -> float:
+    if op is row_sum:
+        return 0
+    return -math.inf if dtype.is_floating_point else torch.iinfo(dtype).min

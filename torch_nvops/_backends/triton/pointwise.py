@@ -1,29 +1,33 @@
-"""Runs a task as one launch of the pointwise kernel."""
+"""Runs a task as one launch of the pointwise kernel.
+
+The program and its tensors decide the size of a block, and `tiling.py` chooses a walk for tiles of
+that size. The kernel is specialised on the walk's tiling but not on its sizes, so it also serves the
+tasks that differ only in their outermost size, for as long as they would choose the same.
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from ..._ir.dtypes import computed_in
-from ..._ir.graph import Instruction
-from ..._ir.op import TENSOR, Kind
-from ..._ir.shapes import Strides, coalesce, dense, expanded, reach
+from ..._ir.shapes import Strides, reach
 from ..._ops.reductions import centre_over, max_over, sum_over, variance_over
 from ...triton_kernels.pointwise import Operand, Pointwise, pointwise
-from ...triton_kernels.steps import Body
 from ..task import Buffer, Launcher, Sizer, Task
-from .blocks import SMALL_BLOCK, power_below
-from .launch import TRITON_TYPES, Kernel, Pointer, index_type, load, served_counts, typed
-from .launcher import PartialSums, launcher_of
-from .registers import fit
-from .steps import UNUSED_POINTER, unroll
-from .sums import STATE_SIZES, finisher
-from .tiling import Goals, Use, is_plain, walks
-from .walk import BATCH, COLUMNS, LANES, ROWS, Partials, Walk
+from .blocks import GROUP, WARP, ceil_div, multiprocessors, power_below
+from .blocks import TUNING as BLOCKS
+from .launch import TRITON_TYPES, Pointer, index_type, served_counts
+from .launcher import Grid, Specialised, load_run
+from .operands import Input, input_of, merged_dimensions
+from .partials import Partials, partial_sums
+from .registers import Fitted, fit
+from .steps import unroll
+from .tiling import Problem, Use, Walks
+from .walk import BATCH, COLUMNS, ROWS, Walk
 
 
 @dataclass
@@ -32,75 +36,86 @@ class Tuning:
 
     warps: int = 4
     bytes_per_thread: int = 32  # of the widest operand
-    # Where an operand is broadcast:
-    tile_width: int = 128  # elements
-    repeats: int = 16  # tiles for each block
-    looping_blocks: int = 528  # repeats are given up to have this many
 
 
 TUNING = Tuning()
 _FOLDS = {sum_over: "sum", max_over: "max", centre_over: "moments", variance_over: "moments"}
+_WITH_COORDINATES = ("aligned", "uniform", "gather")  # the accesses that need those of the columns
 
 
-class _Source(NamedTuple):
-    slot: int | None  # an index has none
-    content: str
-    buffer: Buffer  # for an index, bytes whose offsets are its values
+class _Block(NamedTuple):
+    warps: int
+    elements: int
 
 
-class _Grid(NamedTuple):
-    """What a walk decides of a launch."""
-
-    blocks: int
-    strides: tuple[Strides, ...]
-    rows: tuple[Any, ...]
-    loop: tuple[int, ...]
-    sums: list[PartialSums]
-
-
-def _source(task: Task, read: Instruction) -> _Source:
-    if read.op.kind is not Kind.RANDOM:
-        return _Source(read.detail, "values" if read.op is TENSOR else "bits", task.inputs[read.detail])
-    shape = task.noise_shape(read)
-    return _Source(None, "index", Buffer(torch.uint8, shape, dense(shape), aligned=False))
+def _usual_elements(task: Task, inputs: Sequence[Input]) -> int:
+    """For each thread, from the types of the tensors."""
+    buffers = [*(each.buffer for each in inputs), *task.outputs]
+    whole = [each for each in buffers if math.prod(each.shape) == math.prod(task.shape)]
+    widest = max((each.dtype.itemsize for each in whole), default=1)
+    if widest == 8:  # one access, since float64's formulas are long
+        return 2
+    if any(output.dtype.itemsize == 1 and not output.packed for output in task.outputs):
+        return 2 * GROUP  # a one-byte type needs so many for a wide access
+    return TUNING.bytes_per_thread // max(widest, 2)
 
 
-def _block(task: Task, sources: list[_Source], most_per_thread: int) -> tuple[int, int]:
-    """Warps and elements. A block that takes one tile is small, however many tensors there are."""
-    numel = math.prod(task.shape)
-    sizes = [
-        b.dtype.itemsize for b in (*(each.buffer for each in sources), *task.outputs) if math.prod(b.shape) == numel
-    ]
-    writes_bytes = any(output.dtype.itemsize == 1 and not output.packed for output in task.outputs)
-    per_thread = 2 if 8 in sizes else 16 if writes_bytes else TUNING.bytes_per_thread // max([2, *sizes])
+def _block(task: Task, inputs: Sequence[Input], most_per_thread: int) -> _Block:
+    """A block that takes one tile is small, however many tensors there are."""
+    in_memory = [each.buffer for each in inputs if not each.is_index]
+    written = [computed_in(each.dtype) if task.is_summed(each) else each.dtype for each in task.outputs]
+    scalar_bytes = sum(each.dtype.itemsize for each in in_memory if not each.shape)
+    element_bytes = sum(each.dtype.itemsize for each in in_memory if each.shape)
+    element_bytes += sum(dtype.itemsize for dtype in written)
 
-    in_memory = [source.buffer for source in sources if source.slot is not None]
-    scalars = sum(buffer.dtype.itemsize for buffer in in_memory if not buffer.shape)
-    each = sum(buffer.dtype.itemsize for buffer in in_memory if buffer.shape)
-    each += sum((computed_in(b.dtype) if task.is_summed(b) else b.dtype).itemsize for b in task.outputs)
-    per_thread = min(per_thread, most_per_thread, power_below((SMALL_BLOCK // 32 - scalars) // each))
-    warps = min(TUNING.warps, power_below(SMALL_BLOCK // (32 * (scalars + each * per_thread))))
-    return warps, 32 * warps * per_thread
+    in_one_warp = power_below((BLOCKS.small_bytes // WARP - scalar_bytes) // element_bytes)
+    per_thread = min(_usual_elements(task, inputs), most_per_thread, in_one_warp)
+    warp_bytes = WARP * (scalar_bytes + element_bytes * per_thread)
+    warps = min(TUNING.warps, power_below(BLOCKS.small_bytes // warp_bytes))
+    return _Block(warps, WARP * warps * per_thread)
 
 
-def _operand(walk: Walk, use: Use, is_output: bool) -> tuple[Operand, Strides]:
-    """How it lies in this walk, and the kernel's strides for it."""
-    along = walk.tiling.loops_along
-    fixed = walk.is_broadcast(use.strides, along)
+def _problem(task: Task, inputs: Sequence[Input], block: _Block, fitted: Fitted) -> Problem:
+    sizes, strides = merged_dimensions(task, [*(each.buffer for each in inputs), *task.outputs])
+    uses = []
+    for each, own in zip(inputs, strides, strict=False):
+        content = "index" if each.is_index else "bits" if each.buffer.packed else "values"
+        uses.append(Use(own, each.buffer.dtype, content))
+    for i, (output, own) in enumerate(zip(task.outputs, strides[len(inputs) :], strict=True)):
+        if task.is_summed(output):
+            fold = _FOLDS[task.folds.get(i, sum_over)]
+            uses.append(Use(own, computed_in(output.dtype), "sums", True, fold, is_staged=i in task.folds))
+        else:
+            uses.append(Use(own, output.dtype, "bits" if output.packed else "values", is_output=True))
+
+    # A long program may take twice the registers of another.
+    resident_threads = BLOCKS.resident_threads // (2 if fitted.is_long else 1)
+    wave = multiprocessors(task.device) * max(resident_threads // (WARP * block.warps), 1)
+    return Problem(sizes, tuple(uses), block.elements // GROUP, wave)
+
+
+def _operand(walk: Walk, use: Use) -> Operand:
+    """How it lies in this walk."""
+    fixed = walk.is_broadcast(use.strides, walk.tiling.loops_along)
     if use.is_sum:
         summed_over = walk.is_broadcast(use.strides, COLUMNS), walk.is_broadcast(use.strides, ROWS)
-        return Operand("sums", "dense", fixed, summed_over, use.fold), walk.partials(use.strides).outer_strides
-    access, strides = ("scalar", ()) if use.content == "values" and not any(use.strides) else walk.access(use.strides)
-    if not is_output:
-        return Operand(use.content, access, fixed), strides
-    in_pairs = use.content == "values" and use.dtype.itemsize == 1 and access == "dense" and along < 0
-    return Operand(use.content.removeprefix("written "), access, in_pairs=in_pairs), strides
+        return Operand("sums", "dense", fixed, summed_over, use.fold)
+    access = "scalar" if _is_scalar(use) else walk.access(use.strides).name
+    if not use.is_output:
+        return Operand(use.content, access, fixed)
+    is_bytes = use.content == "values" and use.dtype.itemsize == 1
+    return Operand(use.content, access, in_pairs=is_bytes and access == "dense" and not walk.tiling.loops)
 
 
-def _is_result(partials: Partials, use: Use) -> bool:
-    """Whether the kernel leaves nothing of a sum to finish."""
-    in_place = zip(use.strides, partials.strides, strict=False)
-    return not use.is_staged and partials.terms == 1 and all(wanted in (0, own) for wanted, own in in_place)
+def _is_scalar(use: Use) -> bool:
+    return use.content == "values" and not any(use.strides)
+
+
+def _strides(walk: Walk, use: Use) -> Strides:
+    """Those that the kernel takes for it."""
+    if use.is_sum:
+        return walk.strides_of(walk.partials(use.strides))
+    return () if _is_scalar(use) else walk.access(use.strides).strides
 
 
 def _pointer(buffer: Buffer) -> Pointer:
@@ -108,106 +123,116 @@ def _pointer(buffer: Buffer) -> Pointer:
     return Pointer(torch.uint8, aligned=False) if buffer.packed else Pointer(buffer.dtype, buffer.aligned)
 
 
-def _uses(task: Task, sources: list[_Source]) -> tuple[list[int], tuple[Use, ...]]:
-    """The fewest dimensions that walk the task, and its operands in those: the sources, then the outputs."""
-    buffers = [*(source.buffer for source in sources), *task.outputs]
-    sizes, strides = coalesce(task.shape, task.order, [expanded(b.shape, b.strides, len(task.shape)) for b in buffers])
-    contents = [source.content for source in sources]
-    contents += ["sums" if task.is_summed(b) else "written bits" if b.packed else "values" for b in task.outputs]
-    uses = []
-    for i, (own, buffer, content) in enumerate(zip(strides, buffers, contents, strict=True)):
-        dtype = computed_in(buffer.dtype) if content == "sums" else buffer.dtype
-        fold = task.folds.get(i - len(sources))
-        uses.append(Use(tuple(own), dtype, content, _FOLDS[fold or sum_over], is_staged=fold is not None))
-    return sizes, tuple(uses)
+class _Prepared:
+    """The kernel for a task, and its grids for other outermost sizes."""
 
+    def __init__(self, task: Task) -> None:
+        unrolled = unroll(task.code, tuple(output.dtype for output in task.outputs))
+        inputs = [input_of(task, read) for read in unrolled.reads]
+        fitted = fit(unrolled.body, varies=[each.buffer.shape != () for each in inputs])
+        self._task = task
+        self._block = _block(task, inputs, fitted.elements)
 
-def _unfinished(walk: Walk, uses: Sequence[Use]) -> dict[int, Partials]:
-    """The sums that need another launch, by operand. The kernel writes the others straight into their results."""
-    found = {i: walk.partials(use.strides) for i, use in enumerate(uses) if use.is_sum}
-    return {i: partials for i, partials in found.items() if not _is_result(partials, uses[i])}
+        problem = _problem(task, inputs, self._block, fitted)
+        elements = math.prod(problem.sizes)
+        self._uses = problem.uses
+        self._first_output = len(inputs)
+        self._walks = Walks(problem)
+        walk = self._walks.of(elements)
 
+        # What the kernel is compiled for. Another size must agree in all of it.
+        self._tiling = walk.tiling
+        self._ragged = walk.ragged(elements)
+        self._summed_later = list(self._unfinished(walk))
+        self._largest_offset = max(elements, *(reach(problem.sizes, use.strides) for use in self._uses))
+        self._index_type = self._index_type_of(walk)
+        self._served = served_counts(elements, self._largest_offset)
 
-def _partial_sums(task: Task, output: int, use: Use, partials: Partials) -> PartialSums:
-    result_strides = (*use.strides, 0)  # a band is one more dimension, and is always summed
-    order = sorted(range(len(partials.sizes)), key=result_strides.__getitem__)
-    sizes, strides, summed = (tuple(each[d] for d in order) for each in partials[:3])
-    finish = finisher(Buffer(use.dtype, sizes, strides), summed, task.outputs[output].dtype, task.device, use.fold)
-    memory = Buffer(use.dtype, (math.prod(sizes) * STATE_SIZES[use.fold],), (1,))
-    return PartialSums(output, memory.allocator(task.device), finish)
+        operands = tuple(_operand(walk, use) for use in self._uses)
+        has_coordinates = any(each.access in _WITH_COORDINATES for each in operands)
+        self._in_pairs = any(each.in_pairs for each in operands)
+        self._strides = tuple(_strides(walk, use) for use in self._uses)
+        self._dividers = walk.column_dividers() if has_coordinates else ()
+        self._partial_sums = lru_cache(maxsize=256)(partial(partial_sums, task))
+        self._grid_of = lru_cache(maxsize=256)(self._make_grid)
+
+        constant = Pointwise(
+            **vars(fitted.body),
+            inputs=operands[: len(inputs)],
+            outputs=operands[len(inputs) :],
+            width=walk.tiling.width,
+            height=walk.tiling.height,
+            index_type=TRITON_TYPES[self._index_type],
+            grouped=walk.grouped or not has_coordinates,
+            ragged="end" if self._in_pairs else self._ragged,
+            has_rows=bool(walk.tiling.rows),
+            loops_along=walk.tiling.loops_along,
+        )
+        resident = 1 if fitted.is_long else None
+        kernel = Specialised(pointwise, constant, self._pointers(inputs), self._index_type, self._block.warps, resident)
+        example = self._grid_of(walk)
+        assert example
+        self._run = load_run(task, kernel, unrolled, inputs, example)
+
+    def _pointers(self, inputs: Sequence[Input]) -> list[Pointer]:
+        pointers = [Pointer(torch.uint8, aligned=False) if each.is_index else _pointer(each.buffer) for each in inputs]
+        for i, output in enumerate(self._task.outputs, len(inputs)):
+            pointers.append(Pointer(self._uses[i].dtype) if i in self._summed_later else _pointer(output))
+        return pointers
+
+    def _index_type_of(self, walk: Walk) -> torch.dtype:
+        return index_type(max(self._largest_offset, walk.padded if walk.tiling.loops else 0))
+
+    def _unfinished(self, walk: Walk) -> dict[int, Partials]:
+        """The sums that need another launch, by operand. The kernel writes the others straight into their results."""
+        sums = {i: walk.partials(use.strides) for i, use in enumerate(self._uses) if use.is_sum}
+        return {i: partials for i, partials in sums.items() if self._uses[i].is_staged or not partials.is_result}
+
+    def _make_grid(self, walk: Walk) -> Grid | None:
+        """For the walk's own size. None, if it needs another kernel."""
+        unfinished = self._unfinished(walk)
+        is_same_kernel = (
+            walk.tiling == self._tiling
+            and self._index_type_of(walk) == self._index_type
+            and list(unfinished) == self._summed_later
+        )
+        if not is_same_kernel:
+            return None
+        strides = list(self._strides)
+        sums = []
+        for i, partials in unfinished.items():
+            strides[i] = walk.strides_of(partials)
+            sums.append(self._partial_sums(i - self._first_output, partials, self._uses[i].fold))
+        count = walk.elements // walk.lengths[BATCH]
+        integers = tuple(strides), self._dividers, count, walk.rows_argument(), walk.loop_argument()
+        return Grid(walk.all_blocks, integers, sums)
+
+    def size_plain(self, elements: int) -> Launcher | None:
+        """The common case, which needs no walk."""
+        ragged = "end" if elements % GROUP else "nowhere"
+        if elements not in self._served or (ragged != self._ragged and not self._in_pairs):
+            return None
+        if not self._walks.is_always_plain and self._walks.of(elements).tiling != self._tiling:
+            return None
+        blocks = ceil_div(elements, self._block.elements)
+        return partial(self._run, blocks, (self._strides, self._dividers, elements, (), ()), ())
+
+    def size_looping(self, elements: int) -> Launcher | None:
+        walk = self._walks.of(elements)
+        if elements not in self._served or walk.ragged(elements) != self._ragged:
+            return None
+        grid = self._grid_of(walk)
+        if grid is None:
+            return None
+        # The walk may be a little larger than the task. Only the count tells the kernel where to stop.
+        strides, dividers, _, rows, loop = grid.integers
+        count = elements // walk.lengths[BATCH]
+        return partial(self._run, grid.blocks, (strides, dividers, count, rows, loop), grid.sums)
+
+    @property
+    def sizer(self) -> Sizer:
+        return self.size_looping if self._tiling.loops else self.size_plain
 
 
 def prepare(task: Task) -> Sizer:
-    device, dtypes = task.device, tuple(output.dtype for output in task.outputs)
-    unrolled = unroll(task.code, dtypes)
-    sources = [_source(task, read) for read in unrolled.reads]
-    reads, number_types = len(sources), tuple(TRITON_TYPES[number.dtype] for number in unrolled.numbers)
-    varies = [source.buffer.shape != () for source in sources]
-    body, most_per_thread, is_long = fit(Body(number_types, unrolled.steps, unrolled.results), varies)
-    warps, block = _block(task, sources, most_per_thread)
-
-    sizes, uses = _uses(task, sources)
-    walk_for = walks(
-        sizes, uses, Goals(block // LANES, TUNING.tile_width // LANES, TUNING.repeats, TUNING.looping_blocks)
-    )
-    walk = walk_for(elements := math.prod(sizes))
-    tiling, ragged, unfinished = walk.tiling, walk.ragged(elements), list(_unfinished(walk, uses))
-    operands, strides = zip(*(_operand(walk, use, i >= reads) for i, use in enumerate(uses)), strict=True)
-    in_pairs, loops = any(each.in_pairs for each in operands), tiling.loops_along >= 0
-    has_coordinates = any(each.access in ("aligned", "uniform", "gather") for each in operands)
-    dividers = walk.column_dividers() if has_coordinates else ()
-    largest = max(elements, *(reach(sizes, use.strides) for use in uses))
-    counts, index = served_counts(elements, largest), index_type(max(largest, walk.padded * loops))
-
-    pointers = [_pointer(each.buffer) for each in sources]
-    pointers += [
-        Pointer(uses[i].dtype) if i in unfinished else _pointer(each) for i, each in enumerate(task.outputs, reads)
-    ]
-    specialisation = Pointwise(
-        **vars(body),
-        inputs=operands[:reads],
-        outputs=operands[reads:],
-        width=tiling.width,
-        height=tiling.height,
-        index_type=TRITON_TYPES[index],
-        grouped=walk.grouped or not has_coordinates,
-        ragged="end" if in_pairs else ragged,
-        has_rows=bool(tiling.rows),
-        loops_along=tiling.loops_along,
-    )
-    integers = typed((strides, dividers, elements, *walk.rows_and_loop()), index)
-    arguments = tuple(pointers), tuple(number.dtype for number in unrolled.numbers), *integers
-    launch = load(Kernel(pointwise, arguments, (specialisation,), warps, is_long), device)
-    inputs = [UNUSED_POINTER if source.slot is None else len(dtypes) + source.slot for source in sources]
-    run = launcher_of(launch, [*inputs, *range(len(dtypes))], unrolled)
-    is_always_plain, is_cut = is_plain(sizes, uses), ragged == "end"
-
-    def plain_sizer(count: int) -> Launcher | None:
-        fits = count in counts and (in_pairs or (count % LANES > 0) == is_cut)
-        if not fits or not (is_always_plain or walk_for(count).tiling == tiling):
-            return None
-        return partial(run, -(-count // block), (strides, dividers, count, (), ()), ())
-
-    @lru_cache(maxsize=256)
-    def partial_sums(i: int, partials: Partials) -> PartialSums:
-        return _partial_sums(task, i - reads, uses[i], partials)
-
-    @lru_cache(maxsize=256)
-    def grid_of(walk: Walk) -> _Grid | None:
-        pending = _unfinished(walk, uses)
-        if (walk.tiling, index_type(max(largest, walk.padded)), list(pending)) != (tiling, index, unfinished):
-            return None
-        own = tuple(pending[i].outer_strides if i in pending else each for i, each in enumerate(strides))
-        return _Grid(
-            math.prod(walk.blocks), own, *walk.rows_and_loop(), [partial_sums(*each) for each in pending.items()]
-        )
-
-    def looping_sizer(count: int) -> Launcher | None:
-        walk = walk_for(count)
-        if count not in counts or walk.ragged(count) != ragged or not (grid := grid_of(walk)):
-            return None
-        return partial(
-            run, grid.blocks, (grid.strides, dividers, count // walk.lengths[BATCH], grid.rows, grid.loop), grid.sums
-        )
-
-    return looping_sizer if loops else plain_sizer
+    return _Prepared(task).sizer

@@ -10,12 +10,12 @@ None of this depends on the number of rows, so that causes no compiles, and chan
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
 from typing import NamedTuple
 
 import torch
 
-from .blocks import ENOUGH_BLOCKS, GROUP, SMALL_BLOCK, WARP, blocks_per_group, ceil_div, power_above, power_below
+from .blocks import GROUP, WARP, blocks_per_group, ceil_div, power_above, power_below
+from .blocks import TUNING as BLOCKS
 from .slabs import Slabs
 
 
@@ -28,14 +28,18 @@ class Tuning:
     spread_columns: int = 1024  # a block's chunk, in code with no reduction
     most_warps: int = 8
     most_slabs: int = 7  # of a piece
+    fewest_slabs: int = 3  # that a backward may have. With two, nearly half of a row could be padding.
     backward_slabs: int = 14  # of all tensors but one, at most
+    # Other lengths take one padded tile, so that lengths which keep changing compile few kernels.
+    slabs_for_multiples_of: int = 32
     # What a thread holds of all pieces, in bytes of registers:
     bytes_per_thread: int = 512
     most_bytes_per_thread: int = 1280  # beyond this, narrower accesses cost less than spills
+    least_bytes_per_column: int = 16  # however few the pieces are, since the steps need some too
     transposed_rows: int = 16  # in a tile. Of a 16-bit type, they fill the least that memory delivers.
     # Where a block visits many tiles:
     summing_warps: int = 4
-    resident_threads: int = 512  # on an SM, at most
+    other_registers: int = 24  # of a thread: for addresses, and for the values inside a formula
     rows_per_sum: int = 16  # a block leaves partial sums, so fewer blocks share few rows
     rows_per_weight: int = 16  # that a block visits with its chunk of a weight
 
@@ -43,18 +47,6 @@ class Tuning:
 TUNING = Tuning()
 _REGISTERS_PER_SM = 2**16
 _MOST_REGISTERS = 255  # of a thread
-_OTHER_REGISTERS = 24  # for addresses, and the values inside a formula
-_LEAST_HELD = 16  # bytes for each column: the steps need some too
-_FEWEST_SLABS = 3  # with two, nearly half of a row could be padding
-_IN_SLABS = 32  # other lengths take one padded tile, so that lengths that keep changing compile few kernels
-
-
-class Mode(Enum):
-    """What a block does with a row that is wider than its chunk."""
-
-    WHOLE = auto()  # there is none
-    SPREAD = auto()  # it takes one chunk. A reduction is of that chunk alone.
-    LOOPED = auto()  # it visits every chunk, once for each round of reductions
 
 
 class Footprint(NamedTuple):
@@ -74,7 +66,6 @@ class Footprint(NamedTuple):
 class Columns(NamedTuple):
     """How a block holds the columns of a row."""
 
-    mode: Mode
     chunk: int  # the most that it holds at once
     chunks: int
     most_slabs: int
@@ -83,7 +74,7 @@ class Columns(NamedTuple):
         """For a piece of this length: the narrowest slabs that are few enough, and that still fill a warp."""
         in_chunk = min(length, self.chunk)
         narrowest, widest = WARP * GROUP, WARP * GROUP * TUNING.most_warps
-        if in_chunk <= narrowest or length % _IN_SLABS:
+        if in_chunk <= narrowest or length % TUNING.slabs_for_multiples_of:
             return Slabs(1, power_above(in_chunk))
         columns = power_above(ceil_div(in_chunk, self.most_slabs))
         columns = min(max(columns, narrowest), widest)
@@ -94,7 +85,7 @@ class Tiling(NamedTuple):
     columns: Columns
     rows: int  # in a tile
     warps: int
-    small_rows: int  # the most in a block that moves no more than SMALL_BLOCK
+    small_rows: int  # the most in a block that moves no more than a small block may
     keeps_weights: bool  # a block reads its chunk of them once, and visits many tiles
     resident: int | None  # blocks on an SM, if the assembler is to use all the registers that this leaves them
 
@@ -109,57 +100,65 @@ def columns_for(pieces: Sequence[Footprint], longest: int, *, reduces: bool, chu
     if is_derived:
         tensors = ceil_div(sum(each.length for each in pieces if each.length > 1), longest)
         with_room = TUNING.backward_slabs // max(tensors - 1, 1)  # a result takes an input's place
-        most_slabs = min(most_slabs, max(with_room, _FEWEST_SLABS))
+        most_slabs = min(most_slabs, max(with_room, TUNING.fewest_slabs))
 
-    if chunks or not reduces:
-        mode, chunk = Mode.SPREAD, TUNING.chunk if chunks else TUNING.spread_columns
-    elif longest > TUNING.widest:
-        mode, chunk = Mode.LOOPED, TUNING.chunk
+    if chunks:
+        chunk = TUNING.chunk
     else:
-        mode, chunk = Mode.WHOLE, TUNING.widest
-    chunks = max(chunks, ceil_div(longest, chunk))
-    return Columns(mode if chunks > 1 else Mode.WHOLE, chunk, chunks, most_slabs)
+        chunk = TUNING.widest if reduces else TUNING.spread_columns
+        assert longest <= chunk or not reduces
+    return Columns(chunk, max(chunks, ceil_div(longest, chunk)), most_slabs)
 
 
 def tiling(pieces: Sequence[Footprint], longest: int, columns: Columns, *, transposed: bool) -> Tiling:
     # A saved statistic has length 1. It does not count, so that it changes nothing for the other results.
     wide = [each for each in pieces if each.length > 1]
-    slabs, sums = columns.slabs(longest), any(each.summed for each in pieces)
+    sums = any(each.summed for each in pieces)
+    slabs = columns.slabs(longest)
     of_pieces = sum(columns.slabs(each.length).padded * each.held for each in wide)
-    held = max(of_pieces, _LEAST_HELD * slabs.padded, 4 * len(pieces))  # bytes of registers, for one row
+    held = max(of_pieces, TUNING.least_bytes_per_column * slabs.padded, 4 * len(pieces))  # by one row
 
-    def warps_to_hold(rows: int, per_thread: int) -> int:
-        return power_above(ceil_div(rows * held, WARP * per_thread))
-
-    # With more warps than this along a slab, a thread's accesses would be narrower than 16 bytes.
-    itemsize = min((each.dtype.itemsize for each in wide if each.dtype != torch.bool), default=2)
-    along_slab = max(slabs.columns * itemsize // (16 * WARP), 1)
-    per_row = min(warps_to_hold(1, TUNING.bytes_per_thread), along_slab)
-    per_row = max(per_row, warps_to_hold(1, TUNING.most_bytes_per_thread))
-
+    per_row = _warps_per_row(wide, slabs, held)
     warps = max(per_row, TUNING.summing_warps if sums else 1)
     if transposed:
-        warps = max(warps, warps_to_hold(TUNING.transposed_rows, TUNING.bytes_per_thread))
-    warps = TUNING.most_warps if columns.mode is Mode.LOOPED else min(warps, TUNING.most_warps)
+        warps = max(warps, _warps_to_hold(TUNING.transposed_rows * held, TUNING.bytes_per_thread))
+    warps = min(warps, TUNING.most_warps)
 
     rows = max(warps * WARP * TUNING.bytes_per_thread // held, warps // per_row)
     rows = power_below(min(rows, _small_rows(pieces, columns, keeps_weights=False)))
-    if columns.mode is Mode.LOOPED:
-        return Tiling(columns, 1, warps, 0, False, resident=1)
-    if slabs.number > 1 and not transposed:
+    if slabs.number > 1 and not transposed:  # warps that have no row of their own would split the groups
         warps = min(warps, rows * per_row)
 
-    keeps_weights = columns.mode is Mode.SPREAD and any(each.fixed for each in wide)
-    resident = 1 if any(each.held > 4 for each in wide) else None  # or the assembler would spill a little
     if sums:
-        registers = _OTHER_REGISTERS + rows * held // (4 * WARP * warps)
-        threads = _REGISTERS_PER_SM // min(registers, _MOST_REGISTERS)
-        resident = max(min(threads, TUNING.resident_threads) // (WARP * warps), 1)
+        resident: int | None = _resident(rows * held, warps)
+    else:  # with masks or float64, the assembler would rather spill a little than use all registers
+        resident = 1 if any(each.held > 4 for each in wide) else None
+    keeps_weights = columns.chunks > 1 and any(each.fixed for each in wide)
     return Tiling(columns, rows, warps, _small_rows(pieces, columns, keeps_weights=True), keeps_weights, resident)
 
 
+def _warps_to_hold(held: int, per_thread: int) -> int:
+    return power_above(ceil_div(held, WARP * per_thread))
+
+
+def _warps_per_row(wide: Sequence[Footprint], slabs: Slabs, held: int) -> int:
+    """As many as its bytes call for, but no more than keep 16-byte accesses, unless a thread would overflow."""
+    itemsize = min((each.dtype.itemsize for each in wide if each.dtype != torch.bool), default=2)
+    with_wide_accesses = max(slabs.columns * itemsize // (16 * WARP), 1)
+    usual = min(_warps_to_hold(held, TUNING.bytes_per_thread), with_wide_accesses)
+    return max(usual, _warps_to_hold(held, TUNING.most_bytes_per_thread))
+
+
+def _resident(held: int, warps: int) -> int:
+    """How many blocks that hold so many bytes can share an SM. The kernel is then compiled to fit."""
+    threads = WARP * warps
+    registers = min(TUNING.other_registers + held // (4 * threads), _MOST_REGISTERS)
+    resident_threads = min(_REGISTERS_PER_SM // registers, BLOCKS.resident_threads)
+    return max(resident_threads // threads, 1)
+
+
 def _small_rows(pieces: Sequence[Footprint], columns: Columns, *, keeps_weights: bool) -> int:
-    """How many rows a block can take, and still move no more than SMALL_BLOCK."""
+    """How many rows a block can take, and still move no more than a small block may."""
     per_block = per_row = 0
     for each in pieces:
         moved = min(each.length, columns.chunk) * each.dtype.itemsize
@@ -167,7 +166,7 @@ def _small_rows(pieces: Sequence[Footprint], columns: Columns, *, keeps_weights:
             per_block += moved
         else:
             per_row += moved
-    return (SMALL_BLOCK - per_block) // max(per_row, 1)
+    return (BLOCKS.small_bytes - per_block) // max(per_row, 1)
 
 
 def blocks_sharing(tiles: Tiling, rows: int, *, groups: int, sums: int, multiprocessors: int) -> int:
@@ -177,10 +176,10 @@ def blocks_sharing(tiles: Tiling, rows: int, *, groups: int, sums: int, multipro
     in_small_block = max(tiles.small_rows // tiles.rows, 1) * tiles.rows
     small_blocks = ceil_div(rows, in_small_block)
     if not sums:
-        enough = blocks_per_group(groups, wave=8 * multiprocessors)
+        enough = blocks_per_group(groups, wave=multiprocessors * BLOCKS.resident_threads // (WARP * tiles.warps))
         return min(small_blocks, max(rows // max(TUNING.rows_per_weight, tiles.rows), enough))
 
     # Every SM gets as many blocks as it holds at once, unless their partial sums would then rival the rows.
     assert tiles.resident
-    worthwhile = max(rows // (TUNING.rows_per_sum * sums), ceil_div(ENOUGH_BLOCKS, groups))
+    worthwhile = max(rows // (TUNING.rows_per_sum * sums), ceil_div(BLOCKS.enough, groups))
     return min(small_blocks, worthwhile, blocks_per_group(groups, wave=tiles.resident * multiprocessors))

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from ..._ir.graph import Graph, Node
 from ..._ir.op import TENSOR, Kind
-from .pieces import COMBINERS, Carried, Inside, Pieces, Source, Target
+from .pieces import COMBINERS, Inside, Pieces, Source, Target
 
 
 class Slabs(NamedTuple):
@@ -33,7 +33,7 @@ class Slabs(NamedTuple):
 def in_slabs(pieces: Pieces, slabs_of: Callable[[int], Slabs]) -> Pieces:
     """The same code, with a value for each slab. `slabs_of` takes a piece's length."""
     graph = Graph()
-    slots: dict[Source | Inside | Carried, int] = {}
+    slots: dict[Source | Inside, int] = {}
     values: list[list[Node]] = []  # by position, then by slab
 
     def operand_in(position: int, slab: int) -> Node:
@@ -46,8 +46,7 @@ def in_slabs(pieces: Pieces, slabs_of: Callable[[int], Slabs]) -> Pieces:
         nodes = []
         for slab in range(slabs.number):
             if op is TENSOR:
-                read = pieces.reads[detail]
-                read = read if isinstance(read, Carried) else replace(read, slab=slab)
+                read = replace(pieces.reads[detail], slab=slab)
                 nodes.append(graph.add(TENSOR, (), dtype, slots.setdefault(read, len(slots)), width))
             elif op.kind is Kind.REDUCTION:
                 nodes.append(op(reduce(COMBINERS[op], values[operands[0]])))

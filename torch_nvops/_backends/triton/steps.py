@@ -33,7 +33,6 @@ KERNELS: dict[str, Formula] = {
     for name in (op.kernel, op.short_kernel)
     if name
 }
-UNUSED_POINTER = 0  # an index has no memory, so the first result stands in its place among the pointers
 
 
 class Unrolled(NamedTuple):

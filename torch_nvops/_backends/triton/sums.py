@@ -18,7 +18,8 @@ from ..._ir.shapes import coalesce, reach
 from ...triton_kernels.finish import Finish, Tile, finish, shorten
 from ...triton_kernels.steps import Body
 from ..task import Buffer
-from .blocks import ENOUGH_BLOCKS, SMALL_BLOCK, ceil_div
+from .blocks import TUNING as BLOCKS
+from .blocks import ceil_div
 from .launch import TRITON_TYPES, Kernel, Pointer, dividers, index_type, load, typed
 
 
@@ -101,7 +102,7 @@ Finishing = Callable[[Sequence[Tensor], Sequence[Any]], None]  # takes the input
 
 def most_terms(dtype: torch.dtype, fold: str = "sum") -> int:
     """How many parts a fold may have, to be sure of one launch."""
-    return (SMALL_BLOCK - 8) // (dtype.itemsize * STATE_SIZES[fold])
+    return (BLOCKS.small_bytes - 8) // (dtype.itemsize * STATE_SIZES[fold])
 
 
 def _tile(folds: Sequence[Operand], results: int, largest_offset: int) -> tuple[Tile, torch.dtype]:
@@ -137,9 +138,9 @@ def finishing(
     """It takes one launch, and one more for each fold that has few results and very many parts."""
     count = outputs[0].results.count
     operands = [*inputs, *outputs]
-    in_small_block = SMALL_BLOCK // sum(each.bytes_per_result for each in operands)
+    in_small_block = BLOCKS.small_bytes // sum(each.bytes_per_result for each in operands)
     longest = max(range(len(inputs)), key=lambda i: inputs[i].bytes_per_result)
-    if not in_small_block and count < ENOUGH_BLOCKS and inputs[longest].parts.count > TUNING.shares:
+    if not in_small_block and count < BLOCKS.enough and inputs[longest].parts.count > TUNING.shares:
         fewer, make_fewer = _shortened(inputs[longest], device)
         rest = finishing([*inputs[:longest], fewer, *inputs[longest + 1 :]], outputs, epilogue, device)
 
@@ -148,7 +149,7 @@ def finishing(
 
         return run
 
-    most = max(in_small_block, min(count // ENOUGH_BLOCKS, 16), 1)
+    most = max(in_small_block, min(count // BLOCKS.enough, 16), 1)
     per_block = next(choice for choice in _RESULTS_PER_BLOCK if choice <= most)
     largest_offset = max(count, *(each.largest_offset for each in operands))
     tile, index = _tile([each for each in inputs if each.is_fold], per_block, largest_offset)

@@ -1,21 +1,51 @@
-"""Chooses a walk, by weighing a few tilings' narrow accesses, idle lanes and partial sums against each other."""
+"""Chooses the pointwise kernel's walk.
+
+Most tasks are *plain*: one flat run of elements, with a block for each tile. That fails where an
+operand is summed, or is broadcast so that it would be read an element at a time. Then a few tilings
+are listed, each is given its number of blocks, and the cheapest wins. For the gradient of a bias of
+1,024 beside 65,536 rows, in bfloat16:
+
+    one flat run of columns             reads the bias by gathering, and sums nothing in registers
+    tiles of 2 rows × 1,024 columns     leaves 1,024 partial sums for each block
+    tiles of 16 rows × 128 columns      leaves an eighth as many, and so is chosen
+"""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache, lru_cache
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 
 from ..._ir.shapes import Shape, Strides
-from .blocks import ceil_div, power_above, power_below
+from .blocks import GROUP, blocks_per_group, ceil_div, power_above, power_below
+from .blocks import TUNING as BLOCKS
 from .sums import STATE_SIZES, most_terms
-from .walk import COLUMNS, LANES, ROWS, Tiling, Walk
+from .walk import COLUMNS, NO_LOOP, ROWS, Tiling, Walk
 
-_SMALL = 2**21  # elements. Smaller tasks are tiled as if they had this many, so that they share their kernels.
-_LARGE = 2**26  # elements. From here on, partial sums add at most `_PARTIALS` to the traffic.
-_PARTIALS = 0.04
-_NARROW = {"gather": 2, "uniform": 0.25, "per_row": 0.25}  # such an access's instructions, as bytes an element
+
+@dataclass
+class Tuning:
+    """Chosen once. Nothing is tuned at run time."""
+
+    tile_width: int = 128  # elements. A narrower tile makes poor use of memory.
+    repeats: int = 16  # tiles for each block, where a loop helps
+    looping_blocks: int = 528  # repeats are given up to have this many
+    tiles_per_band: int = 16  # so many that the idle lanes of the last hardly count
+    small_task: int = 2**21  # elements. Smaller tasks are tiled like this one, to share its kernel.
+    large_task: int = 2**26  # elements. Smaller tasks may leave as many partial sums as this one.
+    partial_sums: float = 0.016  # the share of a large task's traffic that the blocks are counted for
+    most_partial_sums: float = 0.032  # a tiling that cannot stay below this share is a last resort
+
+    # What an element costs beside its bytes, in bytes that take as long:
+    gathering: float = 2.0  # an access for each element
+    repeating: float = 0.25  # an access for each group, of one element
+    summing: float = 0.5  # across threads
+    finishing: float = 0.05  # another launch
+
+
+TUNING = Tuning()
 
 
 class Use(NamedTuple):
@@ -23,149 +53,234 @@ class Use(NamedTuple):
 
     strides: Strides
     dtype: torch.dtype  # for a sum, that of its partial sums
-    content: str  # as the kernel's operands have it, or "written bits"
+    content: str  # as the kernel's operands have it
+    is_output: bool = False
     fold: str = "sum"  # how a sum's terms are merged
     is_staged: bool = False  # a later stage finishes the sum, however few parts it has
-
-    @property
-    def part_bytes(self) -> int:
-        return self.dtype.itemsize * STATE_SIZES[self.fold]
 
     @property
     def is_sum(self) -> bool:
         return self.content == "sums"
 
+    @property
+    def part_bytes(self) -> int:
+        return self.dtype.itemsize * STATE_SIZES[self.fold]
 
-class Goals(NamedTuple):
+
+class Problem(NamedTuple):
+    """All that a walk is chosen from."""
+
+    sizes: Shape
+    uses: tuple[Use, ...]
     groups: int  # in a tile
-    width: int  # groups: a narrower tile makes poor use of memory
-    repeats: int  # tiles for each block, where a loop helps
-    blocks: int  # repeats are given up to have this many
+    wave: int  # the blocks that are sure to be resident at once
+
+    @property
+    def sums(self) -> list[Use]:
+        return [use for use in self.uses if use.is_sum]
+
+    @property
+    def sums_over_outermost(self) -> bool:
+        """Whether every sum does, so that the outermost size changes no result's shape."""
+        return not any(use.strides[-1] for use in self.sums)
+
+    @property
+    def traffic(self) -> int:
+        """Bytes for each element."""
+        whole = [use for use in self.uses if use.content == "values" and 0 not in use.strides]
+        return sum(use.dtype.itemsize for use in whole) or 1
+
+    @property
+    def large_traffic(self) -> int:
+        """The bytes that partial sums are measured against."""
+        return self.traffic * max(math.prod(self.sizes), TUNING.large_task)
+
+    def with_outermost(self, size: int) -> "Problem":
+        return self._replace(sizes=(*self.sizes[:-1], size))
 
 
-def is_plain(sizes: Sequence[int], uses: Sequence[Use]) -> bool:
-    """Whether one tile for each block is best, whatever the outermost size."""
-    plain = Walk(sizes, Tiling(len(sizes), (), 1))
-    return not any(use.is_sum or _is_narrow_broadcast(plain, use) for use in uses)
+class _Choice(NamedTuple):
+    tiling: Tiling
+    blocks: int
+    step: int  # outermost sizes have the same tiles, up to each multiple of this
 
 
-def walks(sizes: Sequence[int], uses: tuple[Use, ...], goals: Goals) -> Callable[[int], Walk]:
-    """The walk for each number of elements that another outermost size gives. Near sizes share one, a little larger."""
-    inner, per_outermost = tuple(sizes[:-1]), math.prod(sizes[:-1])
-    plain = Tiling(len(sizes), (), goals.groups) if is_plain(sizes, uses) else None
-    keeps_outermost = any(use.is_sum and use.strides[-1] for use in uses)
+class Walks:
+    """The walk for each size that the outermost dimension may take. Near sizes share one, a little larger."""
 
-    @cache
-    def choice(outermost: int) -> tuple[Tiling, int, int]:
-        """The tiling, its blocks, and the outermost sizes that have the same tiles."""
-        tiling = plain or _best((*inner, max(outermost, _rounded_up(_SMALL // per_outermost))), uses, goals)
-        walk = _walk((*inner, outermost), tiling, uses, goals)
-        if tiling.loops_along < 0:
-            alike = outermost
-        elif tiling.rows == (len(walk.sizes) - 1,) and not keeps_outermost:
-            alike = tiling.height * tiling.band
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
+        self._per_outermost = math.prod(problem.sizes[:-1])
+        self._plain = Tiling(len(problem.sizes), (), problem.groups)
+        flat = Walk(problem.sizes, self._plain)
+        self.is_always_plain = not any(use.is_sum or _is_narrow_broadcast(flat, use) for use in problem.uses)
+        self._choice = lru_cache(maxsize=256)(self._choose)
+        self._walk = lru_cache(maxsize=256)(self._make_walk)
+
+    def of(self, elements: int) -> Walk:
+        outermost = elements // self._per_outermost
+        choice = self._choice(_rounded_up(outermost))
+        return self._walk(ceil_div(outermost, choice.step) * choice.step, choice)
+
+    def _choose(self, outermost: int) -> _Choice:
+        problem = self._problem.with_outermost(outermost)
+        if self.is_always_plain:
+            tiling = self._plain
         else:
-            alike = 1 if inner else tiling.width * LANES
-        return tiling, math.prod(walk.blocks), alike
+            least = _rounded_up(TUNING.small_task // self._per_outermost)
+            tiling = _cheapest(problem.with_outermost(max(outermost, least)))
+        walk = _with_blocks(problem, tiling)
 
-    @lru_cache(maxsize=256)
-    def walk_of(outermost: int, tiling: Tiling, blocks: int) -> Walk:
-        walk = Walk((*inner, outermost), tiling)
-        if tiling.loops_along >= 0:
-            walk.limit_blocks(blocks)
+        if not tiling.loops:
+            step = outermost
+        elif tiling.rows == (len(walk.sizes) - 1,) and problem.sums_over_outermost:
+            step = tiling.height * tiling.band
+        else:
+            step = tiling.width * GROUP if len(problem.sizes) == 1 else 1
+        return _Choice(tiling, walk.all_blocks, step)
+
+    def _make_walk(self, outermost: int, choice: _Choice) -> Walk:
+        walk = Walk(self._problem.with_outermost(outermost).sizes, choice.tiling)
+        if choice.tiling.loops:
+            walk.limit_blocks(choice.blocks)
         return walk
-
-    def walk_for(count: int) -> Walk:
-        outermost = count // per_outermost
-        tiling, blocks, alike = choice(_rounded_up(outermost))
-        return walk_of(outermost + -outermost % alike, tiling, blocks)
-
-    return walk_for
 
 
 def _rounded_up(size: int) -> int:
     """By less than a quarter, so that near sizes share one choice."""
-    return size + -size % power_below(size // 4)
+    step = power_below(size // 4)
+    return ceil_div(size, step) * step
+
+
+def _narrowness(walk: Walk, use: Use) -> float:
+    """What an operand's accesses cost beside their bytes. It is 0 if they move whole groups."""
+    access = walk.access(use.strides).name
+    if access == "gather":
+        return TUNING.gathering
+    return TUNING.repeating if access in ("uniform", "per_row") else 0
 
 
 def _is_narrow_broadcast(walk: Walk, use: Use) -> bool:
-    return 0 in use.strides and any(use.strides) and walk.access(use.strides).name in _NARROW
+    return 0 in use.strides and any(use.strides) and _narrowness(walk, use) > 0
 
 
-def _traffic(uses: Sequence[Use]) -> int:
-    """Bytes for each element."""
-    return sum(use.dtype.itemsize for use in uses if 0 not in use.strides and use.content == "values") or 1
+# The candidates
 
 
-def _walk(sizes: Sequence[int], tiling: Tiling, uses: Sequence[Use], goals: Goals) -> Walk:
-    walk, along = Walk(sizes, tiling), tiling.loops_along
-    if along < 0:
+def _axes(problem: Problem) -> Iterator[Tiling]:
+    """The ways to sort the dimensions into columns and rows. The tiles are still to be shaped."""
+    rank = len(problem.sizes)
+    for columns in range(1, rank):
+        # The rows are all other dimensions, or those along which some operand is broadcast.
+        others = tuple(range(columns, rank))
+        broadcast = [tuple(dim for dim in others if not use.strides[dim]) for use in problem.uses]
+        for rows in dict.fromkeys([others, *broadcast]):
+            if rows:
+                yield Tiling(columns, rows, problem.groups)
+
+    if rank > 1 and problem.sums_over_outermost:
+        for band in _bands(row=math.prod(problem.sizes[:-1])):
+            yield Tiling(rank, (rank,), problem.groups, band=band)
+
+
+def _bands(row: int) -> list[int]:
+    """How many rows of this length make whole groups, and how many make whole tiles or enough of them."""
+    whole_groups = math.lcm(row, GROUP) // row
+    whole_tiles = math.lcm(row, TUNING.tile_width) // row
+    long_enough = power_above(ceil_div(TUNING.tiles_per_band * TUNING.tile_width, row))
+    longer = max(whole_groups, min(whole_tiles, long_enough))
+    return [band for band in dict.fromkeys([whole_groups, longer]) if band > 1]
+
+
+def _widths(walk: Walk, groups: int) -> list[int]:
+    """Of a tile that has so many groups in all."""
+    usual = TUNING.tile_width // GROUP
+    widest = min(groups, power_above(ceil_div(walk.lengths[COLUMNS], GROUP)))
+    for_few_rows = max(groups // power_above(walk.lengths[ROWS]), usual)
+    widths = [widest, for_few_rows, 2 * usual, usual, max(usual // 4, 1)]
+    return list(dict.fromkeys(min(width, widest) for width in widths))
+
+
+def _tilings(problem: Problem) -> Iterator[Tiling]:
+    yield Tiling(len(problem.sizes), (), problem.groups, loops_along=COLUMNS if problem.sums else NO_LOOP)
+
+    written_bits = [use for use in problem.uses if use.content == "bits" and use.is_output]
+    for axes in _axes(problem):
+        walk = Walk(problem.sizes, axes)
+        if any(_narrowness(walk, use) for use in written_bits):  # a group must be a byte of a mask
+            continue
+        sums_columns = axes.band == 1 and any(walk.is_broadcast(use.strides, COLUMNS) for use in problem.sums)
+        for width in _widths(walk, problem.groups):
+            for axis in (ROWS, COLUMNS) if sums_columns else (ROWS,):
+                yield axes._replace(width=width, height=problem.groups // width, loops_along=axis)
+
+
+# Their blocks and their costs
+
+
+def _partial_traffic(walk: Walk, use: Use) -> int:
+    """Partial sums are written once and read once."""
+    return 2 * walk.partials(use.strides).count * use.part_bytes
+
+
+def _with_blocks(problem: Problem, tiling: Tiling) -> Walk:
+    walk = Walk(problem.sizes, tiling)
+    if not tiling.loops:
         return walk
-    walk.limit_blocks(max(math.prod(walk.tiles) // goals.repeats, goals.blocks))
-    running = [use for use in uses if use.is_sum and walk.is_broadcast(use.strides, along)]
-    for use in running:  # each leaves partial sums in proportion to the blocks
-        partials, blocks = walk.partials(use.strides), math.prod(walk.blocks)
-        allowed = 0.4 * _PARTIALS * _traffic(uses) * max(math.prod(sizes), _LARGE) / len(running)
-        moved = 2 * math.prod(partials.sizes) * use.part_bytes
-        walk.limit_blocks(int(blocks * min(most_terms(use.dtype, use.fold) / partials.terms, allowed / moved)))
+    walk.limit_blocks(max(math.prod(walk.tiles) // TUNING.repeats, TUNING.looping_blocks))
+
+    # A sum along the loop leaves partial sums in proportion to the blocks.
+    running = [use for use in problem.sums if walk.is_broadcast(use.strides, tiling.loops_along)]
+    for use in running:
+        allowed_traffic = TUNING.partial_sums * problem.large_traffic / len(running)
+        by_traffic = allowed_traffic / _partial_traffic(walk, use)
+        together = len(running) if use.is_staged else 1  # one launch finishes all of a stage's folds
+        by_terms = most_terms(use.dtype, use.fold) / together / walk.partials(use.strides).terms
+        walk.limit_blocks(int(walk.all_blocks * min(by_traffic, by_terms)))
+
+    # Among many waves, a last one that is nearly empty does not show. Among few it does.
+    if problem.wave < walk.all_blocks < BLOCKS.many_waves * problem.wave:
+        across = walk.blocks_across
+        walk.limit_blocks(across * blocks_per_group(across, problem.wave))
     return walk
 
 
-def _axes(sizes: Shape, uses: Sequence[Use], width: int) -> Iterator[tuple[int, tuple[int, ...], int]]:
-    """Columns, rows and band."""
-    rank = len(sizes)
-    yield rank, (), 1
-    for columns in range(1, rank):
-        rest = tuple(range(columns, rank))
-        broadcast = (tuple(d for d in rest if not use.strides[d]) for use in uses)
-        yield from ((columns, rows, 1) for rows in dict.fromkeys((rest, *broadcast)) if rows)
-    if rank > 1 and not any(use.is_sum and use.strides[-1] for use in uses):
-        inner = math.prod(sizes[:-1])
-        whole_groups, whole_tiles = (math.lcm(inner, multiple) // inner for multiple in (LANES, LANES * width))
-        long_enough = power_above(ceil_div(16 * LANES * width, inner))  # that the last tile's idle lanes hardly count
-        bands = dict.fromkeys((whole_groups, max(whole_groups, min(whole_tiles, long_enough))))
-        yield from ((rank, (rank,), band) for band in bands if band > 1)
+class _Cost(NamedTuple):
+    """Compared field by field."""
+
+    needs_third_launch: bool
+    excess_of_partial_sums: float
+    time: float  # for each element, in bytes that take as long
 
 
-def _tilings(sizes: Shape, uses: Sequence[Use], goals: Goals) -> Iterator[Tiling]:
-    groups, sums = goals.groups, [use for use in uses if use.is_sum]
-    for columns, rows, band in _axes(sizes, uses, goals.width):
-        if not rows:
-            yield Tiling(columns, rows, groups, loops_along=COLUMNS if sums else -1)
-            continue
-        walk = Walk(sizes, Tiling(columns, rows, groups, band=band))
-        if any(use.content == "written bits" and walk.access(use.strides).name in _NARROW for use in uses):
-            continue
-        widest = min(groups, power_above(ceil_div(walk.lengths[COLUMNS], LANES)))
-        for_few_rows = max(groups // power_above(walk.lengths[ROWS]), goals.width)
-        widths = (widest, for_few_rows, 2 * goals.width, goals.width, goals.width // 4 or 1)
-        sums_columns = band == 1 and any(walk.is_broadcast(use.strides, COLUMNS) for use in sums)
-        for width in dict.fromkeys(min(width, widest) for width in widths):
-            for along in (ROWS, COLUMNS) if sums_columns else (ROWS,):
-                yield Tiling(columns, rows, width, groups // width, along, band)
-
-
-def _cost(walk: Walk, uses: Sequence[Use], goals: Goals) -> tuple[bool, float, float]:
-    """Whether a sum needs a third launch; how far partial sums pass their limit; and bytes, or their like in time."""
-    tiling, elements = walk.tiling, walk.elements
-    work, moved, too_long = float(_traffic(uses)), 0.0, False
-    for use in uses:
-        once = 1 / walk.repeats if walk.is_broadcast(use.strides, tiling.loops_along) else 1
+def _cost(problem: Problem, tiling: Tiling) -> _Cost:
+    walk = _with_blocks(problem, tiling)
+    time = float(problem.traffic)
+    partial_traffic = 0
+    needs_third_launch = False
+    for use in problem.uses:
+        # What stays the same along the loop is read, or summed across threads, once for each block.
+        how_often = 1 / walk.repeats if walk.is_broadcast(use.strides, tiling.loops_along) else 1
         if use.is_sum:
-            partials = walk.partials(use.strides)
-            work += 0.5 * once + 0.05 * (partials.terms > 1)  # summing across threads, and another launch
-            moved += 2 * math.prod(partials.sizes) * use.part_bytes if partials.terms > 1 else 0
-            too_long |= partials.terms > most_terms(use.dtype, use.fold)
+            terms = walk.partials(use.strides).terms
+            time += TUNING.summing * how_often + (TUNING.finishing if terms > 1 else 0)
+            partial_traffic += _partial_traffic(walk, use) if terms > 1 else 0
+            needs_third_launch |= terms > most_terms(use.dtype, use.fold)
         elif any(use.strides):
-            work += _NARROW.get(walk.access(use.strides).name, 0) * once
-    work *= (1 + walk.padded / elements) / 2
-    if walk.tiles[COLUMNS] > 1 and tiling.width < goals.width:
-        work *= (goals.width / tiling.width) ** 0.25
-    work *= max(min(goals.blocks, math.prod(walk.tiles)) / math.prod(walk.blocks), 1) ** 0.25
-    excess = moved / (_traffic(uses) * max(elements, _LARGE)) - 0.8 * _PARTIALS
-    return too_long, max(excess, 0), work + moved / elements
+            time += _narrowness(walk, use) * how_often
+
+    excess = max(partial_traffic / problem.large_traffic - TUNING.most_partial_sums, 0)
+    time = time * _slowdown(problem, walk) + partial_traffic / walk.elements
+    return _Cost(needs_third_launch, excess, time)
 
 
-@lru_cache(maxsize=1024)
-def _best(sizes: Shape, uses: tuple[Use, ...], goals: Goals) -> Tiling:
-    return min(_tilings(sizes, uses, goals), key=lambda each: _cost(_walk(sizes, each, uses, goals), uses, goals))
+def _slowdown(problem: Problem, walk: Walk) -> float:
+    """A rough model: idle lanes count half, and a shortfall in width or in blocks by its fourth root."""
+    idle_lanes = (1 + walk.padded / walk.elements) / 2
+    too_narrow = TUNING.tile_width / (walk.tiling.width * GROUP) if walk.tiles[COLUMNS] > 1 else 1
+    too_few_blocks = min(TUNING.looping_blocks, math.prod(walk.tiles)) / walk.all_blocks
+    return idle_lanes * max(too_narrow, 1) ** 0.25 * max(too_few_blocks, 1) ** 0.25
+
+
+def _cheapest(problem: Problem) -> Tiling:
+    return min(_tilings(problem), key=lambda tiling: _cost(problem, tiling))

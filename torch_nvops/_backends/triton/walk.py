@@ -1,125 +1,164 @@
-"""How the pointwise kernel walks a task's elements: its tiles, its blocks, and how each operand then lies."""
+"""How the pointwise kernel walks a task's elements: its tiles, its blocks, and how each operand then lies.
+
+The task's dimensions, which count from the innermost, are sorted into three *axes*. A tile spans
+some columns and some rows, and lies in one place of the batch. For a tensor (B, T, C) and the
+gradient of a (B, 1, C) beside it, the sizes are (C, T, B), and a good walk is:
+
+    columns   C     a tile is 16 groups wide
+    rows      T     and 16 rows high. A block loops along here, and sums as it goes.
+    batch     B     each block stays in one place
+"""
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ..._ir.shapes import Shape, Strides, dense
-from .blocks import ENOUGH_BLOCKS, ceil_div
-from .launch import dividers
+from ..._ir.shapes import Strides, dense
+from .blocks import GROUP, ceil_div
+from .blocks import TUNING as BLOCKS
+from .launch import Dividers, Integers, dividers
+from .partials import Partials
 
-LANES = 8
 COLUMNS, ROWS, BATCH = range(3)
+NO_LOOP = -1
 
 
 class Tiling(NamedTuple):
-    """Dimensions count from the innermost. Those that are in neither the columns nor the rows are the batch."""
+    """The dimensions that are in neither the columns nor the rows are the batch."""
 
     columns: int  # how many dimensions, from the innermost
-    rows: tuple[int, ...]
-    width: int  # in groups
+    rows: tuple[int, ...]  # which dimensions
+    width: int  # of a tile, in groups
     height: int = 1
-    loops_along: int = -1
-    # The outermost dimension is cut into bands of so many, and a band goes into the columns. Rows of 33 then fill
-    # whole groups, 8 at a time.
+    loops_along: int = NO_LOOP
+    # The outermost dimension is cut into bands of so many, and a band goes into the columns. Rows of
+    # 33 then fill whole groups, 8 at a time.
     band: int = 1
+
+    @property
+    def loops(self) -> bool:
+        return self.loops_along != NO_LOOP
 
 
 class Access(NamedTuple):
-    """How an operand lies, in the kernel's terms."""
+    """How an operand lies. The kernel's `Operand` explains the names."""
 
     name: str
-    strides: Strides
-
-
-class Partials(NamedTuple):
-    """What the kernel leaves of a sum. The dimensions are the walk's."""
-
-    sizes: Shape
-    strides: Strides
-    summed: tuple[bool, ...]
-    outer_strides: Strides  # the kernel's: from row to row, and along the batch
-
-    @property
-    def terms(self) -> int:
-        return math.prod(size for size, summed in zip(self.sizes, self.summed, strict=True) if summed)
+    strides: Strides  # those that the kernel needs for it
 
 
 class Walk:
-    """A tiling of certain sizes. At first each tile has a block of its own."""
+    """A tiling of certain sizes. Each tile has a block of its own, until `limit_blocks` is called."""
 
     def __init__(self, sizes: Sequence[int], tiling: Tiling) -> None:
-        self.tiling, columns, band = tiling, tiling.columns, tiling.band
-        self.sizes = tuple(sizes) if band == 1 else (*sizes[:-1], band, ceil_div(sizes[-1], band))
-        batch = tuple(d for d in range(columns, len(self.sizes)) if d not in tiling.rows)
-        self.axes = tuple(range(columns)), tiling.rows, batch
-        self.lengths = [math.prod(self.sizes[d] for d in axis) for axis in self.axes]
+        self.tiling = tiling
         self.elements = math.prod(sizes)
-        self.tiles = *map(ceil_div, self.lengths, (tiling.width * LANES, tiling.height)), self.lengths[BATCH]
-        self.blocks = list(self.tiles)
-        self.grouped = columns == 1 or sizes[0] % LANES == 0
+        self.sizes = tuple(sizes)
+        if tiling.band > 1:
+            self.sizes = (*sizes[:-1], tiling.band, ceil_div(sizes[-1], tiling.band))
+        # Whether every group lies along the innermost dimension, and so has one set of coordinates.
+        self.grouped = tiling.columns == 1 or sizes[0] % GROUP == 0
 
-    def ragged(self, elements: int) -> str:
-        if self.tiling.rows and self.lengths[COLUMNS] % LANES:
-            return "every_row"
-        return "end" if elements // self.lengths[BATCH] % LANES else "nowhere"
+        # By axis:
+        batch = tuple(dim for dim in range(tiling.columns, len(self.sizes)) if dim not in tiling.rows)
+        self.dims = (tuple(range(tiling.columns)), tiling.rows, batch)
+        self.lengths = [math.prod(self.sizes[dim] for dim in dims) for dims in self.dims]
+        tile = (tiling.width * GROUP, tiling.height, 1)
+        self.tiles = list(map(ceil_div, self.lengths, tile))
+        self.blocks = list(self.tiles)
 
     @property
     def padded(self) -> int:
         """The elements of all tiles."""
-        return math.prod(self.tiles) * self.tiling.width * self.tiling.height * LANES
+        return math.prod(self.tiles) * self.tiling.width * self.tiling.height * GROUP
+
+    @property
+    def all_blocks(self) -> int:
+        return math.prod(self.blocks)
+
+    @property
+    def blocks_across(self) -> int:
+        """Those along the axes that the loop does not follow."""
+        return self.all_blocks // self.blocks[self.tiling.loops_along]
 
     @property
     def repeats(self) -> float:
         """Tiles for each block."""
-        return math.prod(self.tiles) / math.prod(self.blocks)
+        return math.prod(self.tiles) / self.all_blocks
 
     def limit_blocks(self, most: int) -> None:
         """Has blocks take several tiles, as long as there are still enough blocks."""
-        along = self.tiling.loops_along
-        across = math.prod(self.blocks) // self.blocks[along]
-        self.blocks[along] = min(self.blocks[along], max(most // across, ceil_div(ENOUGH_BLOCKS, across)))
+        axis, across = self.tiling.loops_along, self.blocks_across
+        along = max(most // across, ceil_div(BLOCKS.enough, across))
+        self.blocks[axis] = min(self.blocks[axis], along)
 
-    def _banded(self, strides: Sequence[int]) -> Sequence[int]:
+    def ragged(self, elements: int) -> str:
+        """Where a group may be cut short, if the task has this many elements."""
+        if self.tiling.rows and self.lengths[COLUMNS] % GROUP:
+            return "every_row"
+        return "end" if elements // self.lengths[BATCH] % GROUP else "nowhere"
+
+    def _banded(self, strides: Strides) -> Strides:
+        """An operand's strides, with one more from band to band."""
         return strides if self.tiling.band == 1 else (*strides, strides[-1] * self.tiling.band)
 
-    def is_broadcast(self, strides: Sequence[int], axis: int) -> bool:
+    def is_broadcast(self, strides: Strides, axis: int) -> bool:
         strides = self._banded(strides)
-        return axis >= 0 and not any(strides[d] for d in self.axes[axis])
+        return axis != NO_LOOP and not any(strides[dim] for dim in self.dims[axis])
 
-    def access(self, strides: Sequence[int]) -> Access:
-        strides, columns = self._banded(strides), self.tiling.columns
-        inner, outer = strides[:columns], tuple(strides[d] for d in (*self.axes[ROWS], *self.axes[BATCH]))
-        if not any(stride % LANES for stride in outer):
-            in_groups = tuple(stride // LANES for stride in outer)
-            if tuple(inner) == dense(self.sizes[:columns], range(columns)):
-                return Access("dense", in_groups)
-            if self.grouped and inner[0] == 1 and not any(stride % LANES for stride in inner[1:]):
-                return Access("aligned", (1, *(stride // LANES for stride in inner[1:]), *in_groups))
+    def access(self, strides: Strides) -> Access:
+        strides = self._banded(strides)
+        columns = self.tiling.columns
+        inner = strides[:columns]
+        outer = tuple(strides[dim] for dim in (*self.dims[ROWS], *self.dims[BATCH]))
+        if _are_whole_groups(outer):
+            if inner == dense(self.sizes[:columns], range(columns)):
+                return Access("dense", _in_groups(outer))
+            if self.grouped and inner[0] == 1 and _are_whole_groups(inner[1:]):
+                return Access("aligned", (1, *_in_groups(inner[1:] + outer)))
         if outer and not any(inner):
             return Access("per_row", outer)
-        return Access("uniform" if self.grouped and inner[0] == 0 else "gather", (*inner, *outer))
+        return Access("uniform" if self.grouped and inner[0] == 0 else "gather", inner + outer)
 
-    def partials(self, strides: Sequence[int]) -> Partials:
-        """For a sum over the dimensions where these strides are 0."""
+    def partials(self, strides: Strides) -> Partials:
+        """What the kernel leaves of a sum over the dimensions where these strides are 0.
+
+        Along an axis that is summed over whole, that is one number for each block.
+        """
         sizes = list(self.sizes)
         for axis in (COLUMNS, ROWS):
-            if self.is_broadcast(strides, axis):
-                for i, d in enumerate(self.axes[axis]):
-                    sizes[d] = 1 if i else self.blocks[axis]
-        own = dense(tuple(sizes), [d for axis in self.axes for d in axis])
-        outer = tuple(own[axis[0]] for axis in self.axes[ROWS:] if axis)
-        return Partials(tuple(sizes), own, tuple(stride == 0 for stride in self._banded(strides)), outer)
+            if self.dims[axis] and self.is_broadcast(strides, axis):
+                first, *others = self.dims[axis]
+                sizes[first] = self.blocks[axis]
+                for dim in others:
+                    sizes[dim] = 1
+        order = [dim for dims in self.dims for dim in dims]
+        return Partials(tuple(sizes), dense(tuple(sizes), order), self._banded(strides))
 
-    def column_dividers(self) -> tuple[Any, ...]:
-        sizes = self.sizes[: self.tiling.columns]
-        return dividers((ceil_div(sizes[0], LANES), *sizes[1:]) if self.grouped else sizes)
+    # The kernel's arguments
 
-    def rows_and_loop(self) -> tuple[tuple[Any, ...], tuple[int, ...]]:
-        """The kernel's arguments of those names."""
-        along = self.tiling.loops_along
-        loop = (self.tiles[along], self.blocks[along]) if along >= 0 else ()
+    def strides_of(self, partials: Partials) -> Strides:
+        """From row to row, and along the batch."""
+        return tuple(partials.strides[dims[0]] for dims in self.dims[ROWS:] if dims)
+
+    def column_dividers(self) -> Dividers:
+        innermost, *others = self.sizes[: self.tiling.columns]
+        return dividers([ceil_div(innermost, GROUP) if self.grouped else innermost, *others])
+
+    def rows_argument(self) -> tuple[Integers, ...]:
         if not self.tiling.rows:
-            return (), loop
-        outer = (dividers([self.sizes[d] for d in axis]) for axis in self.axes[ROWS:])
-        return (self.lengths[COLUMNS], *outer, dividers(self.blocks)), loop
+            return ()
+        of_rows, of_batch = (dividers([self.sizes[dim] for dim in dims]) for dims in self.dims[ROWS:])
+        return self.lengths[COLUMNS], of_rows, of_batch, dividers(self.blocks)
+
+    def loop_argument(self) -> tuple[int, ...]:
+        axis = self.tiling.loops_along
+        return (self.tiles[axis], self.blocks[axis]) if self.tiling.loops else ()
+
+
+def _are_whole_groups(strides: Strides) -> bool:
+    return not any(stride % GROUP for stride in strides)
+
+
+def _in_groups(strides: Strides) -> Strides:
+    return tuple(stride // GROUP for stride in strides)
