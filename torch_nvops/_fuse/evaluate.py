@@ -1,8 +1,15 @@
-"""Computes values, in as few launches as autograd allows."""
+"""Computes values, in as few programs as autograd allows.
+
+The results of one call share a program if they walk the same rows, and if a backward pass from one of
+them cannot harm another:
+
+    h = x + residual;  return h, rms_norm(h)      one program, since they share a step
+    return x.sin(), y.cos()                       two, since each may get a backward pass of its own
+"""
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,14 +33,23 @@ def _computed_for(value: Value, wanted: Sequence[Value]) -> Value | None:
     return value if base.tensor is None else None
 
 
-def _walked(value: Value) -> tuple[Any, ...]:
+def _walked(value: Value) -> tuple[Hashable, ...]:
     """The shape of the largest pass that computes it."""
     reduced = [each.operands[0].shape for each in upstream([value]) if each.op.kind is Kind.STAGED]
     shape = max([*reduced, value.shape], key=math.prod)
     return tuple(map(str, shape)) if torch.SymInt in map(type, shape) else shape  # a symbolic size has no hash
 
 
+def _grouped(values: Iterable[Value], key: Callable[[Value], Hashable]) -> list[list[Value]]:
+    groups: dict[Hashable, list[Value]] = {}
+    for value in values:
+        groups.setdefault(key(value), []).append(value)
+    return list(groups.values())
+
+
 class _Group(NamedTuple):
+    """Values that can share an autograd node."""
+
     members: list[Value]
     steps: set[Value]  # that their gradients pass through
     inputs: dict[int, Tensor]  # that their gradients reach, by id
@@ -56,7 +72,8 @@ def _related(values: Sequence[Value]) -> list[list[Value]]:
     constants = []
     for value in values:
         reached = upstream([value], by_gradients=True)
-        inputs = {id(t): t for each in reached if (t := each.tensor) is not None and t.requires_grad}
+        tensors = [each.tensor for each in reached if each.tensor is not None]
+        inputs = {id(tensor): tensor for tensor in tensors if tensor.requires_grad}
         if not inputs:
             constants.append(value)
             continue
@@ -69,32 +86,37 @@ def _related(values: Sequence[Value]) -> list[list[Value]]:
     return [first + constants, *others]
 
 
-def _has_own_widths(group: Sequence[Value]) -> bool:
+def _rows_of(value: Value) -> Hashable:
+    shape = _walked(value)
+    return value.device, len(shape), shape[:-1]
+
+
+def _by_width(group: list[Value]) -> list[list[Value]]:
+    """All results of an elementwise program have one shape. Those of any other may differ."""
+    by_shape = _grouped(group, _walked)
+    if len(by_shape) == 1:
+        return by_shape
     program, *_ = program_of(group)
-    return program.by_rows or program.is_staged
+    return [group] if program.by_rows or program.is_staged else by_shape
 
 
 def launches_of(values: Sequence[Value]) -> list[list[Value]]:
     """The values that kernels have to write, grouped into programs."""
-    needed = dict.fromkeys(found for value in values if (found := _computed_for(value, values)))
-    if len(needed) < 2:
-        return [[*needed]] if needed else []
-    by_rows: dict[Any, list[Value]] = {}
-    for value in needed:
-        shape = _walked(value)
-        by_rows.setdefault((value.device, len(shape), shape[:-1]), []).append(value)
+    computed = (_computed_for(value, values) for value in values)
+    needed = list(dict.fromkeys(each for each in computed if each is not None))
+    if len(needed) == 1:
+        return [needed]
     launches: list[list[Value]] = []
-    for alike in by_rows.values():
+    for alike in _grouped(needed, _rows_of):
         for group in _related(alike) if len(alike) > 1 and torch.is_grad_enabled() else [alike]:
-            by_shape: dict[Any, list[Value]] = {}
-            for value in group:
-                by_shape.setdefault(_walked(value), []).append(value)
-            launches += [group] if len(by_shape) == 1 or _has_own_widths(group) else by_shape.values()
+            launches += _by_width(group)
     return launches
 
 
 def evaluate(values: Sequence[Value], rounding: Rounding = "once") -> list[Tensor]:
     computed: dict[Value, Tensor] = {}
     for group in launches_of(values):
-        computed.update(zip(group, run(*program_of(group, rounding)), strict=False))
-    return [tensor for value in values if (tensor := tensor_of(value, computed)) is not None]
+        results = run(*program_of(group, rounding))  # extras may follow them
+        computed.update(zip(group, results, strict=False))
+    tensors = (tensor_of(value, computed) for value in values)
+    return [tensor for tensor in tensors if tensor is not None]

@@ -1,4 +1,11 @@
-"""The record that defines an operation. `_ops` has one for each, and everything else reads its rules from there."""
+"""The record that defines an operation. `_ops` has one for each, and everything else reads its rules from there.
+
+A *primitive* says how each back end computes it, and what its derivative is. A *composition* is only
+written in other operations, and gets all of that from them:
+
+    exp         formula: torch.exp      kernel: "unary.exp"      pullback: g * exp(x)
+    softsign    definition: x / (1 + abs(x))
+"""
 
 from __future__ import annotations
 
@@ -14,6 +21,7 @@ from .shapes import Shape, Strides
 
 if TYPE_CHECKING:
     from .graph import Node
+    from .value import Value
 
 # From the operands' types, the step's detail and the default dtype, to the result's dtype. It raises where torch would.
 TypeRule = Callable[[Sequence[Type], Any, torch.dtype], torch.dtype]
@@ -27,7 +35,7 @@ class Kind(Enum):
     REDUCTION = auto()  # all of its row, which is the last dimension
     VIEW = auto()  # one from elsewhere in its row
     STAGED = auto()  # all along the dimensions that its detail names, so later steps need a later launch
-    RANDOM = auto()  # none: it depends on a seed and on its index
+    RANDOM = auto()  # none: it depends on its own index, and as noise on a seed
 
     @property
     def is_by_rows(self) -> bool:
@@ -44,24 +52,27 @@ class Onnx(NamedTuple):
     otherwise: Callable[..., Node] | None = None  # the same in other operations, for where the node does not serve
 
 
-def promoted(types: Sequence[Type], _: Any, default: torch.dtype) -> torch.dtype:
+# The type rules that many operations share
+
+
+def promoted(types: Sequence[Type], _: object, default: torch.dtype) -> torch.dtype:
     return promote(types, default)
 
 
-def floating(types: Sequence[Type], _: Any, default: torch.dtype) -> torch.dtype:
+def floating(types: Sequence[Type], _: object, default: torch.dtype) -> torch.dtype:
     dtype = promote(types, default)
     return dtype if dtype.is_floating_point else default
 
 
-def boolean(*_: Any) -> torch.dtype:
+def boolean(*_: object) -> torch.dtype:
     return torch.bool
 
 
-def of_first(types: Sequence[Type], *_: Any) -> torch.dtype:
+def of_first(types: Sequence[Type], *_: object) -> torch.dtype:
     return types[0].dtype
 
 
-def of_detail(_: Any, detail: torch.dtype, __: Any) -> torch.dtype:
+def of_detail(_: object, detail: torch.dtype, __: object) -> torch.dtype:
     return detail
 
 
@@ -70,10 +81,7 @@ OPS: dict[str, Op] = {}
 
 @dataclass(eq=False, repr=False)
 class Op:
-    """A *composition* has a `definition` in other operations. A *primitive* has a `formula` and a `kernel` instead.
-
-    A step may carry a `detail`, such as a cast's dtype or a slice's columns. The rules then get it after the operands.
-    """
+    """A step may carry a `detail`, such as a cast's dtype or a slice's columns. The rules get it after the operands."""
 
     name: str
     kind: Kind = Kind.ELEMENTWISE
@@ -115,12 +123,13 @@ class Op:
     is_worth_saving: bool = False  # derivatives read it, and it is far smaller than what it is made from
 
     # Takes over the recording of any step that has this one's result as an operand.
-    intercept: Callable[..., Any] | None = None
+    intercept: Callable[[Op, Sequence[Any], Any], Value] | None = None
 
     def __post_init__(self) -> None:
         if self.name in OPS:
             raise TypeError(f"{self.name}: another operation has this name")
-        if missing := [rule for rule in self._required() if getattr(self, rule) is None]:
+        missing = [rule for rule in self._required() if getattr(self, rule) is None]
+        if missing:
             raise TypeError(f"{self.name}: the operation's record lacks {' and '.join(missing)}")
         OPS[self.name] = self
 
@@ -135,7 +144,9 @@ class Op:
         if self.formula and self.kind is not Kind.RANDOM and self.types is not boolean:
             rules.append("pullback")
         if self.kind.is_by_rows:
-            rules += ["shape", *["pushforward"] * bool(self.formula or self.pullback)]
+            rules.append("shape")
+        if self.kind.is_by_rows and (self.formula or self.pullback):
+            rules.append("pushforward")
         return rules
 
     def __call__(self, *operands: Node | float, detail: Any = None) -> Node:
@@ -148,14 +159,23 @@ class Op:
 
 
 # The leaves. In Code, the detail of the first three is a slot among the call's tensors or numbers.
-TENSOR, BITS, NUMBER, CONSTANT = (Op(name, Kind.LEAF) for name in ("tensor", "bits", "number", "constant"))
+TENSOR = Op("tensor", Kind.LEAF)
+BITS = Op("bits", Kind.LEAF)  # a bool tensor, stored 8 elements to a byte
+NUMBER = Op("number", Kind.LEAF)
+CONSTANT = Op("constant", Kind.LEAF)  # its detail is its value
 COUNT = Op("count", Kind.LEAF)  # a number: the elements that a staged reduction takes together, as a mean needs
+
+
+def _mark(*arguments: Any) -> Node:
+    *operands, value, composition = arguments
+    return value.graph.add(MARKED, [*operands, value], value.dtype, composition)
+
 
 # The value of a composition that has its own pullback. The detail is that composition; the operands are its operands,
 # then its value. Only derivatives look at this: back ends get the value itself.
 MARKED: Op = Op(
     "marked",
-    definition=lambda *operands: operands[0].graph.add(MARKED, operands[:-1], operands[-2].dtype, operands[-1]),
+    definition=_mark,
     operands_as=lambda types, _: [each.dtype for each in types],
     takes_bool=True,
     shape=lambda shapes, _: shapes[-1],

@@ -1,4 +1,13 @@
-"""A recorded expression as a list of steps. It holds no tensors and no sizes but those of slices, so it keys caches."""
+"""A recorded expression as a list of steps.
+
+It holds no tensors, no numbers, and no sizes but those of slices, so one program serves many calls and
+can key a cache. For `silu(x + bias) * 2.0`:
+
+    0 tensor      2 add 0 1     4 number
+    1 tensor      3 silu 2      5 mul 3 4    → result
+
+A call then brings its tensors and its numbers in the order of those leaves. The place of each is its *slot*.
+"""
 
 from __future__ import annotations
 
@@ -6,16 +15,15 @@ import json
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property, lru_cache
-from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .dtypes import NUMBER_TYPES, SUPPORTED, TYPES, Type, Weight, computed_in
-from .frames import Dims, Frame
-from .graph import Code, reachable
-from .op import CONSTANT, COUNT, NUMBER, OPS, TENSOR, Kind, Op
+from .frames import Dims
+from .graph import reachable
+from .op import NUMBER, OPS, TENSOR, Kind, Op
 from .scalars import as_on_gpu, reciprocal
 from .value import Value, check_length, result_type
 
@@ -71,7 +79,7 @@ class Program:
             step._replace(detail=replace(step.detail, rank=None)) if isinstance(step.detail, Dims) else step
             for step in self.steps
         )
-        return _interned(steps, self.results, self.rounding, self.by_rows, self.is_derived)
+        return interned_program(steps, self.results, self.rounding, self.by_rows, self.is_derived)
 
     @cached_property
     def unrounded(self) -> Program:
@@ -82,7 +90,7 @@ class Program:
             for result, dtype in zip(self.results, wide, strict=True)
         ]
         results = tuple(range(len(self.steps), len(self.steps) + len(last)))
-        return _interned((*self.steps, *last), results, self.rounding, self.by_rows, self.is_derived)
+        return interned_program((*self.steps, *last), results, self.rounding, self.by_rows, self.is_derived)
 
     @cached_property
     def text(self) -> str:
@@ -113,8 +121,7 @@ def _meeting_rows(steps: Sequence[Step]) -> set[int]:
     return set().union(*(each for each in linked if any(steps[member].op.kind.is_by_rows for member in each)))
 
 
-_interned = lru_cache(maxsize=2048)(Program)
-_is_cpu = attrgetter("is_cpu")
+interned_program = lru_cache(maxsize=2048)(Program)
 _DTYPES = {str(dtype): dtype for dtype in SUPPORTED}
 
 
@@ -145,58 +152,55 @@ def _decoded(value: Any) -> Any:
 
 @lru_cache(maxsize=1024)
 def parse(text: str) -> Program:
+    """The reverse of `Program.text`."""
     steps, *rest = _decoded(json.loads(text))
-    return _interned(tuple(map(Step._make, steps)), *rest)
+    return interned_program(tuple(map(Step._make, steps)), *rest)
 
 
 @lru_cache(maxsize=2048)
-def _of_steps(rounding: DeviceRounding, results: tuple[int, ...], *steps: Any) -> Program:
-    """A leaf is given as its type alone."""
-
-    def step_of(each: Any) -> Step:
-        if isinstance(each, Type):
-            return Step(NUMBER if each.weight == Weight.NUMBER else TENSOR, (), each)
-        return Step._make(each)
-
-    check_length(sum(not isinstance(each, Type) for each in steps))
-    full = tuple(map(step_of, steps))
-    by_rows = any(step.op.kind.is_by_rows for step in full)
-    return _interned(full, results, rounding, by_rows)
+def _of_steps(steps: tuple[Step, ...], results: tuple[int, ...], rounding: DeviceRounding) -> Program:
+    check_length(sum(step.op.kind is not Kind.LEAF for step in steps))
+    return interned_program(steps, results, rounding, any(step.op.kind.is_by_rows for step in steps))
 
 
-def _list(values: Sequence[Any], places: dict[Any, int], steps: list, tensors: list, numbers: list) -> tuple[int, ...]:
-    positions: tuple[int, ...] = ()
-    for value in values:
-        if type(value) is not Value:
-            positions += (len(steps),)
-            steps.append(NUMBER_TYPES[type(value)])
-            numbers.append(value)
-            continue
-        key = value if (tensor := value.tensor) is None else id(tensor)
-        if key not in places:
-            if tensor is None:
-                step: Any = value.op, _list(value.operands, places, steps, tensors, numbers), value.type, value.detail
-            else:
-                step = value.type
-                tensors.append(tensor)
-            places[key] = len(steps)
-            steps.append(step)
-        positions += (places[key],)
-    return positions
+class _Listing:
+    """Lists values as steps, each after its operands."""
+
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self.tensors: list[Tensor] = []
+        self.numbers: list[Any] = []
+        self._positions: dict[Value | int, int] = {}
+
+    def _add(self, step: Step) -> int:
+        self.steps.append(step)
+        return len(self.steps) - 1
+
+    def position_of(self, value: Value | float) -> int:
+        if not isinstance(value, Value):  # equal numbers stay apart, since they may differ in the next call
+            self.numbers.append(value)
+            return self._add(Step(NUMBER, (), NUMBER_TYPES[type(value)]))
+        key = value if value.tensor is None else id(value.tensor)  # two leaves may stand for one tensor
+        if key not in self._positions:
+            operands = tuple(map(self.position_of, value.operands))
+            self._positions[key] = self._add(Step(value.op, operands, value.type, value.detail))
+            if value.tensor is not None:
+                self.tensors.append(value.tensor)
+        return self._positions[key]
 
 
 def program_of(values: Sequence[Value], rounding: Rounding = "once") -> tuple[Program, list[Tensor], list[Any]]:
     """The program that computes the values, and the tensors and numbers to call it with."""
-    steps: list[Any] = []
-    tensors: list[Tensor] = []
-    numbers: list[Any] = []
-    results = _list(values, {}, steps, tensors, numbers)
+    listing = _Listing()
+    results = tuple(map(listing.position_of, values))
+    steps, tensors, numbers = tuple(listing.steps), listing.tensors, listing.numbers
     if rounding == "once":
-        return _of_steps(rounding, results, *steps), tensors, numbers
-    on_cpu = tuple(map(_is_cpu, tensors))
+        return _of_steps(steps, results, rounding), tensors, numbers
+
+    on_cpu = tuple(tensor.is_cpu for tensor in tensors)
     if all(on_cpu):
-        return _of_steps("torch on the CPU", results, *steps), tensors, numbers
-    program, inverted = _on_gpu(_of_steps(rounding, results, *steps), on_cpu)
+        return _of_steps(steps, results, "torch on the CPU"), tensors, numbers
+    program, inverted = _on_gpu(_of_steps(steps, results, rounding), on_cpu)
     for slot in inverted:
         numbers[slot] = reciprocal(numbers[slot])
     return program, tensors, numbers
@@ -205,12 +209,14 @@ def program_of(values: Sequence[Value], rounding: Rounding = "once") -> tuple[Pr
 @lru_cache(maxsize=2048)
 def _on_gpu(program: Program, on_cpu: tuple[bool, ...]) -> tuple[Program, list[int]]:
     steps, inverted = as_on_gpu(program.steps, on_cpu)
-    return _interned(tuple(steps), program.results, program.rounding, program.by_rows), inverted
+    return interned_program(tuple(steps), program.results, program.rounding, program.by_rows), inverted
 
 
 def one_step(op: Op, types: Sequence[Type], default: torch.dtype) -> Program:
-    step = op, tuple(range(len(types))), result_type(op, None, default, False, *types), None
-    return _of_steps("once", (len(types),), *types, step)
+    """An operation on leaves of these types. `default` is torch's default dtype."""
+    leaves = [Step(NUMBER if each.weight == Weight.NUMBER else TENSOR, (), each) for each in types]
+    step = Step(op, tuple(range(len(types))), result_type(op, None, default, False, *types))
+    return _of_steps((*leaves, step), (len(types),), "once")
 
 
 @lru_cache(maxsize=1024)
@@ -224,59 +230,12 @@ def part_of(program: Program, results: tuple[int, ...]) -> tuple[Program, list[i
         positions = [position for position, step in enumerate(steps) if step.op is op]
         return [slot for slot, position in enumerate(positions) if position in moved]
 
-    return _of_steps(program.rounding, tuple(moved[r] for r in results), *needed), slots(TENSOR), slots(NUMBER)
+    part = _of_steps(tuple(needed), tuple(moved[result] for result in results), program.rounding)
+    return part, slots(TENSOR), slots(NUMBER)
 
 
 def with_tensor_at(program: Program, position: int) -> Program:
     """Reads one more tensor in the place of this step."""
-    steps = (*program.steps[:position], Step(TENSOR, (), program.steps[position].type), *program.steps[position + 1 :])
-    return _interned(steps, program.results, program.rounding, program.by_rows)
-
-
-class Raised(NamedTuple):
-    """Derived code as a program, so that it can go wherever a recorded one can."""
-
-    program: Program
-    # What becomes each of its tensors: a position in the code, or a frame. For a frame any tensor of its shape will
-    # do, since none of its values is read. A staged step has two such operands, and as its detail the groups of each.
-    tensors: list[int | Frame]
-    numbers: list[int]  # the positions that become its numbers
-
-
-@lru_cache(maxsize=1024)
-def raised(code: Code, dtypes: tuple[torch.dtype, ...]) -> Raised:
-    """With results of these types."""
-    steps: list[Step] = []
-    tensors: dict[int | Frame, int] = {}  # each with its step
-    numbers: list[int] = []
-
-    def add_step(op: Op, operands: Sequence[int], dtype: torch.dtype, detail: Any = None) -> int:
-        steps.append(Step(op, tuple(operands), TYPES[dtype, Weight.TENSOR], detail))
-        return len(steps) - 1
-
-    def tensor_for(source: int | Frame, dtype: torch.dtype) -> int:
-        if source not in tensors:
-            tensors[source] = add_step(TENSOR, (), dtype)
-        return tensors[source]
-
-    places: list[int] = []  # of each instruction's step
-    for position, (op, positions, dtype, detail, _) in enumerate(code.instructions):
-        operands = [places[each] for each in positions]
-        if op in (NUMBER, CONSTANT, COUNT):
-            numbers.append(position)
-            steps.append(Step(NUMBER, (), NUMBER_TYPES[float if dtype.is_floating_point else int]))
-            places.append(add_step(OPS["cast"], [len(steps) - 1], dtype, dtype))
-        elif op.kind in (Kind.LEAF, Kind.RANDOM):
-            places.append(tensor_for(position, dtype))
-        elif op.kind is Kind.STAGED:
-            frames = detail.source, detail.target
-            operands += [tensor_for(frame.ungrouped(), torch.uint8) for frame in frames]
-            places.append(add_step(op, operands, dtype, tuple(frame.groups for frame in frames)))
-        else:
-            places.append(add_step(OPS["cast"] if op is OPS["convert"] else op, operands, dtype, detail))
-
-    results = tuple(
-        add_step(OPS["retype"], [places[result]], dtype, dtype)
-        for result, dtype in zip(code.results, dtypes, strict=True)
-    )
-    return Raised(_interned(tuple(steps), results, "once", code.by_rows, True), list(tensors), numbers)
+    steps = list(program.steps)
+    steps[position] = Step(TENSOR, (), steps[position].type)
+    return interned_program(tuple(steps), program.results, program.rounding, program.by_rows)

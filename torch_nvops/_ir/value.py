@@ -1,4 +1,10 @@
-"""What a call records: a graph of values that have torch's types and shapes, and have not been computed yet."""
+"""What a call records: a graph of values that have torch's types and shapes, and have not been computed yet.
+
+    x = leaf(torch.ones(4, 3, dtype=torch.bfloat16))
+    y = record(mul, x, 2.0)
+
+Now `y.dtype` is bfloat16 and `y.shape` is (4, 3). A step that torch would refuse has raised torch's error.
+"""
 
 from __future__ import annotations
 
@@ -12,10 +18,10 @@ from torch import Tensor
 
 from .dtypes import HALVES, NUMBER_TYPES, TENSOR_TYPES, TYPES, Type, Weight, check_tensor
 from .op import OPS, TENSOR, Op
-from .shapes import broadcast
+from .shapes import Shape, broadcast
 
 MAX_STEPS = 256
-_STRIDED = torch.strided
+_INT64 = range(-(2**63), 2**63)
 
 
 class Refusal(RuntimeError):
@@ -37,8 +43,12 @@ class Value:
     __slots__ = ("depth", "detail", "op", "operands", "shape", "tensor", "type", "views")
 
     def __init__(self, op: Op, operands: Sequence[Any], type: Type, shape: Any, detail: Any, depth: int) -> None:
-        self.op, self.operands, self.type = op, operands, type
-        self.shape, self.detail, self.depth = shape, detail, depth
+        self.op = op
+        self.operands = operands  # values and numbers
+        self.type = type
+        self.shape = shape
+        self.detail = detail
+        self.depth = depth  # the most steps between it and a leaf
         self.tensor: Tensor | None = None
         self.views: dict[Any, Value] | None = None  # so that equal views of it are one value
 
@@ -77,17 +87,20 @@ def upstream(values: Iterable[Value], *, by_gradients: bool = False) -> list[Val
     waiting = list(values)
     while waiting:
         value = waiting.pop()
-        if type(value) is Value and value not in found and (not by_gradients or _passes_gradients(value)):
+        if type(value) is not Value or value in found:
+            continue
+        if not by_gradients or _passes_gradients(value):
             found[value] = None
             waiting += value.operands
     return list(found)
 
 
 def leaf(tensor: Tensor | Value, operation: str = "fuse") -> Value:
+    """`operation` names the caller in an error."""
     if isinstance(tensor, Value):
         return tensor
     types = TENSOR_TYPES.get(tensor.dtype)
-    if types is None or tensor.layout is not _STRIDED or tensor.is_nested:
+    if types is None or tensor.layout is not torch.strided or tensor.is_nested:
         check_tensor(operation, "an operand", tensor)
     shape = tensor.shape
     value = Value(TENSOR, (), types[len(shape) > 0], shape, None, 0)  # type: ignore[index]
@@ -103,13 +116,14 @@ def as_operand(operation: str, value: Any) -> Any:
         raise TypeError(f"{operation}: an operand must be a tensor or a real number, not {type(value).__name__}")
     if not isinstance(value, numbers.Integral | torch.SymInt):
         return float(value)
-    if not -(2**63) <= int(value) < 2**63:
+    if int(value) not in _INT64:
         raise ValueError(f"{operation}: an integer operand must fit in torch.int64; pass a float")
     return value if isinstance(value, bool) else int(value)
 
 
 @lru_cache(maxsize=4096)
 def result_type(op: Op, detail: Any, default: torch.dtype, is_widened: bool, *types: Type) -> Type:
+    """`default` is torch's default dtype. With `is_widened`, autocast turns 16-bit operands into float32."""
     if is_widened:
         types = tuple(TYPES[torch.float32, each.weight] if each.dtype in HALVES else each for each in types)
     try:
@@ -120,21 +134,19 @@ def result_type(op: Op, detail: Any, default: torch.dtype, is_widened: bool, *ty
 
 
 @lru_cache(maxsize=4096)
-def _result(op: Op, detail: Any, default: torch.dtype, is_widened: bool, *operands: Any) -> tuple[Type, torch.Size]:
-    """The type and shape of a step, from each operand's type and then its shape."""
-    shapes = operands[1::2]
+def _type_and_shape(
+    op: Op, detail: Any, default: torch.dtype, is_widened: bool, types: tuple[Type, ...], shapes: tuple[Shape, ...]
+) -> tuple[Type, torch.Size]:
     shape = torch.Size(op.shape(shapes, detail) if op.shape else broadcast(shapes))
-    result = result_type(op, detail, default, is_widened, *operands[::2])
-    return TENSOR_TYPES[result.dtype][len(shape) > 0] if op.shape else result, shape
-
-
-_FLOAT = NUMBER_TYPES[float], ()
-_default_dtype, _is_autocast_enabled = torch.get_default_dtype, torch.is_autocast_enabled
+    result = result_type(op, detail, default, is_widened, *types)
+    if op.shape:  # it may have dimensions where its operands have none, or the reverse
+        result = TENSOR_TYPES[result.dtype][len(shape) > 0]
+    return result, shape
 
 
 def _is_widened(op: Op, operands: Sequence[Any]) -> bool:
     """Whether autocast would convert this step's 16-bit operands to float32."""
-    for device in filter(_is_autocast_enabled, op.widened_on):
+    for device in filter(torch.is_autocast_enabled, op.widened_on):
         dtypes = [each.dtype for each in operands if type(each) is Value and each.device.type == device]
         if not op.widened_by_float32:
             if any(dtype in HALVES for dtype in dtypes):
@@ -150,27 +162,26 @@ def _is_widened(op: Op, operands: Sequence[Any]) -> bool:
 
 def record(op: Op, *operands: Any, detail: Any = None) -> Value:
     """One more step. An operand is a value, a tensor or a number."""
-    key: tuple[Any, ...] = ()
-    depth, intercept = 0, None
+    operands = tuple([each if type(each) in (Value, float) else as_operand(op.name, each) for each in operands])
+    types: list[Type] = []
+    shapes: list[Shape] = []
+    depth = 0
     for each in operands:
-        if type(each) is Value:
-            key += each.type, each.shape
-            intercept = each.op.intercept or intercept
-            if each.depth > depth:
-                depth = each.depth
-        elif type(each) is float:
-            key += _FLOAT
-        elif type(each) in NUMBER_TYPES and -(2**63) <= each < 2**63:
-            key += NUMBER_TYPES[type(each)], ()
+        if type(each) is not Value:
+            types.append(NUMBER_TYPES[type(each)])
+            shapes.append(())
+        elif each.op.intercept:
+            return each.op.intercept(op, operands, detail)
         else:
-            return record(op, *[as_operand(op.name, each) for each in operands], detail=detail)
-    if intercept:
-        return intercept(op, operands, detail)
-    if depth >= MAX_STEPS:
-        check_length(depth + 1)
+            types.append(each.type)
+            shapes.append(each.shape)
+            depth = max(depth, each.depth)
+    check_length(depth + 1)
+
     is_widened = bool(op.widened_on) and _is_widened(op, operands)
+    key = op, detail, torch.get_default_dtype(), is_widened, tuple(types), tuple(shapes)
     try:
-        result, shape = _result(op, detail, _default_dtype(), is_widened, *key)
+        result, shape = _type_and_shape(*key)
     except TypeError:  # a symbolic size has no hash
-        result, shape = _result.__wrapped__(op, detail, _default_dtype(), is_widened, *key)
+        result, shape = _type_and_shape.__wrapped__(*key)
     return Value(op, operands, result, shape, detail, depth + 1)

@@ -18,7 +18,7 @@ from .._ir.frames import Frame
 from .._ir.graph import Code
 from .._ir.lowering import shape_in
 from .._ir.op import Op
-from .._ir.program import raised
+from .._ir.raising import raised
 from .._ir.shapes import Shape
 from .._ops.index import shaped
 from .plan import Plan

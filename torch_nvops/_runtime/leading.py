@@ -6,6 +6,7 @@ with (3, 700, 1024) then differs in one number, so the same kernel and the same 
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from .._backends.task import Buffer
 from .._ir.frames import Over
@@ -14,6 +15,14 @@ from .._ir.shapes import Shape, Strides
 from .layouts import Domain, Layout
 
 _MARK = 2**50  # sizes from here on stand for the leading ones, so that these can be told from all others
+
+
+class _Varying(NamedTuple):
+    """A layout without its leading sizes."""
+
+    place: int
+    shape: Shape
+    strides: Strides  # from that of the last leading dimension on
 
 
 class Leading:
@@ -31,9 +40,9 @@ class Leading:
                 break
         self.rest = math.prod(domain.shape[self.rank :])
         self._layouts: list[Layout] = []
-        self._varying: list[tuple[int, Shape, Strides]] = []
+        self._varying: list[_Varying] = []
         self._places: dict[tuple[object, ...], int] = {}
-        self._packed: int | None = None
+        self._packed: int | None = None  # the place of the bit masks
 
     def varies(self, buffer: Buffer) -> bool:
         whole = self._domain.shape
@@ -79,17 +88,18 @@ class Leading:
         """Has `layouts` list the layout in which this is stored, and says where."""
         place = self._places.setdefault((buffer.shape, buffer.strides, buffer.packed), len(self._layouts))
         if place == len(self._layouts):
-            self._layouts.append(buffer.stored[1:3])
+            self._layouts.append((buffer.stored.shape, buffer.stored.strides))
             if self.varies(buffer) and buffer.packed:
                 self._packed = place
             elif self.varies(buffer):
-                self._varying.append((place, buffer.shape[self.rank :], buffer.strides[self.rank - 1 :]))
+                self._varying.append(_Varying(place, buffer.shape[self.rank :], buffer.strides[self.rank - 1 :]))
         return place
 
     def layouts(self, sizes: Shape) -> list[Layout]:
+        """Of each buffer that has a place, at these leading sizes."""
         layouts = self._layouts.copy()
         for place, shape, strides in self._varying:
-            for size in sizes[:0:-1]:
+            for size in reversed(sizes[1:]):
                 strides = (strides[0] * size, *strides)
             layouts[place] = sizes + shape, strides
         if self._packed is not None:
