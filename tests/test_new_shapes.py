@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 import torch_nvops as nv
 from benchmarks.kernels.launches import forget_plans, launches_of, replaced_loader
+from torch_nvops._backends.triton import tasks
 from torch_nvops._runtime import plan
 
 from .memory import bytes_kept
@@ -71,8 +72,8 @@ def test_earlier_shapes_change_nothing(device, name):
     "name", ["elu", "bits", "in place", "chunks", "halves", "bias", "odd bias", "gate", "norm", "loss"]
 )
 def test_new_sizes_are_not_planned_anew(monkeypatch, name):
-    prepared, prepare = [], plan._on_triton
-    monkeypatch.setattr(plan, "_on_triton", lambda task: prepared.append(task) or prepare(task))
+    prepared, prepare = [], tasks.prepare
+    monkeypatch.setattr(tasks, "prepare", lambda task, larger: prepared.append(task) or prepare(task, larger))
     launches_of(lambda: [results(name, (2, length), "cpu") for length in range(1000, 1100)])
     assert 2 <= len(prepared) <= 4
 

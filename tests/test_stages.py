@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import torch_nvops as nv
 from benchmarks.kernels.launches import launches_of
-from torch_nvops._backends.triton import pointwise, staged, tiling, walk
+from torch_nvops._backends.triton import blocks, pointwise, staged, tiling
 from torch_nvops._runtime.planning import forget_plans
 
 from .layouts import LAYOUTS, channels_last, contiguous
@@ -47,9 +47,9 @@ def case(name, device="cpu", dtype=FP64):
 def long_folds(monkeypatch, triton_device):
     """Small tensors then take the path of large ones: folds, by blocks that each visit several tiles."""
     monkeypatch.setattr(staged, "TUNING", staged.Tuning(longest_row=0, longest_strided_row=0))
-    monkeypatch.setattr(walk, "ENOUGH_BLOCKS", 2)
-    monkeypatch.setattr(tiling, "_SMALL", 1)
-    monkeypatch.setattr(pointwise, "TUNING", pointwise.Tuning(warps=1, tile_width=32, repeats=3, looping_blocks=3))
+    monkeypatch.setattr(blocks.TUNING, "enough", 2)
+    monkeypatch.setattr(tiling, "TUNING", tiling.Tuning(tile_width=32, repeats=3, looping_blocks=3, small_task=1))
+    monkeypatch.setattr(pointwise, "TUNING", pointwise.Tuning(warps=1))
     forget_plans()
     yield triton_device
     forget_plans()

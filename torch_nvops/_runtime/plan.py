@@ -20,6 +20,7 @@ from torch import Tensor
 from .._backends.eager import pointwise as eager
 from .._backends.task import Buffer, Launcher, Runner, Sizer, Task
 from .._caching import Cache
+from .._compat import quick_allocator
 from .._ir.derivatives import Gradient
 from .._ir.graph import Code, Graph
 from .._ir.op import TENSOR
@@ -191,10 +192,8 @@ class Plan:
             task = self._task()
             return eager.prepare(task) if count or self.code.is_staged else partial(_zeros, task)
 
-        allocators = []
-        for place, dtype in family.results:
-            shape, strides = self.layouts[place]
-            allocators.append(partial(torch.empty_strided, shape, strides, dtype=dtype, device=family.site.device))
+        device = family.site.device
+        allocators = [quick_allocator(*self.layouts[place], dtype, device) for place, dtype in family.results]
         return partial(launcher, allocators)
 
     def _launcher(self, count: int) -> Launcher | None:

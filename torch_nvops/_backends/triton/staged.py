@@ -13,15 +13,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._compat import quick_allocator
 from ..._ir.dtypes import HALVES
 from ..._ir.graph import Graph, picker, reachable
 from ..._ir.shapes import expanded
 from ..._ops.reductions import centre_over, variance_over
-from ...triton_kernels.steps import Body
 from ..stages import Chunking, LongestRows, Split, Stage, short_form, split
 from ..task import Launcher, Sizer, Task
 from . import pointwise, row_tiling, rows
-from .launch import TRITON_TYPES
 from .launcher import unfinished
 from .precision import shortened
 from .steps import unroll
@@ -145,12 +144,8 @@ def _prepare_finish(stage: Stage, folded: dict[int, _Folded]) -> StageSizer:
     unrolled = unroll(task.code, tuple(output.dtype for output in task.outputs))
     sources = [folded.get(read.detail, _Folded(read.detail, 0)) for read in unrolled.reads]
     slots = list(dict.fromkeys(source.slot for source in sources))
-    number_types = tuple(number.dtype for number in unrolled.numbers)
-    epilogue = Epilogue(
-        Body(tuple(TRITON_TYPES[dtype] for dtype in number_types), unrolled.steps, unrolled.results),
-        tuple((slots.index(source.slot), source.number) for source in sources),
-        number_types,
-    )
+    reads = tuple((slots.index(source.slot), source.number) for source in sources)
+    epilogue = Epilogue(unrolled.body, reads, unrolled.number_types)
     plain = {}
     for slot, buffer in (*task.inputs.items(), *zip(stage.writes, task.outputs, strict=True)):
         strides = expanded(buffer.shape, buffer.strides, len(task.shape))
@@ -247,7 +242,7 @@ def prepare(task: Task, larger: Task | None) -> Sizer | None:
         scratch = _Scratch({}, {})
         for slot, length in stored.items():  # a kernel gets only the address, so the shape does not matter
             dtype = own.buffers[slot].dtype
-            scratch.allocators[slot] = partial(torch.empty, length.at(elements), dtype=dtype, device=task.device)
+            scratch.allocators[slot] = quick_allocator((length.at(elements),), (1,), dtype, task.device)
         steps = []
         for size_stage, domain in sizers:
             step = size_stage(domain.at(elements), scratch)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._compat import quick_allocator
 from ..._ir.shapes import coalesce, reach
 from ...triton_kernels.finish import Finish, Tile, finish, shorten
 from ...triton_kernels.steps import Body
@@ -118,7 +119,7 @@ def _shortened(fold: Operand, device: torch.device) -> tuple[Operand, Callable[[
     """The same fold in fewer parts, and the launch that makes those."""
     results, shares = fold.results.count, TUNING.shares
     fewer = fold._replace(results=Dimensions((results,), (shares,)), parts=Dimensions((shares,), (1,)))
-    allocate = Buffer(fold.dtype, (results * shares * STATE_SIZES[fold.content],), (1,)).allocator(device)
+    allocate = quick_allocator((results * shares * STATE_SIZES[fold.content],), (1,), fold.dtype, device)
     tile, index = _tile([fold], 1, fold.largest_offset)
     pointer, geometry = Pointer(fold.dtype, aligned=False), fold.geometry
     kernel = Kernel(shorten, (pointer, pointer, typed(geometry, index)), (fold.content, shares, tile), TUNING.warps)
