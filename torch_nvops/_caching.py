@@ -12,9 +12,7 @@ Item = TypeVar("Item")
 class Cache(OrderedDict[Key, Item]):
     """A dict that forgets its oldest entry when it is full. A hit costs what it costs in any dict.
 
-    >>> squares = Cache(2, lambda n: n * n)
-    >>> squares[2], squares[3], squares[4], list(squares)
-    (4, 9, 16, [3, 4])
+    After `squares = Cache(2, lambda n: n * n)` and reading `squares[2]`, `[3]` and `[4]`, it holds the last two.
     """
 
     def __init__(self, capacity: int, make: Callable[[Key], Item] | None = None) -> None:

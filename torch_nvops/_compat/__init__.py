@@ -51,7 +51,14 @@ from .modes import (
     push_dispatch_mode,
     without_modes,
 )
-from .modules import CALL_WITH_HOOKS, QUIET_FUNCTIONS, REGISTRIES, does_more_than_forward, has_legacy_backward_hook
+from .modules import (
+    CALL_WITH_HOOKS,
+    QUIET_FUNCTIONS,
+    REGISTRIES,
+    has_global_hooks,
+    has_legacy_backward_hook,
+    has_own_hooks,
+)
 from .operators import Effects, OpOverload, autocast_devices, effects_of, native_functions, written_by
 from .pytree import tree_map, tree_map_only
 from .tensors import (

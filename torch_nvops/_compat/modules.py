@@ -12,17 +12,18 @@ CALL_WITH_HOOKS = "_wrapped_call_impl", "_call_impl"  # the methods that lead fr
 QUIET_FUNCTIONS = (private("_C._get_tracing_state", "a shortcut"),)  # those methods call it
 
 
-def does_more_than_forward(state: dict[str, Any]) -> bool:
+def has_global_hooks() -> bool:
+    forward = everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks
+    return bool(forward or everywhere._global_backward_hooks or everywhere._global_backward_pre_hooks)
+
+
+def has_own_hooks(state: dict[str, Any]) -> object:
     """Whether the module with this `__dict__` has hooks, or has been compiled."""
-    return bool(
+    return (
         state["_forward_hooks"]
         or state["_forward_pre_hooks"]
         or state["_backward_hooks"]
         or state["_backward_pre_hooks"]
-        or everywhere._global_forward_hooks
-        or everywhere._global_forward_pre_hooks
-        or everywhere._global_backward_hooks
-        or everywhere._global_backward_pre_hooks
         or "_compiled_call_impl" in state
     )
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from .._compat import is_watched
-from .._ir.value import Refusal, Value
+from .._ir.value import Refusal
 from .._record.launches import Launch, Source, source_of
 from .._runtime.autograd import run_directly
 from .._runtime.lookup import site_of

@@ -124,20 +124,24 @@ class _Call:
                 return slot
         return None
 
-    def ingredients(self, tensors: Sequence[Tensor], result: Tensor) -> _Ingredients | None:
-        """How backward gets the inputs of a recipe. None if that would keep more than is kept anyway."""
+    def ingredients(self, tensors: Sequence[Tensor], result: Tensor, updates: bool = False) -> _Ingredients | None:
+        """How backward gets the inputs of a recipe. None if that would keep more than is kept anyway.
+
+        An operator that `updates` running statistics gets copies of all but its first input, so they move only once.
+        """
         found: list[Any] = []
         depth = copied_bytes = 0
         for tensor in tensors:
             # A parameter is not kept anyway: FSDP and ZeRO free it until backward reaches its own module.
-            slot = None if type(base_of(tensor)) is Parameter else self.slot_of(tensor)
+            is_copied = type(base_of(tensor)) is Parameter or (updates and bool(found))
+            slot = None if is_copied else self.slot_of(tensor)
             if slot is not None:
                 self.settle(slot)
                 found.append(slot.saved.share())
                 depth = max(depth, slot.depth)
                 continue
             origin = next((each for each in self.origins if each.base == id(base_of(tensor))), None)
-            saved = origin and origin.saved_as(tensor)
+            saved = origin.saved_as(tensor) if origin and not is_copied else None
             if origin and saved:
                 depth = max(depth, origin.depth)
             elif tensor.numel() < result.numel():
@@ -257,6 +261,7 @@ def run_remakeable(
     tensors: Sequence[Tensor],
     origins: Sequence[Origin | None],
     writes: bool = False,
+    updates: bool = False,
 ) -> tuple[Tensor, Origin | None]:
     """One of torch's own activations or norms, which takes these tensors: its result, and the origin of that."""
     call = _Call(recorder, origins)
@@ -268,14 +273,14 @@ def run_remakeable(
         inputs = [*tensors]
         if writes:
             inputs[0] = _before_the_write(call, result, origins[0])
-        ingredients = None if inputs[0] is None else call.ingredients(inputs, result)
+        ingredients = None if inputs[0] is None else call.ingredients(inputs, result, updates)
         if writes and origins[0]:
             origins[0].is_lost = True  # that memory now holds the result
         if ingredients is None:
             return result, call.origin_if_kept(result)
 
         layouts = [View(each.shape, each.stride(), 0) for each in inputs]
-        shared = Shared(partial(_torch_again, function, ingredients.saved, layouts, writes, recorder.modes))
+        shared = Shared(partial(_torch_again, function, ingredients.saved, layouts, writes, recorder.tape_modes))
         origin = Origin(result, partial(Reader, shared), ingredients.depth, ingredients.nbytes + result.nbytes)
         if own_slot is not None:
             call.drop(own_slot, origin, result)

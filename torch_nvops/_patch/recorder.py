@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._caching import Cache
 from .._compat import (
     are_hooks_allowed,
+    has_global_hooks,
     is_checkpointing_selectively,
     is_redefining,
     is_stopping_recomputation,
@@ -19,7 +21,7 @@ from .._compat import (
 )
 from .._record.handles import Handle
 from .._record.modes import Modes, present_modes
-from .._record.recordings import EMPTY, with_operands
+from .._record.recordings import EMPTY, Recording, with_operands
 from .._record.signatures import Line, Signature
 from .._record.tape import Tape
 from .claims import ANY, OPERAND, PUBLIC, level_of, private_handle, real
@@ -32,8 +34,16 @@ if TYPE_CHECKING:
 
 _claims_of = attrgetter("claims")
 _requires_grad = attrgetter("requires_grad")
+_is_inference_mode_enabled = torch.is_inference_mode_enabled
 _LONGEST_TAPE = 256
+_PARKED = -2  # the position of a handle that is on another tape
 _FLUSH = -1  # in the place of a position, in the key of a decision
+
+
+# Most steps of a model repeat exactly, down to their operands' shapes and places on the tape. So each place in the code
+# has a table, by `(modes, recording, key_of(operand), ..., other arguments)`, of the signature and the next recording.
+Shortcut = tuple[Signature, Recording]
+Shortcuts = Cache[tuple[Any, ...], Shortcut]
 
 
 class _Parked(NamedTuple):
@@ -62,24 +72,46 @@ class Recorder(Tape):
         self.log = log
         self.kept_anyway: set[int] = set()  # the ids of a checkpoint's inputs
         self.parked: list[_Parked] = []
+        self.has_ever_parked = False
 
         # Unknown code may change these, so they are read again after it. The tape is empty until then.
-        self.modes: Any = None
+        self.modes: Any = None  # under which steps are recorded
+        self.tape_modes: Any = None  # the same, but they stay while recording is paused
+        self.is_paused = False
+        self.has_plain_calls = False  # see `check_calls`
         self.is_dropping = False
         self.is_hidden = False
         self.has_inference_tensors = False  # even private ones cannot be saved
 
     def read_modes(self) -> Modes | None:
         """None while nothing may be recorded."""
-        if is_redefining():
-            self.is_dropping = False
+        if self.is_paused or is_redefining():
             return None
-        modes = self.modes = present_modes()
+        modes = self.modes = self.tape_modes = present_modes()
         may_drop = self.options.recompute and modes.is_grad_enabled
         self.is_dropping = may_drop and are_hooks_allowed() and not is_under_checkpoint_hooks()
         # A selective checkpoint pairs the operators of its two passes by their order, and ours may be in another.
         self.is_hidden = self.log is not None and is_checkpointing_selectively()
         return modes
+
+    def check_calls(self) -> bool:
+        """Whether a module's own state is all that decides how it is called."""
+        self.has_plain_calls = not (self.is_paused or self.options.excluded_classes or has_global_hooks())
+        return self.has_plain_calls
+
+    def has_pending_steps(self) -> bool:
+        return bool(self.handles)
+
+    def run_paused(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Runs rewritten code only to see whether it writes. It saves for backward just what it would have plain."""
+        was_paused, self.is_paused, self.modes = self.is_paused, True, None
+        self.has_plain_calls = False
+        try:
+            return function(*args)
+        finally:
+            self.is_paused = was_paused
+            if self.handles and not was_paused:  # then there has been no flush, and nothing has changed the modes
+                self.modes = self.tape_modes
 
     # Recording
 
@@ -91,11 +123,53 @@ class Recorder(Tape):
         handle.claims = ANY
         handle.place = self.place
         handle.origin = None
-        if self.log is not None:
-            self.log.add_step(handle)
         if not self.recording.is_checked:
             self._keep_light(handle)
         return handle
+
+    def key_of(self, operand: Handle | Tensor) -> tuple[Any, ...]:
+        """For a `Shortcuts` key. It puts a tensor on the tape, so a miss must call `forget_new_inputs`."""
+        if type(operand) is Handle:
+            tensor = operand.tensor
+            if tensor is None:
+                return operand.signature, operand.position
+        else:
+            tensor, operand = operand, self.NO_HANDLE
+        count = len(self.handles)
+        position = self.input_positions.setdefault(id(tensor), count)
+        if position == count:
+            self.handles.append(operand)  # type: ignore[arg-type]
+            self.tensors.append(tensor)
+        return position, tensor.is_nested or tensor.shape, tensor.dtype, tensor.device, tensor.layout
+
+    def forget_new_inputs(self) -> None:
+        while len(self.handles) > len(self.recording.steps):
+            self.handles.pop()
+            del self.input_positions[id(self.tensors.pop())]
+
+    def take(self, shortcut: Shortcut) -> Handle:
+        """`record`, for a step that has been recorded in just this situation before."""
+        handle = Handle()
+        handle.signature, self.recording = shortcut
+        handle.tensor = handle.origin = handle.scalar = None
+        handle.claims = ANY
+        handle.place = self.place
+        handle.position = len(self.handles)
+        self.handles.append(handle)
+        self.tensors.append(None)
+        return handle
+
+    def shortcut_to(self, result: Any, before: Recording, modes: Modes | None) -> Shortcut | None:
+        """After the long way. None unless all that it did was to record this one step."""
+        recording = self.recording
+        is_newest = type(result) is Handle and result.tensor is None and self.handles and self.handles[-1] is result
+        if not (is_newest and modes is self.modes and recording.is_checked) or self.has_ever_parked:
+            return None
+        steps, count = recording.steps, len(before.steps)
+        if steps[:count] != before.steps or any(step.kind for step in steps[count:-1]) or len(steps) == count:
+            return None
+        kind = steps[-1].kind
+        return None if kind.writes or kind.is_random else (result.signature, recording)
 
     def draw_seeds(self, signature: Signature) -> list[Tensor]:
         """Now, so that the draws keep their order however the run is cut."""
@@ -124,6 +198,7 @@ class Recorder(Tape):
         """Whether an in-place step on this can be recorded as one that gives a new value: nobody could tell."""
         is_possible = type(target) is Handle and target.claims < PUBLIC and self._has_no_aliases(target)
         if self.log is not None and not is_possible:
+            self.log.add_steps(self.handles, self.recording)
             self.log.add_write(signature)
         return is_possible
 
@@ -143,6 +218,8 @@ class Recorder(Tape):
     def overwrite(self, target: Handle, signature: Signature, operands: Sequence[Any], scalar: float | None) -> None:
         """Records an in-place step. Every claim on the target is then one on the new value."""
         new = self.record(signature, operands, scalar)
+        if self.log is not None:
+            self.log.add_steps(self.handles, self.recording)
         on_tape = [position for position, each in enumerate(self.handles) if each is target or each is new]
         old = Handle()
         for name in Handle.__slots__:
@@ -178,9 +255,11 @@ class Recorder(Tape):
 
     def _act(self, position: int) -> bool:
         """Takes the next action towards this value, or towards a flush. False if there is none."""
+        if self.log is not None:
+            self.log.add_steps(self.handles, self.recording)
         recording = self.recording
         key = (position, *map(_claims_of, self.handles))
-        if self.modes.is_grad_enabled:
+        if self.tape_modes.is_grad_enabled:
             key += tuple(map(_requires_grad, recording.pick_inputs(self.tensors)))
         action = recording.decisions.get(key)
         if action is None:
@@ -191,7 +270,7 @@ class Recorder(Tape):
         return action.run(self)
 
     def situation(self) -> Situation:
-        needs = [self.modes.is_grad_enabled and each is not None and each.requires_grad for each in self.tensors]
+        needs = [self.tape_modes.is_grad_enabled and each is not None and each.requires_grad for each in self.tensors]
         return Situation(self, [level_of(each.claims) for each in self.handles], needs)
 
     def _decision(self, position: int) -> Action:
@@ -230,7 +309,8 @@ class Recorder(Tape):
             if self.handles:
                 self._park()
         self.modes = None
-        if torch.is_inference_mode_enabled():
+        self.has_plain_calls = False
+        if _is_inference_mode_enabled():
             self.has_inference_tensors = True
 
     def compute_all(self) -> None:
@@ -250,7 +330,10 @@ class Recorder(Tape):
     def _park(self) -> None:
         tape = Tape()
         self._swap_tape(tape)
-        self.parked.append(_Parked(tape, self.modes, _stream_of(tape)))
+        for handle in tape.handles:
+            handle.position = _PARKED
+        self.has_ever_parked = True
+        self.parked.append(_Parked(tape, self.tape_modes, _stream_of(tape)))
 
     def _resume(self, operands: Sequence[Any]) -> None:
         """Brings back the parked tapes that these operands are on."""
@@ -274,6 +357,8 @@ class Recorder(Tape):
         """The modes or the stream have changed while the values waited."""
         others, self.parked = self.parked, []
         self._swap_tape(parked.tape)
+        for position, handle in enumerate(self.handles):
+            handle.position = position
         try:
             with parked.modes.restored(), torch.cuda.stream(parked.stream):
                 self.read_modes()

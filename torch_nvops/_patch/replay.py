@@ -28,6 +28,7 @@ from .._compat import Checkpoint, Hooks, is_stopping_recomputation, pop_hooks, p
 from .._fuse.evaluate import evaluate
 from .._ir.value import leaf
 from .._record.handles import Handle
+from .._record.recordings import Recording
 from .._record.signatures import Signature
 from .claims import ANY, PUBLIC, real
 from .journal import Journal, Options, Place
@@ -66,9 +67,12 @@ class Log:
     def position(self) -> int:
         return len(self._saved) - self._start
 
-    def add_step(self, handle: Handle) -> None:
-        handle.number = len(self.steps)
-        self.steps.append(handle.signature)
+    def add_steps(self, handles: Sequence[Handle], recording: Recording) -> None:
+        """Numbers the tape's steps that are new since the last action."""
+        for handle in recording.pick_steps(handles):
+            if not hasattr(handle, "number"):
+                handle.number = len(self.steps)
+                self.steps.append(handle.signature)
 
     def add_write(self, signature: Signature) -> None:
         self.writes.add(len(self.steps))
@@ -219,6 +223,9 @@ class Replay(Recorder):
         if self._saves.reserved and (error_type is None or is_stopping_recomputation()):
             raise _mismatch("a step that forward took is missing")
 
+    def key_of(self, operand: Handle | Tensor) -> tuple[Any, ...]:
+        return ()  # no shortcut has this key
+
     # Pairing steps with forward's
 
     def _find(self, signature: Signature, step: _Step | None) -> int | None:
@@ -281,8 +288,9 @@ class Replay(Recorder):
             return
         # Only in this pass has other code got the target, so only here must it really be written.
         tensor = real(target)
-        new = self.record(signature, [tensor.clone(), *operands[1:]], scalar)
-        tensor.copy_(self.force(new))
+        old, _ = self._collecting(tensor.clone)
+        new = self.record(signature, [old, *operands[1:]], scalar)
+        self._collecting(tensor.copy_, self.force(new))
 
     def is_contiguous(self, handle: Handle) -> bool:
         return True  # if forward did not record the view, it is taken at once
@@ -339,10 +347,14 @@ class Replay(Recorder):
         """Forward may not have met this unknown code, and may have gone on to read these operands later."""
         waiting = {*map(id, self._open.values())} if self._exposed else ()
         for step, place in self._exposed:
-            if id(step) in waiting and step.operands:
-                step.operands[place] = step.operands[place].clone()
+            if id(step) in waiting and step.operands and id(step.operands[place]) not in self.kept_anyway:
+                step.operands[place], _ = self._collecting(Tensor.clone, step.operands[place])
         self._exposed = []
         self.modes = None
+        self.has_plain_calls = False
+
+    def has_pending_steps(self) -> bool:
+        return bool(self._open)
 
     def compute_all(self) -> None:
         self.flush()

@@ -49,7 +49,8 @@ class Handle:
 
     @property
     def shape(self) -> torch.Size:
-        return self.signature.type[0] if self.tensor is None else self.tensor.shape
+        tensor = self.tensor
+        return self.signature.type[0] if tensor is None else tensor.shape
 
     @property
     def dtype(self) -> torch.dtype:

@@ -4,7 +4,7 @@ calls        finds what to call in the place of a function, a method or a module
 steps        calls of functions that have a spelling
 natives      calls of torch's other functions, and of unknown code
 operators    Python's operators, subscripts, tests and loops
-attributes   reading an attribute, which may run a property
+attributes   reading an attribute, which may run a property (quiet tells which need no care)
 
 Before code that we cannot see runs, everything that it could disturb is computed.
 """

@@ -1,8 +1,11 @@
-"""Reading an attribute. That may run a property, a `__getattr__` or a `__getattribute__`, which are then entered."""
+"""Reading an attribute. That may run a property, a `__getattr__` or a `__getattribute__`, which might write.
+
+While steps are pending, such code is entered, so that they are computed only if it does. Otherwise it runs as it is,
+which is quicker. Its own arithmetic is never fused.
+"""
 
 import inspect
 from collections.abc import Callable
-from functools import partial
 from operator import attrgetter
 from types import FunctionType
 from typing import Any
@@ -14,6 +17,7 @@ from ..._compat import REGISTRIES
 from ..._record.handles import Handle
 from ..claims import Bundle, borrowed, real, thread
 from .known import is_python_member
+from .quiet import is_quiet
 
 Enter = Callable[[Any], Callable[..., Any]]  # gives what to call in a function's place
 _MODULE_GETATTR = nn.Module.__getattr__
@@ -59,6 +63,17 @@ def _in_full(enter: Enter, name: str, owner: Any) -> Any:
     return real(enter(fallback)(owner, name))
 
 
+def _with_care(enter: Enter, name: str) -> Callable[[Any], Any]:
+    def get(owner: Any) -> Any:
+        recorder = thread.recorder
+        if recorder.has_pending_steps():
+            return recorder.run_paused(_in_full, enter, name, owner)
+        recorder.modes = None
+        return getattr(owner, name)
+
+    return get
+
+
 def _part_getter(name: str) -> Callable[[nn.Module], Any]:
     """Python gets to a module's parts only by raising and catching an error."""
 
@@ -77,21 +92,32 @@ def _part_getter(name: str) -> Callable[[nn.Module], Any]:
     return get
 
 
+def is_plain_part(kind: type, name: str) -> bool:
+    """Whether the class is a module's, and leaves this name to the instance and its registries."""
+    is_usual = (
+        kind.__getattribute__ is object.__getattribute__ and getattr(kind, "__getattr__", None) is _MODULE_GETATTR
+    )
+    return is_usual and not any(name in vars(base) for base in kind.__mro__)
+
+
 def getter_for(enter: Enter, name: str, kind: type) -> Callable[[Any], Any]:
     """What reads this attribute from an owner of this class. It has an ANY claim on the owner."""
     plain = attrgetter(name) if "." not in name else lambda owner: getattr(owner, name)
     if kind is Handle or kind is Bundle:
         obtain = borrowed if name == "requires_grad" else real
         return lambda owner: plain(obtain(owner))
-    if is_python_member(kind, "__getattribute__") or _members[kind, name] is not None:
-        is_usual = is_python_member(kind, "__getattribute__") or kind.__getattribute__ is object.__getattribute__
-        return partial(_in_full, enter, name) if is_usual else lambda owner: plain(_flushed(owner))
     fallback = inspect.getattr_static(kind, "__getattr__", None)
+    has_own_lookup = is_python_member(kind, "__getattribute__")
+    if has_own_lookup or _members[kind, name] is not None:
+        if fallback in (None, _MODULE_GETATTR) and is_quiet(kind, name):
+            return plain
+        is_usual = has_own_lookup or kind.__getattribute__ is object.__getattribute__
+        return _with_care(enter, name) if is_usual else lambda owner: plain(_flushed(owner))
     if type(fallback) is not FunctionType or any(name in vars(base) for base in kind.__mro__):
         return plain
     if fallback is _MODULE_GETATTR:
         return _part_getter(name)
-    return partial(_in_full, enter, name) if kind.__getattribute__ is object.__getattribute__ else plain
+    return _with_care(enter, name) if kind.__getattribute__ is object.__getattribute__ else plain
 
 
 def _flushed(owner: Any) -> Any:
@@ -99,15 +125,16 @@ def _flushed(owner: Any) -> Any:
     return owner
 
 
-class Getters(Cache[type, Callable[[Any], Any]]):
-    """For one attribute at one place in the code: `owner.name` is `getters[type(owner)](owner)`."""
+class ByClass(Cache[type, Callable[..., Any]]):
+    """What to do at one place in the code, by an object's class. Rewritten code reads `table[type(owner)](owner)`."""
 
     # It is a constant of a code object, which some tools hash.
     __hash__ = object.__hash__  # type: ignore[assignment]
     __eq__ = object.__eq__
 
-    def __init__(self, enter: Enter, name: str) -> None:
-        super().__init__(_CLASSES, partial(getter_for, enter, name))
+    def __init__(self, make: Callable[[type], Callable[..., Any]]) -> None:
+        super().__init__(_CLASSES, make)
 
-    def read(self, owner: Any) -> Any:
+    def apply(self, owner: Any) -> Any:
+        """For an owner that is no variable, and so cannot be named twice."""
         return self[type(owner)](owner)

@@ -12,7 +12,7 @@ from ..._record.handles import Handle
 from ..._record.signatures import Line
 from .. import dropping
 from ..claims import ANY, DEFERRED, borrowed, look_alike, private_handle, real, thread
-from ..runs.actions import note_view
+from ..runs.actions import mark_if_aliased
 from .known import IS_INERT, NORMS, PRODUCTS, Role
 
 Handler = Callable[..., Any]  # what is called in a function's place. It has an ANY claim on each argument.
@@ -47,6 +47,8 @@ def call_ours(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def call_aliasing(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """It writes to nothing, but may keep its arguments or return views of them."""
+    if not kwargs:
+        return function(*args) if DEFERRED.isdisjoint(map(type, args)) else function(*map(real, args))
     if "out" in kwargs:
         return call_unknown(function, *args, **kwargs)
     return function(*map(real, args), **_real_keywords(kwargs))
@@ -59,34 +61,49 @@ def call_inspecting(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 def call_builtin(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if function is len and args and type(args[0]) in DEFERRED:
         return call_inspecting(len, *args, **kwargs)
-    args = tuple(map(real, args))
-    if kwargs or not all(map(IS_INERT.__getitem__, map(type, args))):
-        return call_unknown(function, *args, **kwargs)
-    return function(*args)
+    for each in args:
+        if not IS_INERT[type(each)]:
+            args = tuple(map(real, args))
+            if not all(map(IS_INERT.__getitem__, map(type, args))):
+                return call_unknown(function, *args, **kwargs)
+            break
+    return call_unknown(function, *args, **kwargs) if kwargs else function(*args)
 
 
-def call_view(function: Any, first: Any, /, *args: Any, **kwargs: Any) -> Any:
+def view_handler(function: Any, if_pending: Handler | None = None) -> Handler:
     """A view of a private tensor is private too, if nothing else leads to that memory."""
-    if not DEFERRED.isdisjoint(map(type, args)):
-        args = tuple(map(real, args))
-    if kwargs:
-        kwargs = _real_keywords(kwargs)
-    if type(first) is not Handle:
-        return function(real(first), *args, **kwargs)
-    recorder = thread.recorder
-    tensor = first.tensor
-    if tensor is None:
-        tensor = recorder.force(first)
-    result = function(tensor, *args, **kwargs)
-    if result is tensor:
-        return first
-    if type(result) is not Tensor:
-        real(first)
-        return result
-    first.claims -= ANY
-    view = private_handle(result)
-    note_view(view, first, tensor, is_sole=not first.claims and id(tensor) not in recorder.input_positions)
-    return view
+
+    def handler(*args: Any, **kwargs: Any) -> Any:
+        first = args[0] if args else None
+        if type(first) is not Handle or (kwargs and "out" in kwargs):
+            return call_aliasing(function, *args, **kwargs)
+        tensor = first.tensor
+        if tensor is None:
+            if if_pending is not None:
+                return if_pending(*args, **kwargs)
+            tensor = thread.recorder.force(first)
+        others = args[1:]
+        if kwargs or not DEFERRED.isdisjoint(map(type, others)):
+            result = call_aliasing(function, tensor, *others, **kwargs)
+        else:
+            result = function(tensor, *others)
+
+        if result is tensor:
+            return first
+        if type(result) is not Tensor:
+            real(first)
+            return result
+        view = Handle()
+        view.tensor = result
+        view.claims = ANY
+        view.origin = first.origin
+        first.claims -= ANY
+        # A part of a tensor would keep all of it alive.
+        if first.claims or result.numel() != tensor.numel() or id(tensor) in thread.recorder.input_positions:
+            mark_if_aliased(view, first, tensor)
+        return view
+
+    return handler
 
 
 def _with_tensors(function: Any, args: Sequence[Any], places: Sequence[int], tensors: Sequence[Tensor]) -> Any:
@@ -96,12 +113,13 @@ def _with_tensors(function: Any, args: Sequence[Any], places: Sequence[int], ten
     return function(*filled)
 
 
-def _norm_that_may_be_dropped(function: Any, given: Sequence[Any], args: Sequence[Any]) -> Any:
+def _norm_that_may_be_dropped(function: Any, given: Sequence[Any], args: Sequence[Any], updates: bool) -> Any:
     places = [place for place, each in enumerate(args) if isinstance(each, Tensor)]
     without_tensors = [None if place in places else each for place, each in enumerate(args)]
     origins = [given[place].origin if type(given[place]) is Handle else None for place in places]
     again = partial(_with_tensors, function, without_tensors, places)
-    result, origin = dropping.run_remakeable(thread.recorder, again, [args[place] for place in places], origins)
+    tensors = [args[place] for place in places]
+    result, origin = dropping.run_remakeable(thread.recorder, again, tensors, origins, updates=updates)
     if type(result) is not Tensor:
         return result
     handle = private_handle(result)
@@ -126,7 +144,7 @@ def fresh_handler(function: Any, name: str, line: Line | None, updates: bool = F
         if not (recorder.options.recompute and (recorder.modes or recorder.read_modes()) and recorder.is_dropping):
             result = function(*args, **kwargs)
         elif is_norm and not kwargs:
-            result = _norm_that_may_be_dropped(function, given, args)
+            result = _norm_that_may_be_dropped(function, given, args, updates)
         else:
             result = dropping.run_reader(recorder, (*given, *named.values()), function, args, kwargs)
 
@@ -173,7 +191,7 @@ def native_handler(function: Any, role: Role | None, name: str, line: Line | Non
         case Role.ALIASING:
             return _aliasing_handler(function, name, line)
         case Role.VIEW:
-            return partial(call_view, function)
+            return view_handler(function)
         case Role.INSPECTS:
             return partial(call_inspecting, function)
         case Role.BUILTIN:

@@ -7,15 +7,17 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Parameter
 
+from ..._caching import Cache
 from ..._compat import is_stopping_recomputation
 from ..._ir.value import Value
 from ..._ops import SPELLINGS, Spelling
-from ..._record.handles import Handle, type_of
+from ..._record.handles import Handle
 from ..._record.signatures import EXACT_INTEGERS, Line, Signature
-from ..claims import ANY, DEFERRED, OPERAND, Bundle, bundled, real, thread
+from ..claims import ANY, DEFERRED, OPERAND, Bundle, bundled, real, release_all, thread
+from ..recorder import Shortcuts
 from .known import CONTAINERS, HAS_QUIET_TRUTH, IS_INERT
-from .natives import call_view, fresh_handler
-from .steps import NOT_RECORDED, PatchedCallee, is_regular_slice, record_call
+from .natives import fresh_handler, view_handler
+from .steps import NOT_RECORDED, PatchedCallee, is_regular_slice, record_call, spelled_handler
 
 # By the names of their nodes in a syntax tree.
 BINARY = {
@@ -32,6 +34,7 @@ _TENSORS = frozenset((Handle, Tensor, Parameter))
 _NUMBERS = frozenset((int, float))
 _ARITHMETIC = _TENSORS | _NUMBERS | {bool}
 _SEQUENCES = frozenset(CONTAINERS)
+_BOUNDS = frozenset((int, type(None)))
 _SMALL_INDEX = 4
 
 
@@ -41,11 +44,15 @@ def _flushed_unless_inert(*values: Any) -> None:
             thread.recorder.flush()
 
 
-def _as_any(operand: Any) -> Any:
+def _as_any(operand: Any, claim: int) -> Any:
     """An operator's claim on it becomes that of a call."""
     if type(operand) in DEFERRED:
-        operand.claims += ANY - OPERAND
+        operand.claims += ANY - claim
     return operand
+
+
+def _is_exact_integer(value: Any) -> bool:
+    return type(value) is int and value in EXACT_INTEGERS
 
 
 def _either_way(name: str) -> Spelling | None:
@@ -57,8 +64,7 @@ def _either_way(name: str) -> Spelling | None:
     return Spelling(direct.name, lambda a, b: direct(a, b) if type(a) is Value else reflected(b, a))
 
 
-def binary(name: str, line: Line) -> Callable[[Any, Any], Any]:
-    """It has an OPERAND claim on each side."""
+def binary(name: str, line: Line, left_claim: int, right_claim: int) -> Callable[[Any, Any], Any]:
     function = getattr(operator, f"__{name}__")
     spelling = _either_way(name)
     callee = spelling and PatchedCallee(function, spelling, line)
@@ -69,95 +75,106 @@ def binary(name: str, line: Line) -> Callable[[Any, Any], Any]:
         if left_kind in _ARITHMETIC and right_kind in _ARITHMETIC:
             if left_kind not in _TENSORS and right_kind not in _TENSORS:
                 return function(left, right)
-            operands = _as_any(left), _as_any(right)
+            operands = _as_any(left, left_claim), _as_any(right, right_claim)
             result = record_call(callee, operands, None) if callee else NOT_RECORDED
             return at_once(*operands) if result is NOT_RECORDED else result
         if name == "add" and Bundle in (left_kind, right_kind):
             sides = [each.items if type(each) is Bundle else each for each in (left, right)]
             if all(type(each) is tuple for each in sides):
-                first, second = (each.open(OPERAND) if type(each) is Bundle else each for each in (left, right))
+                first = left.open(left_claim) if left_kind is Bundle else left
+                second = right.open(right_claim) if right_kind is Bundle else right
                 return bundled(first + second)
         left, right = real(left), real(right)
         _flushed_unless_inert(left, right)
         return function(left, right)
 
-    if callee is None or name not in _TAKE_ANY_NUMBER:
+    if callee is None:
         return in_general
-    outcomes = callee.outcomes
+    takes_any_number = name in _TAKE_ANY_NUMBER
+    shortcuts: Shortcuts = Cache(callee.capacity)
 
-    def quickly(left: Any, right: Any) -> Any:
-        """Most of a model's steps come this way."""
-        left_kind, right_kind = type(left), type(right)
-        operands: tuple[Any, ...]
-        scalar = left_type = right_type = None
-        if left_kind in _TENSORS and right_kind in _TENSORS:
-            operands = left, right
-        elif left_kind in _TENSORS and right_kind in _NUMBERS:
-            operands, scalar = (left,), right
-        elif left_kind in _NUMBERS and right_kind in _TENSORS:
-            operands, scalar = (right,), left
-        else:
-            return in_general(left, right)
-        if type(scalar) is int and scalar not in EXACT_INTEGERS:
-            return in_general(left, right)
-
+    def with_any_number(tensor: Any, number: float, is_number_first: bool) -> Any:
+        """The number travels with the handle, and is no part of the signature."""
         recorder = thread.recorder
         modes = recorder.modes or recorder.read_modes()
-        try:
-            if left_kind is Handle:
-                left_type = left.signature.type if left.tensor is None else type_of(left.tensor)
-            elif left_kind not in _NUMBERS:
-                left_type = type_of(left)
-            if right_kind is Handle:
-                right_type = right.signature.type if right.tensor is None else type_of(right.tensor)
-            elif right_kind not in _NUMBERS:
-                right_type = type_of(right)
-        except RuntimeError:  # a nested tensor has no shape
-            return in_general(left, right)
-        signature = outcomes.get((modes, left_type, right_type))
-        if signature is None and modes is not None:
-            signature = callee.look_up_binary(modes, left_type, right_type)
+        if modes is None or tensor.is_nested:
+            return NOT_RECORDED
+        own = tensor.shape, tensor.dtype, tensor.device, tensor.layout
+        types = (None, own) if is_number_first else (own, None)
+        signature = callee.outcomes.get((modes, *types)) or callee.look_up_binary(modes, *types)
         if type(signature) is not Signature or not signature.is_routine:
-            return in_general(left, right)
-
-        handle = recorder.record(signature, operands, scalar)
-        if left_kind is Handle:
-            left.claims -= OPERAND
-        if right_kind is Handle:
-            right.claims -= OPERAND
+            return NOT_RECORDED
+        handle = recorder.record(signature, (tensor,), number)
+        release_all((tensor,), right_claim if is_number_first else left_claim)
         return handle
 
-    return quickly
+    def the_long_way(left: Any, right: Any, key: tuple[Any, ...], scalar: float | None) -> Any:
+        recorder = thread.recorder
+        recorder.forget_new_inputs()
+        if scalar is None:
+            result = in_general(left, right)
+        else:
+            is_number_first = type(left) in _NUMBERS
+            result = with_any_number(right if is_number_first else left, scalar, is_number_first)
+            if result is NOT_RECORDED:
+                return in_general(left, right)
+        if shortcut := recorder.shortcut_to(result, key[1], key[0]):
+            shortcuts.put(key, shortcut)
+        return result
 
+    def helper(left: Any, right: Any) -> Any:
+        """Most of a model's steps come this way."""
+        recorder = thread.recorder
+        left_kind, right_kind = type(left), type(right)
+        scalar = None
+        if left_kind in _TENSORS and right_kind in _TENSORS:
+            key = recorder.modes, recorder.recording, recorder.key_of(left), recorder.key_of(right)
+        elif takes_any_number and left_kind in _TENSORS and (right_kind is float or _is_exact_integer(right)):
+            key, scalar = (recorder.modes, recorder.recording, recorder.key_of(left), None), right
+        elif takes_any_number and right_kind in _TENSORS and (left_kind is float or _is_exact_integer(left)):
+            key, scalar = (recorder.modes, recorder.recording, None, recorder.key_of(right)), left
+        else:
+            return in_general(left, right)
 
-def unary(name: str, line: Line) -> Callable[[Any], Any]:
-    """It has an OPERAND claim."""
-    function = getattr(operator, f"__{name}__")
-    callee = PatchedCallee(function, SPELLINGS[getattr(Tensor, f"__{name}__")], line)
-    at_once = fresh_handler(function, name, line)
-
-    def helper(operand: Any) -> Any:
-        if type(operand) not in _TENSORS:
-            return function(guarded(real(operand)))
-        result = record_call(callee, (_as_any(operand),), None)
-        return at_once(operand) if result is NOT_RECORDED else result
+        shortcut = shortcuts.get(key)
+        if shortcut is None:
+            return the_long_way(left, right, key, scalar)
+        handle = recorder.take(shortcut)
+        handle.scalar = scalar
+        if left_kind is Handle:
+            left.claims -= left_claim
+        if right_kind is Handle:
+            right.claims -= right_claim
+        return handle
 
     return helper
 
 
-def augmented(name: str, line: Line) -> Callable[[Any, Any], Any]:
-    """`target += other`. It has an ANY claim on the target, and an OPERAND claim on the other."""
+def unary(name: str, line: Line, claim: int) -> Callable[[Any], Any]:
+    function = getattr(operator, f"__{name}__")
+    of_tensor = spelled_handler(getattr(Tensor, f"__{name}__"), line)
+
+    def helper(operand: Any) -> Any:
+        if type(operand) is Handle or type(operand) in _TENSORS:
+            return of_tensor(_as_any(operand, claim))
+        return function(guarded(real(operand)))
+
+    return helper
+
+
+def augmented(name: str, line: Line, claim: int) -> Callable[[Any, Any], Any]:
+    """`target += other`. It has an ANY claim on the target, and the given one on the other."""
     function = getattr(operator, f"__i{name}__")
     spelling = SPELLINGS.get(getattr(Tensor, f"__i{name}__", None))  # type: ignore[arg-type]
     callee = spelling and PatchedCallee(function, spelling, line)
-    out_of_place = binary(name, line)
+    out_of_place = binary(name, line, ANY, claim)
 
     def helper(target: Any, other: Any) -> Any:
         kind = type(target)
         if kind in _NUMBERS or kind is tuple or (kind is Bundle and type(target.items) is tuple):
-            return out_of_place(target.share(OPERAND - ANY) if kind is Bundle else target, other)
+            return out_of_place(target, other)
         if kind in _TENSORS and callee:
-            result = record_call(callee, (target, _as_any(other)), None)
+            result = record_call(callee, (target, _as_any(other, claim)), None)
             if result is not NOT_RECORDED:
                 return result
         target, other = real(target), real(other)
@@ -191,13 +208,35 @@ def subscript(line: Line) -> Callable[[Any, Any], Any]:
     """`owner[index]`, with an ANY claim on the owner."""
     callee = PatchedCallee(operator.getitem, SPELLINGS[Tensor.__getitem__], line)
 
+    at_once = view_handler(operator.getitem)
+    shortcuts: Shortcuts = Cache(callee.capacity)
+
+    def of_tensor(owner: Any, index: Any) -> Any:
+        recorder = thread.recorder
+        key: Any = None
+        if type(index) is tuple and len(index) == 2 and index[0] is ... and type(index[1]) is slice:
+            start, stop, step = index[1].start, index[1].stop, index[1].step
+            if type(start) in _BOUNDS and type(stop) in _BOUNDS and type(step) in _BOUNDS:
+                key = recorder.modes, recorder.recording, recorder.key_of(owner), start, stop, step
+                if shortcut := shortcuts.get(key):
+                    if type(owner) is Handle:
+                        owner.claims -= ANY
+                    return recorder.take(shortcut)
+                recorder.forget_new_inputs()
+
+        result = record_call(callee, (owner, index), None) if _is_worth_recording(owner, index) else NOT_RECORDED
+        if result is NOT_RECORDED:
+            return at_once(owner, index)
+        if key and (shortcut := recorder.shortcut_to(result, key[1], key[0])):
+            shortcuts.put(key, shortcut)
+        return result
+
     def helper(owner: Any, index: Any) -> Any:
         kind = type(owner)
         if kind in _SEQUENCES:
             return owner[index]
         if kind in _TENSORS:
-            result = record_call(callee, (owner, index), None) if _is_worth_recording(owner, index) else NOT_RECORDED
-            return call_view(operator.getitem, owner, index) if result is NOT_RECORDED else result
+            return of_tensor(owner, index)
         if kind is not Bundle:
             return guarded(owner)[index]
         if type(owner.items) is dict:
@@ -214,9 +253,8 @@ def subscript(line: Line) -> Callable[[Any, Any], Any]:
 
 def contains(item: Any, container: Any) -> bool:
     """`item in container`, with an ANY claim on the container."""
-    if type(container) is Bundle and type(container.items) is dict:
-        container.release(ANY)
-        return item in container.items
+    if type(item) is str and type(container) is dict:
+        return item in container
     return guarded(item) in guarded(real(container))
 
 
@@ -229,6 +267,9 @@ def guarded(value: Any) -> Any:
 
 def tested(value: Any) -> Any:
     """For a value whose truth is about to be asked."""
+    if value is True or value is False or value is None:
+        return value
+    value = real(value)
     if not HAS_QUIET_TRUTH[type(value)]:
         thread.recorder.flush()
     return value

@@ -7,6 +7,9 @@ from itertools import accumulate
 from operator import mul
 from typing import Any
 
+import torch
+
+from ..._caching import Cache
 from ..._ops import FORWARDED, SPELLINGS, Spelling
 from ..._ops.views import take
 from ..._record.handles import DEVICE, DTYPE, SHAPE, Handle
@@ -14,9 +17,10 @@ from ..._record.signatures import UNCHANGED, Callee, Line, Signature
 from ..claims import ANY, Bundle, bundled, real, release_all, thread
 from ..runs.costs import main_op
 from .known import NORMS, Role, native_role
-from .natives import Handler, call_ours, call_unknown, call_view, fresh_handler
+from .natives import Handler, call_ours, call_unknown, fresh_handler, view_handler
 
 NOT_RECORDED = object()
+_SIMPLE_TYPES = frozenset((int, bool, str, type(None), torch.dtype, torch.device))
 _FINEST_CUT = 64  # a slice of a row must begin and end at such a fraction of it
 
 
@@ -122,7 +126,7 @@ def unrecorded_handler(function: Any, spelling: Spelling, line: Line | None) -> 
     if spelling.writes:
         return partial(call_unknown, function)
     if spelling.aliases or spelling.casts:
-        return partial(call_view, function)
+        return view_handler(function)
     if str(getattr(function, "__module__", "")).startswith("torch_nvops"):
         return partial(call_ours, function)
     updates = spelling.name in NORMS and native_role(spelling.name) is Role.UPDATES
@@ -134,15 +138,57 @@ def unrecorded_handler(function: Any, spelling: Spelling, line: Line | None) -> 
     )
 
 
+def is_plain_view(function: Any) -> bool:
+    """Whether it gives a view, and is recorded only for a pending value."""
+    spelling = SPELLINGS.get(function)
+    return spelling is not None and spelling.aliases and spelling.name not in ("chunk", "split", "split_with_sizes")
+
+
+def _is_simple(argument: Any) -> bool:
+    """Whether equality tells it from every other argument of its type. -0.0 == 0.0."""
+    return type(argument) in _SIMPLE_TYPES or (type(argument) is float and argument != 0)
+
+
 def spelled_handler(function: Any, line: Line | None, takes_integers: bool = False) -> Handler:
     spelling = SPELLINGS[function]
     callee = PatchedCallee(function, spelling, line)
     callee.takes_integers = takes_integers
     at_once = unrecorded_handler(function, spelling, line)
+    shortcuts: Cache[tuple[Any, ...], Any] = Cache(callee.capacity)  # a `Shortcut`, or UNCHANGED
+    takes_shortcuts = not spelling.writes
 
     def step(*args: Any, **kwargs: Any) -> Any:
         result = record_call(callee, args, kwargs)
         return at_once(*args, **kwargs) if result is NOT_RECORDED else result
+
+    def step_of_one_handle(first: Any = NOT_RECORDED, /, *args: Any, **kwargs: Any) -> Any:
+        nonlocal takes_shortcuts
+        if type(first) is not Handle or not takes_shortcuts:
+            return step(**kwargs) if first is NOT_RECORDED else step(first, *args, **kwargs)
+        recorder = thread.recorder
+        modes, before = recorder.modes or recorder.read_modes(), recorder.recording
+        others = (*args, *kwargs, *kwargs.values()) if kwargs else args
+        key = modes, before, recorder.key_of(first), others, *map(type, others)
+        try:
+            shortcut = shortcuts.get(key)
+        except TypeError:  # a list
+            shortcut = None
+        if type(shortcut) is tuple:
+            first.claims -= ANY
+            return recorder.take(shortcut)
+        recorder.forget_new_inputs()
+        if shortcut is UNCHANGED:
+            return first
+
+        takes_shortcuts = all(map(_is_simple, others))
+        result = record_call(callee, (first, *args), kwargs)
+        if result is NOT_RECORDED:
+            return at_once(first, *args, **kwargs)
+        is_unchanged = result is first and key[2] and modes and not spelling.overwrites((first, *args), kwargs)
+        shortcut = UNCHANGED if is_unchanged else recorder.shortcut_to(result, before, modes)
+        if shortcut and takes_shortcuts and not recorder.has_ever_parked:
+            shortcuts.put(key, shortcut)
+        return result
 
     def join(tensors: Any = (), /, *args: Any, **kwargs: Any) -> Any:
         if "tensors" in kwargs:
@@ -153,17 +199,11 @@ def spelled_handler(function: Any, line: Line | None, takes_integers: bool = Fal
             return at_once(bundled(parts) if type(tensors) is Bundle else parts, *args, **kwargs)
         return result
 
-    def view(*args: Any, **kwargs: Any) -> Any:
-        if not args:
-            return call_unknown(function, **kwargs)
-        first = args[0]
-        if type(first) is Handle and first.tensor is None:
-            return step(*args, **kwargs)
-        return call_view(function, *args, **kwargs)
-
     if spelling.name in ("cat", "concat", "concatenate", "stack"):
         return join
-    return view if spelling.aliases and spelling.name not in ("chunk", "split", "split_with_sizes") else step
+    if is_plain_view(function):
+        return view_handler(function, if_pending=step)
+    return step if spelling.aliases else step_of_one_handle
 
 
 def forwarded_handler(function: Any, line: Line | None) -> Handler:

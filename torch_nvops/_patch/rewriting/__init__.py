@@ -29,7 +29,7 @@ from .statements import StatementRewriter
 
 Rewritten = CodeType | str  # or why the function runs as it is; "" if nobody would expect otherwise
 
-_by_id: dict[int, Rewritten] = {}
+REWRITTEN: dict[int, Rewritten] = {}  # by the id of the original code
 # Some decorators make a copy of their wrapper's code each time that they are applied.
 _by_content: Cache[tuple[CodeType, str], Rewritten] = Cache(8192)
 
@@ -38,7 +38,7 @@ def _rewrite(code: CodeType, namespace: dict[str, Any], sites: Sites) -> CodeTyp
     if code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
         raise NotRewritable("it is a generator or a coroutine")
     function, class_name = source_of(code, namespace)
-    rewriter = StatementRewriter(function, code, class_name, sites)
+    rewriter = StatementRewriter(function, code, class_name, namespace, sites)
     # Defaults and annotations are never evaluated: the new function is given the original's.
     new = changed(ast.parse("def inner(): pass").body[0], args=function.args, body=rewriter.body())
     new.lineno = code.co_firstlineno
@@ -63,11 +63,11 @@ def _rewrite_or_say_why(code: CodeType, namespace: dict[str, Any], sites: Sites)
 
 def rewritten_code(function: FunctionType, sites: Sites) -> Rewritten:
     code = function.__code__
-    found = _by_id.get(id(code))
+    found = REWRITTEN.get(id(code))
     if found is None:
-        found = _by_id[id(code)] = _rewrite_or_say_why(code, function.__globals__, sites)
-        weakref.finalize(code, _by_id.pop, id(code), None)
+        found = REWRITTEN[id(code)] = _rewrite_or_say_why(code, function.__globals__, sites)
+        weakref.finalize(code, REWRITTEN.pop, id(code), None)
     return found
 
 
-__all__ = ["Sites", "rewritten_code"]
+__all__ = ["REWRITTEN", "Sites", "rewritten_code"]

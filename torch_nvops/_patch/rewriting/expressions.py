@@ -8,14 +8,14 @@ import ast
 import copy
 import re
 from collections.abc import Callable, Sequence
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any, NamedTuple, TypeVar
 
 from ..._compat import PLAIN_TYPES
 from ..._record.handles import Handle
 from ..._record.signatures import Line
 from ..claims import ANY, DEFERRED, OPERAND, bundled, discarded, real
-from .liveness import COMPREHENSIONS, UNTOUCHED, Live, holders, merged
+from .liveness import COMPREHENSIONS, UNTOUCHED, Live, holders, merged, unassigned_keywords
 from .source import Function, NotRewritable
 
 Node = TypeVar("Node", bound=ast.AST)
@@ -27,7 +27,7 @@ _METADATA_METHODS = {"size", "dim", "numel", "is_floating_point"}
 _HAS_METADATA = frozenset((Handle, *PLAIN_TYPES))
 
 # These look at their caller's frame, so no helper may stand between.
-_READS_CALLER = re.compile("super|globals|warn|warning|warning_once|debug|info|error|exception|critical")
+_READS_CALLER = re.compile("globals|warn|warning|warning_once|debug|info|error|exception|critical")
 _READS_LOCALS = re.compile(
     r"(locals|eval|exec|breakpoint|.*\b_getframe|.*\bcurrentframe|.*\bset_trace|.*\binspect\.stack)\(.*|(vars|dir)\(\)"
 )
@@ -44,6 +44,11 @@ class Sites(NamedTuple):
     is_entered: Callable[[str, str], bool]
 
 
+class Operand(NamedTuple):
+    value: ast.expr
+    claim: int  # that the operator gets on it
+
+
 def changed(node: Any, **fields: Any) -> Any:
     node = copy.copy(node)
     vars(node).update(fields)
@@ -54,25 +59,35 @@ def backwards(visit: Callable[[Any], Any], nodes: Sequence[Any]) -> list[Any]:
     return [visit(node) for node in reversed(nodes)][::-1]
 
 
+def _is_surely_inert(node: ast.AST) -> bool:
+    """Whether it gives a number, a bool, a string or a shape, and so needs no helper of its own."""
+    match node:
+        case ast.Constant() | ast.JoinedStr() | ast.UnaryOp(ast.Not()) | ast.Attribute(attr="ndim"):
+            return True
+        case ast.Subscript(ast.Attribute(attr="shape")):
+            return True
+        case ast.UnaryOp(_, operand):
+            return _is_surely_inert(operand)
+        case ast.BinOp(left, _, right):
+            return _is_surely_inert(left) and _is_surely_inert(right)
+        case ast.Compare(left, ops, others):
+            is_bool = all(isinstance(op, ast.Is | ast.IsNot | ast.In | ast.NotIn) for op in ops)
+            return is_bool or all(map(_is_surely_inert, (left, *others)))
+    return False
+
+
 def _may_give_a_handle(node: ast.AST) -> bool:
     """Whether this is a call, an operator or a subscript that goes through a helper."""
+    if _is_surely_inert(node):
+        return False
     match node:
-        case ast.UnaryOp(op, operand):
-            return isinstance(op, ast.USub | ast.Invert) and not isinstance(operand, ast.Constant)
-        case ast.Subscript(ast.Attribute(attr="shape")):
+        case ast.UnaryOp(op):
+            return isinstance(op, ast.USub | ast.Invert)
+        case ast.Compare(_, ops, others):
+            return len(ops) == 1 and not any(isinstance(getattr(each, "value", None), str) for each in others)
+        case ast.Call(ast.Name("super")):
             return False
-        case ast.Compare(ops=[op]):
-            return not isinstance(op, ast.Is | ast.IsNot | ast.In | ast.NotIn)
     return isinstance(node, ast.Call | ast.BinOp | ast.Subscript)
-
-
-def _is_surely_inert(node: ast.AST) -> bool:
-    match node:
-        case ast.Constant() | ast.UnaryOp(ast.Not()) | ast.Subscript(ast.Attribute(attr="shape")):
-            return True
-        case ast.Compare(ops=ops):
-            return all(isinstance(op, ast.Is | ast.IsNot | ast.In | ast.NotIn) for op in ops)
-    return False
 
 
 def runs_code_at_once(node: ast.AST) -> bool:
@@ -88,13 +103,17 @@ def runs_code_at_once(node: ast.AST) -> bool:
 
 
 class ExpressionRewriter:
-    def __init__(self, function: Function, code: CodeType, class_name: str, sites: Sites) -> None:
+    def __init__(
+        self, function: Function, code: CodeType, class_name: str, namespace: dict[str, Any], sites: Sites
+    ) -> None:
         self.function = function
         self.code = code
         self.class_name = class_name
+        self.namespace = namespace
         self.sites = sites
         self.operators = sites.operators
         self.holders = holders(function, code)
+        self.keywords = unassigned_keywords(function)
         self.constants: dict[str, Any] = {}  # by the strings that stand for them until the code is compiled
         self.live: Live = {}
         self.live_on_error: Live = {}  # what the code that catches an exception from here will read
@@ -126,6 +145,15 @@ class ExpressionRewriter:
         is_private = name.startswith("__") and not name.endswith("__") and self.class_name.strip("_")
         return f"_{self.class_name.lstrip('_')}{name}" if is_private else name
 
+    def library(self, node: ast.expr) -> ModuleType | None:
+        """The Python module that this names, as `F` or `torch.nn` does. Reading from one needs no care."""
+        if isinstance(node, ast.Attribute):
+            found = getattr(self.library(node.value), "__dict__", {}).get(node.attr)
+        else:
+            variables = self.code.co_varnames + self.code.co_cellvars + self.code.co_freevars
+            found = self.namespace.get(node.id) if isinstance(node, ast.Name) and node.id not in variables else None
+        return found if isinstance(found, ModuleType) else None
+
     # Real expressions
 
     def real(self, node: Any) -> Any:
@@ -144,6 +172,11 @@ class ExpressionRewriter:
                 return self.attribute(node, owner, name)
             case ast.Compare(left, [ast.Is() | ast.IsNot()], [ast.Constant()]):
                 return changed(node, left=self.glimpsed(left))
+            case ast.Compare(item, [ast.In() | ast.NotIn() as op], [ast.Name(name)]) if name == self.keywords:
+                # Decorators look for their options there. That needs no claim.
+                inside = ast.Attribute(ast.Name(name, LOAD), "items", LOAD)
+                keywords = ast.IfExp(self.has_type_in(name, DEFERRED), inside, ast.Name(name, LOAD))
+                return ast.Compare(self.real(item), [op], [keywords])
             case ast.Compare(item, [ast.In() | ast.NotIn() as op], [container]):
                 container = self.value(container)
                 found = self.call(self.operators.contains, self.real(item), container)
@@ -151,6 +184,8 @@ class ExpressionRewriter:
             case ast.Compare(left, ops, comparators) if not _is_surely_inert(node):
                 first, *others = backwards(self.guarded, [left, *comparators])
                 return ast.Compare(first, ops, others)
+            case ast.Call():
+                return self.children(node)  # `super`, which looks at its caller's frame
             case ast.BoolOp(op, values):
                 last = self.real(values[-1])
                 return ast.BoolOp(op, [*backwards(self.condition, values[:-1]), last])
@@ -195,13 +230,18 @@ class ExpressionRewriter:
         return self.call(discarded, self.value(node)) if _may_give_a_handle(node) else self.real(node)
 
     def attribute(self, node: ast.Attribute, owner: ast.expr, name: str) -> ast.expr:
+        if self.library(owner):
+            return node
         if name in _METADATA:
             return changed(node, value=self.glimpsed(owner))
-        getters = self.sites.getters(self.mangled(name))
-        if not isinstance(owner, ast.Name):
-            return self.call(getters.read, self.value(owner))
-        getter = ast.Subscript(self.constant(getters), self.call(type, owner), LOAD)
-        return ast.Call(getter, [self.value(owner)], [])
+        return self.by_class(self.constant(self.sites.getters(self.mangled(name))), owner, self.value)
+
+    def by_class(self, table: ast.expr, node: ast.expr, rewrite: Callable[[ast.expr], ast.expr]) -> ast.expr:
+        """`table[type(node)](node)`."""
+        if not (isinstance(node, ast.Name) or (isinstance(node, ast.Attribute) and self.library(node.value))):
+            return ast.Call(ast.Attribute(table, "apply", LOAD), [rewrite(node)], [])
+        looked_at = rewrite(node) if rewrite == self.real else node
+        return ast.Call(ast.Subscript(table, self.call(type, looked_at), LOAD), [rewrite(node)], [])
 
     def guarded(self, node: ast.expr) -> ast.expr:
         """For an expression whose special methods will be used."""
@@ -211,7 +251,10 @@ class ExpressionRewriter:
         """For an expression whose truth will be asked."""
         if isinstance(node, ast.BoolOp):
             return changed(node, values=backwards(self.condition, node.values))
-        return self.real(node) if _is_surely_inert(node) else self.call(self.operators.tested, self.real(node))
+        if _is_surely_inert(node):
+            return self.real(node)
+        is_value = _may_give_a_handle(node) or isinstance(node, ast.IfExp)
+        return self.call(self.operators.tested, self.value(node) if is_value else self.real(node))
 
     def iterated(self, node: ast.expr) -> ast.expr:
         match node:
@@ -229,15 +272,14 @@ class ExpressionRewriter:
 
     # Values
 
-    def value(self, node: ast.expr, claim: int = ANY) -> ast.expr:
-        """If it gives a handle, the consumer has this claim on it."""
+    def value(self, node: ast.expr) -> ast.expr:
+        """If it gives a handle, the consumer has an ANY claim on it."""
         if isinstance(node, ast.Name) and node.id in self.holders:
-            return ast.copy_location(self._variable(node, claim), node)
+            return ast.copy_location(self._variable(node, ANY), node)
         value = self._value(node)
         if value is None:
             return self.real(node)
-        value = ast.copy_location(value, node)
-        return value if claim == ANY else ast.copy_location(self.call(self.operators.as_operand, value), node)
+        return ast.copy_location(value, node)
 
     def _variable(self, node: ast.Name, claim: int) -> ast.expr:
         """Until here the variable has had the stronger of two claims: this use's, and that of its later uses."""
@@ -263,10 +305,15 @@ class ExpressionRewriter:
             case _ if not _may_give_a_handle(node):
                 return None
             case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
-                helper = operators.binary(operators.BINARY[type(op).__name__], line)
-                return self.call(helper, *backwards(self.operand, [left, right]))
+                # The left operand waits while the right is evaluated, which may compute it.
+                waits = not isinstance(right, ast.Name | ast.Constant | ast.Attribute)
+                second = self.operand(right)
+                first = self.operand(left, is_waiting=waits)
+                helper = operators.binary(operators.BINARY[type(op).__name__], line, first.claim, second.claim)
+                return self.call(helper, first.value, second.value)
             case ast.UnaryOp(op, operand):
-                return self.call(operators.unary(operators.UNARY[type(op).__name__], line), self.operand(operand))
+                only = self.operand(operand)
+                return self.call(operators.unary(operators.UNARY[type(op).__name__], line, only.claim), only.value)
             case ast.Subscript(owner, index):
                 index = self.index(index)
                 return self.call(operators.subscript(line), self.value(owner), index)
@@ -274,8 +321,13 @@ class ExpressionRewriter:
                 return self.called(node)
         return None
 
-    def operand(self, node: ast.expr) -> ast.expr:
-        return self.value(node, OPERAND)
+    def operand(self, node: ast.expr, is_waiting: bool = False) -> Operand:
+        """An operator needs only an OPERAND claim. One that it uses at once may as well stay ANY."""
+        if isinstance(node, ast.Name) and node.id in self.holders:
+            return Operand(ast.copy_location(self._variable(node, OPERAND), node), OPERAND)
+        if is_waiting and (_may_give_a_handle(node) or isinstance(node, ast.IfExp | ast.Tuple)):
+            return Operand(self.call(self.operators.as_operand, self.value(node)), OPERAND)
+        return Operand(self.value(node), ANY)
 
     def bundle(self, node: ast.Tuple | ast.List) -> ast.expr:
         def item(each: ast.expr) -> ast.expr:
@@ -327,24 +379,27 @@ class ExpressionRewriter:
         name = getattr(node.func, "id", "") or getattr(node.func, "attr", "")
         if _READS_CALLER.fullmatch(name):
             node = self.children(node)
-            return node if name == "super" else changed(node, func=self.call(self.operators.flushed, node.func))
+            return changed(node, func=self.call(self.operators.flushed, node.func))
 
+        is_method = isinstance(node.func, ast.Attribute) and not self.library(node.func.value)
+        site = self.sites.call(self.line_of(node), self.mangled(name) if is_method else None)
         match node.func:
-            case ast.Attribute(ast.Name(owner), name) if name in _METADATA_METHODS:
+            case ast.Attribute(ast.Name(owner) as variable, name) if is_method and name in _METADATA_METHODS:
                 node = changed(node, keywords=backwards(self.real, node.keywords), args=backwards(self.real, node.args))
-                other = self.call(
-                    self.sites.call(self.line_of(node), name).method, node.func.value, ast.Constant(False)
-                )
+                other = self.call(site.without_handles.apply, variable)
                 return changed(node, func=ast.IfExp(self.has_type_in(owner, _HAS_METADATA), node.func, other))
 
-        has_handles = self.any_handle([*node.args, *node.keywords])
+        table = ast.IfExp(
+            self.any_handle([*node.args, *node.keywords]),
+            self.constant(site.with_handles),
+            self.constant(site.without_handles),
+        )
         keywords = backwards(self._argument, node.keywords)
         arguments = backwards(self._argument, node.args)
-        if isinstance(node.func, ast.Attribute):
-            site = self.sites.call(self.line_of(node), self.mangled(node.func.attr))
-            function = self.call(site.method, self.value(node.func.value), has_handles)
+        if is_method:
+            function = self.by_class(table, node.func.value, self.value)  # type: ignore[attr-defined]
         else:
-            function = self.call(self.sites.call(self.line_of(node)).callee, self.real(node.func), has_handles)
+            function = self.by_class(table, node.func, self.real)
         return ast.Call(ast.copy_location(function, node.func), arguments, keywords)
 
 

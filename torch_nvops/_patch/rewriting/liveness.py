@@ -30,6 +30,13 @@ def parameters(code: CodeType) -> tuple[str, ...]:
     return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]
 
 
+def unassigned_keywords(function: Function) -> str | None:
+    """The name of its `**kwargs`, if that always stays what it came as."""
+    name = function.args.kwarg and function.args.kwarg.arg
+    stored = {each.id for each in ast.walk(function) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
+    return None if name in stored else name
+
+
 def holders(function: Function, code: CodeType) -> set[str]:
     """The parameters and assigned variables that no other scope can see."""
     body = function.body if isinstance(function.body, list) else [function.body]

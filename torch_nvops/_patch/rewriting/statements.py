@@ -101,11 +101,12 @@ class StatementRewriter(ExpressionRewriter):
         """`target op= value`, which evaluates the parts of its target once."""
         parts = {field: part for field in ("value", "slice") if (part := getattr(node.target, field, None))}
         target = changed(node.target, **{field: ast.Name(f".{field} of target", LOAD) for field in parts})
-        helper = self.operators.augmented(self.operators.BINARY[type(node.op).__name__], self.line_of(node))
+        name = self.operators.BINARY[type(node.op).__name__]
 
         def rewrite_value() -> ast.expr:
             other = self.operand(node.value)
-            return self.call(helper, self.value(changed(target, ctx=LOAD)), other)
+            helper = self.operators.augmented(name, self.line_of(node), other.claim)
+            return self.call(helper, self.value(changed(target, ctx=LOAD)), other.value)
 
         update = self.assignment([target], rewrite_value)
         start = backwards(lambda field: _assign(f".{field} of target", self.index(parts[field])), [*parts])
@@ -256,8 +257,9 @@ class StatementRewriter(ExpressionRewriter):
                 made_real = _assign(name, self.call(real, ast.Name(name, LOAD)))
                 start.append(ast.If(self.has_type_in(name, DEFERRED), [made_real], []))
 
-        has_calls = any(isinstance(each, ast.Call | ast.BinOp) for node in original for each in ast.walk(node))
-        if names[:1] != ("self",) or not has_calls:
+        # The report says in which module a run lies. A function outside a class may be any module's forward.
+        may_be_forward = "forward" in self.code.co_name or self.code.co_name == "<lambda>" or not self.class_name
+        if names[:1] != ("self",) or not may_be_forward:
             return start + statements
         enter = _assign(".caller", self.call(self.sites.enter, ast.Name("self", LOAD)))
         leave = ast.Expr(self.call(self.sites.leave, ast.Name(".caller", LOAD)))

@@ -206,7 +206,10 @@ class TorchCall:
         for position, result in zip(self.results, results, strict=True):
             handles[position].tensor = tensors[position] = result
             if self.is_view:
-                note_view(handles[position], handles[self.operands[0]], operands[0], self.is_sole_view)
+                base = handles[self.operands[0]]
+                handles[position].origin = base.origin
+                if not self.is_sole_view or result.numel() != operands[0].numel():
+                    mark_if_aliased(handles[position], base, operands[0])
         if self.reasons:
             recorder.events.append((self, handle.place, handle.place, None, (signature,), None))
         recorder.keep_only(self.remainder)
@@ -225,15 +228,11 @@ class TorchCall:
         return alone.run(recorder)
 
 
-def note_view(view: Handle, base: Handle, base_tensor: Tensor, is_sole: bool) -> None:
-    """Settles whether a view, or what may be one, is private."""
-    tensor = view.tensor
-    view.origin = base.origin
-    # A part of a tensor would keep all of it alive.
-    if (is_sole and tensor.numel() == base_tensor.numel()) or not shares_storage(tensor, base_tensor):
-        return
-    view.claims |= PUBLIC
-    base.claims |= PUBLIC
+def mark_if_aliased(view: Handle, base: Handle, base_tensor: Tensor) -> None:
+    """Two ways to one memory are both public: a claim on one says nothing of the other."""
+    if shares_storage(view.tensor, base_tensor):
+        view.claims |= PUBLIC
+        base.claims |= PUBLIC
 
 
 class Copies(NamedTuple):
@@ -358,7 +357,7 @@ class Fusion:
         return Copies(inputs, results) if inputs or results else None
 
     def run(self, recorder: Recorder) -> bool:
-        handles, on_tape, modes = recorder.handles, recorder.tensors, recorder.modes
+        handles, on_tape, modes = recorder.handles, recorder.tensors, recorder.tape_modes
         steps = self.pick_steps(handles)
         signatures = tuple(map(_signature_of, steps))
         variants = tuple(map(_variant_of, signatures))
