@@ -50,6 +50,7 @@ class Pointwise(Body):
     grouped: bool  # every group lies along the innermost dimension
     ragged: str  # where a group may be cut short: "nowhere", at the "end", or in "every_row"
     has_rows: bool
+    start_units: tuple[int, ...]  # if operands are pieces of tensors: the elements that each one's start counts in
     loops_along: int  # 0 for columns, 1 for rows, -1 for neither
 
     @property
@@ -217,6 +218,15 @@ def visit(
 
 
 @triton.jit
+def at_pieces(pointers: tl.tuple, starts: tl.tuple, K: tl.constexpr) -> tl.tuple:
+    """A start that counts in 16 bytes shows the compiler that the piece is aligned."""
+    moved = ()
+    for i in tl.static_range(len(pointers)):
+        moved = moved + (pointers[i] + starts[i] * K.start_units[i] if len(starts) > 0 else pointers[i],)
+    return moved
+
+
+@triton.jit
 def pointwise(
     pointers: tl.tuple,
     numbers: tl.tuple,
@@ -225,6 +235,7 @@ def pointwise(
     count: tl.tensor,
     rows: tl.tuple,
     loop: tl.tuple,
+    piece_starts: tl.tuple,
     K: tl.constexpr,
 ) -> None:
     """`dividers` are those of the columns. `count` is the number of elements in all rows; the last may be short.
@@ -232,6 +243,7 @@ def pointwise(
     `rows` is the number of columns, then the dividers of the rows, of the batch and of the grid of blocks. `loop` is
     the number of tiles along its axis, and of the blocks that take them in turns.
     """
+    pointers = at_pieces(pointers, piece_starts, K)
     first = unravel(tl.program_id(0).to(K.index_type), rows[3] if K.has_rows else ())
     starts, start, limit = locate(first, strides, dividers, count, rows, K)
     held = ()

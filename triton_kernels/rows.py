@@ -114,13 +114,12 @@ def locate(
     start = row_offsets[PIECE.tensor] + first
     column, inside = columns_in(tile, geometry, K, PIECE.extent, SLAB)
     if PIECE.access == "uniform":
-        place, mask = base + start, exists
-    elif PIECE.access == "wide":
-        place, mask = base + aligned(start, 8) + column, exists & inside
-    elif PIECE.access == "contiguous":
-        place, mask = base + start + column, exists & inside
+        place, mask = base + start, exists  # with a second axis, a thread would load it for each of 8 columns
     else:
-        place, mask = base + start + column.to(K.index_type) * step, exists & inside
+        start = aligned(start, 8) if PIECE.access == "wide" else start
+        if PIECE.access == "strided" or PIECE.access == "transposed":
+            column = column.to(K.index_type) * step
+        place, mask = (base + start)[:, None] + column, exists[:, None] & inside
     return place, mask
 
 
@@ -141,7 +140,7 @@ def read(pointers: tl.tuple, tile: tl.tuple, geometry: tl.tuple, K: tl.constexpr
         if READ.content != "values":  # the compiler merges the two loads of a pair
             evens, odds = tl.split(tl.reshape(value, (value.shape[0], value.shape[1] // 2, 2)))
             value = evens if READ.content == "evens" else odds
-    return value
+    return value[:, None] if len(value.shape) == 1 else value
 
 
 @triton.jit
@@ -212,8 +211,8 @@ def rows(
     first_row = block[0] * K.rows
 
     # The block's own row: its partial sums lie there, and so does what is the same in all of its rows.
-    one_row = tl.full((1, 1), True, tl.int1)
-    origin = unravel(tl.full((1, 1), 0, K.index_type), row_dividers) + block
+    one_row = tl.full((1,), True, tl.int1)
+    origin = unravel(tl.full((1,), 0, K.index_type), row_dividers) + block
     own_row = offsets_of(origin, strides), one_row, chunk
 
     # These go by read and by write. A tuple cannot have gaps, so `first_row` fills the other places.
@@ -225,7 +224,7 @@ def rows(
         sums = sums + (empty_sum(pointers, K, i) if K.writes[i].summed else first_row,)
 
     for skipped in range(0, count - first_row if K.loops else 1, hop if K.loops else 1):
-        row = first_row + skipped + tl.arange(0, K.rows)[:, None]
+        row = first_row + skipped + tl.arange(0, K.rows)
         exists = row < count if K.rows > 1 else one_row
         tile = offsets_of(unravel(row, row_dividers) + block, strides), exists, chunk
 
@@ -237,7 +236,7 @@ def rows(
         updated = ()
         for i in tl.static_range(len(K.writes)):
             if K.writes[i].summed:
-                updated = updated + (tl.where(exists, sums[i] + to_write(pointers, results, K, i), sums[i]),)
+                updated = updated + (tl.where(exists[:, None], sums[i] + to_write(pointers, results, K, i), sums[i]),)
             else:
                 updated = updated + (sums[i],)
                 write(pointers, to_write(pointers, results, K, i), tile, geometry, K, i)

@@ -18,7 +18,6 @@ from torch import Tensor
 from ..._ir.graph import picker
 from ..task import Launcher, Task
 from .launch import Integers, Kernel, Pointer, load, typed
-from .operands import Input
 from .partials import PartialSums
 from .steps import Unrolled
 
@@ -43,16 +42,16 @@ class Grid(NamedTuple):
 
 
 def load_run(
-    task: Task, kernel: Specialised, unrolled: Unrolled, inputs: Sequence[Input], example: Grid
+    task: Task, kernel: Specialised, unrolled: Unrolled, places: Sequence[int], example: Grid
 ) -> Callable[..., list[Tensor]]:
-    """A function that is a `Launcher` once it is given a grid. Any grid's integers are nested as the example's are."""
+    """A function that is a `Launcher` once it is given a grid.
+
+    `places` are those of the pointers, in `[*results, *tensors]`. Any grid's integers are nested as the example's are.
+    """
     arguments = tuple(kernel.pointers), unrolled.number_types, *typed(example.integers, kernel.index_type)
     launch = load(Kernel(kernel.function, arguments, (kernel.constant,), kernel.warps, kernel.resident), task.device)
 
-    # Places in `[*results, *tensors]`. The first result stands in for an index, whose pointer is not used.
-    outputs = len(task.outputs)
-    of_inputs = [0 if each.slot is None else outputs + each.slot for each in inputs]
-    pick_pointers = picker([*of_inputs, *range(outputs)])
+    pick_pointers = picker(places)
     constants, pick_numbers = unrolled.constants, unrolled.pick_numbers
 
     def run(

@@ -32,6 +32,15 @@ def input_of(task: Task, read: Instruction) -> Input:
     return Input(None, Buffer(torch.uint8, shape, dense(shape)))
 
 
+def places_of(task: Task, inputs: Sequence[Input]) -> list[int]:
+    """Where a call finds each pointer, in `[*results, *tensors]`.
+
+    An index's pointer is never used, so the first result stands in for it.
+    """
+    outputs = len(task.outputs)
+    return [*(0 if each.slot is None else outputs + each.slot for each in inputs), *range(outputs)]
+
+
 class Dimensions(NamedTuple):
     """The fewest that walk a task, from the innermost."""
 

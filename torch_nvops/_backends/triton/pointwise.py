@@ -22,7 +22,7 @@ from .blocks import GROUP, WARP, ceil_div, multiprocessors, power_below
 from .blocks import TUNING as BLOCKS
 from .launch import TRITON_TYPES, Pointer, index_type, served_counts
 from .launcher import Grid, Specialised, load_run
-from .operands import Input, input_of, merged_dimensions
+from .operands import Input, input_of, merged_dimensions, places_of
 from .partials import Partials, partial_sums
 from .registers import Fitted, fit
 from .steps import unroll
@@ -41,6 +41,13 @@ class Tuning:
 TUNING = Tuning()
 _FOLDS = {sum_over: "sum", max_over: "max", centre_over: "moments", variance_over: "moments"}
 _WITH_COORDINATES = ("aligned", "uniform", "gather")  # the accesses that need those of the columns
+
+
+class Within(NamedTuple):
+    """Where an operand lies, if it is only a piece of one of the call's tensors."""
+
+    place: int  # of that tensor, in `[*results, *tensors]`
+    offset: int  # in elements
 
 
 class _Block(NamedTuple):
@@ -126,7 +133,7 @@ def _pointer(buffer: Buffer) -> Pointer:
 class _Prepared:
     """The kernel for a task, and its grids for other outermost sizes."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, within: Sequence[Within]) -> None:
         unrolled = unroll(task.code, tuple(output.dtype for output in task.outputs))
         inputs = [input_of(task, read) for read in unrolled.reads]
         fitted = fit(unrolled.body, varies=[each.buffer.shape != () for each in inputs])
@@ -144,7 +151,8 @@ class _Prepared:
         self._tiling = walk.tiling
         self._ragged = walk.ragged(elements)
         self._summed_later = list(self._unfinished(walk))
-        self._largest_offset = max(elements, *(reach(problem.sizes, use.strides) for use in self._uses))
+        offsets = [reach(problem.sizes, use.strides) for use in self._uses]
+        self._largest_offset = max(elements, *offsets, *(each.offset for each in within))
         self._index_type = self._index_type_of(walk)
         self._served = served_counts(elements, self._largest_offset)
 
@@ -156,6 +164,12 @@ class _Prepared:
         self._partial_sums = lru_cache(maxsize=256)(partial(partial_sums, task))
         self._grid_of = lru_cache(maxsize=256)(self._make_grid)
 
+        pointers = self._pointers(inputs)
+        places = places_of(task, inputs)
+        pieces = [within[place] for place in places] if within else []
+        units = [16 // each.dtype.itemsize if each.aligned else 1 for each in pointers] if within else []
+        self._starts = tuple(piece.offset // unit for piece, unit in zip(pieces, units, strict=True))
+
         constant = Pointwise(
             **vars(fitted.body),
             inputs=operands[: len(inputs)],
@@ -166,13 +180,14 @@ class _Prepared:
             grouped=walk.grouped or not has_coordinates,
             ragged="end" if self._in_pairs else self._ragged,
             has_rows=bool(walk.tiling.rows),
+            start_units=tuple(units),
             loops_along=walk.tiling.loops_along,
         )
         resident = 1 if fitted.is_long else None
-        kernel = Specialised(pointwise, constant, self._pointers(inputs), self._index_type, self._block.warps, resident)
+        kernel = Specialised(pointwise, constant, pointers, self._index_type, self._block.warps, resident)
         example = self._grid_of(walk)
         assert example
-        self._run = load_run(task, kernel, unrolled, inputs, example)
+        self._run = load_run(task, kernel, unrolled, [piece.place for piece in pieces] or places, example)
 
     def _pointers(self, inputs: Sequence[Input]) -> list[Pointer]:
         pointers = [Pointer(torch.uint8, aligned=False) if each.is_index else _pointer(each.buffer) for each in inputs]
@@ -204,7 +219,7 @@ class _Prepared:
             strides[i] = walk.strides_of(partials)
             sums.append(self._partial_sums(i - self._first_output, partials, self._uses[i].fold))
         count = walk.elements // walk.lengths[BATCH]
-        integers = tuple(strides), self._dividers, count, walk.rows_argument(), walk.loop_argument()
+        integers = tuple(strides), self._dividers, count, walk.rows_argument(), walk.loop_argument(), self._starts
         return Grid(walk.all_blocks, integers, sums)
 
     def size_plain(self, elements: int) -> Launcher | None:
@@ -215,7 +230,7 @@ class _Prepared:
         if not self._walks.is_always_plain and self._walks.of(elements).tiling != self._tiling:
             return None
         blocks = ceil_div(elements, self._block.elements)
-        return partial(self._run, blocks, (self._strides, self._dividers, elements, (), ()), ())
+        return partial(self._run, blocks, (self._strides, self._dividers, elements, (), (), self._starts), ())
 
     def size_looping(self, elements: int) -> Launcher | None:
         walk = self._walks.of(elements)
@@ -225,14 +240,15 @@ class _Prepared:
         if grid is None:
             return None
         # The walk may be a little larger than the task. Only the count tells the kernel where to stop.
-        strides, dividers, _, rows, loop = grid.integers
+        strides, dividers, _, *others = grid.integers
         count = elements // walk.lengths[BATCH]
-        return partial(self._run, grid.blocks, (strides, dividers, count, rows, loop), grid.sums)
+        return partial(self._run, grid.blocks, (strides, dividers, count, *others), grid.sums)
 
     @property
     def sizer(self) -> Sizer:
         return self.size_looping if self._tiling.loops else self.size_plain
 
 
-def prepare(task: Task) -> Sizer:
-    return _Prepared(task).sizer
+def prepare(task: Task, within: Sequence[Within] = ()) -> Sizer:
+    """`within` is for a task whose operands are pieces: it has its outputs, then its inputs by slot."""
+    return _Prepared(task, within).sizer

@@ -40,8 +40,8 @@ class Tuning:
     # Where a block visits many tiles:
     summing_warps: int = 4
     other_registers: int = 24  # of a thread: for addresses, and for the values inside a formula
-    rows_per_sum: int = 16  # a block leaves partial sums, so fewer blocks share few rows
-    rows_per_weight: int = 16  # that a block visits with its chunk of a weight
+    rows_per_sum: int = 32  # a block leaves partial sums, so fewer blocks share few rows
+    rows_per_weight: int = 32  # that a block visits with its chunk of a weight
 
 
 TUNING = Tuning()
@@ -175,11 +175,14 @@ def blocks_sharing(tiles: Tiling, rows: int, *, groups: int, sums: int, multipro
         return ceil_div(rows, tiles.rows)
     in_small_block = max(tiles.small_rows // tiles.rows, 1) * tiles.rows
     small_blocks = ceil_div(rows, in_small_block)
+    usual_wave = multiprocessors * max(BLOCKS.resident_threads // (WARP * tiles.warps), 1)
     if not sums:
-        enough = blocks_per_group(groups, wave=multiprocessors * BLOCKS.resident_threads // (WARP * tiles.warps))
-        return min(small_blocks, max(rows // max(TUNING.rows_per_weight, tiles.rows), enough))
+        by_weights = rows // max(TUNING.rows_per_weight, tiles.rows)
+        return min(small_blocks, max(by_weights, blocks_per_group(groups, usual_wave)))
 
-    # Every SM gets as many blocks as it holds at once, unless their partial sums would then rival the rows.
+    # Every SM gets as many blocks as it holds at once. If their partial sums would then rival the rows,
+    # it gets fewer, down to half of the usual threads.
     assert tiles.resident
-    worthwhile = max(rows // (TUNING.rows_per_sum * sums), ceil_div(BLOCKS.enough, groups))
-    return min(small_blocks, worthwhile, blocks_per_group(groups, wave=tiles.resident * multiprocessors))
+    in_full_waves = blocks_per_group(groups, tiles.resident * multiprocessors)
+    fewest = ceil_div(max(BLOCKS.enough, usual_wave // 2), groups)
+    return min(small_blocks, in_full_waves, max(rows // TUNING.rows_per_sum, fewest))

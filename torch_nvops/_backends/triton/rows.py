@@ -21,7 +21,7 @@ from . import maxout, side_by_side
 from .launch import TRITON_TYPES, Pointer, index_type, served_counts
 from .launcher import Grid, Specialised, load_run
 from .maxout_steps import without_maxout
-from .operands import input_of
+from .operands import input_of, places_of
 from .pieces import Pieces, Source, cut
 from .row_tables import Tables
 from .row_tiling import Footprint, Tiling, columns_for, tiling
@@ -51,7 +51,7 @@ def prepare(task: Task, *, in_chunks: bool = False) -> Sizer | None:
         outputs = zip(task.outputs, task.code.widths, strict=True)
         chunks = max((width_of(output) for output, width in outputs if width == 1), default=1)
         return _Prepared(task, pieces, chunks).size
-    if side_by_side.suits(pieces) and not any(map(task.is_summed, task.outputs)):
+    if side_by_side.suits(task, pieces):
         return side_by_side.prepare(task, pieces)
     return _Prepared(task, pieces, chunks=0).size
 
@@ -85,7 +85,7 @@ class _Prepared:
         wide -= {tensor for tensor, each in enumerate(self._inputs) if each.is_index}
         pointers = [Pointer(each.buffer.dtype, tensor in wide) for tensor, each in enumerate(blocks.operands)]
         kernel = Specialised(rows, constant, pointers, self._index_type, self._tiles.warps, self._tiles.resident)
-        self._run = load_run(task, kernel, unrolled, self._inputs, self._grid(all_rows))
+        self._run = load_run(task, kernel, unrolled, places_of(task, self._inputs), self._grid(all_rows))
 
     def _tiling(self, pieces: Pieces, chunks: int, is_derived: bool) -> Tiling:
         operands = self._walk.operands

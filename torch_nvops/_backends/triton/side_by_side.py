@@ -7,22 +7,21 @@ Each piece of a tensor is then a tensor of its own, and the code is elementwise:
 That kernel follows memory in whatever order it lies, so the halves may be along any dimension.
 """
 
-from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import lru_cache, partial
-from typing import NamedTuple
-
-from torch import Tensor
+from functools import lru_cache
 
 from ..._ir.graph import Code, Graph
 from ..._ir.op import TENSOR
 from ..._ir.shapes import expanded, memory_order
-from ..task import Buffer, Launcher, Sizer, Task
-from . import pointwise
+from ..task import Buffer, Sizer, Task
+from . import pointwise, row_tiling
 from .pieces import Pieces
+from .pointwise import Within
 
 
-def suits(pieces: Pieces) -> bool:
+def suits(task: Task, pieces: Pieces) -> bool:
+    if any(map(task.is_summed, task.outputs)) or _has_wide_rows_and_their_numbers(task, pieces):
+        return False
     tensors = [source for source in pieces.sources if source.instruction.op is TENSOR]
     if len(tensors) < len(pieces.reads):  # a reduction, or an index, which counts along the whole row
         return False
@@ -33,31 +32,23 @@ def suits(pieces: Pieces) -> bool:
     return len({len(columns) for columns in written}) == 1 and not has_pairs
 
 
-class _View(NamedTuple):
-    """A piece of a task's input or output."""
-
-    tensor: int  # the slot of the input, or the number of the output
-    buffer: Buffer
-    skipped_columns: int
-
-    def of(self, tensors: Sequence[Tensor]) -> Tensor:
-        """A kernel gets only the address, so the view need not end where the piece does."""
-        whole = tensors[self.tensor]
-        if not self.skipped_columns:
-            return whole
-        return whole.narrow(-1, self.skipped_columns, whole.shape[-1] - self.skipped_columns)
+def _has_wide_rows_and_their_numbers(task: Task, pieces: Pieces) -> bool:
+    """The row kernel works on a row's own numbers once, and the pointwise one again for every group."""
+    lie_along_memory = all(output.strides[-1:] == (1,) for output in task.outputs)
+    has_numbers = any(len(source.columns) == 1 for source in pieces.sources)
+    return lie_along_memory and has_numbers and pieces.longest >= row_tiling.TUNING.spread_columns
 
 
-def _view(tensor: int, whole: Buffer, columns: range) -> _View:
+def _piece(whole: Buffer, place: int, columns: range) -> tuple[Buffer, Within]:
     step = whole.strides[-1] if whole.shape else 0
     offset = step * columns.start
-    piece = Buffer(
+    buffer = Buffer(
         whole.dtype,
         shape=(*whole.shape[:-1], len(columns)),
         strides=(*whole.strides[:-1], step * columns.step),
         aligned=whole.aligned and offset * whole.dtype.itemsize % 16 == 0,
     )
-    return _View(tensor, piece, columns.start if offset else 0)
+    return buffer, Within(place, offset)
 
 
 @lru_cache(maxsize=1024)
@@ -67,41 +58,24 @@ def _elementwise(code: Code) -> Code:
 
 
 def prepare(task: Task, pieces: Pieces) -> Sizer:
-    inputs = []
-    for source in pieces.sources:
-        slot = source.instruction.detail
-        inputs.append(_view(slot, task.inputs[slot], source.columns))
     outputs = []
     for target in pieces.targets:
         assert target.columns
-        outputs.append(_view(target.output, task.outputs[target.output], target.columns))
+        outputs.append(_piece(task.outputs[target.output], target.output, target.columns))
+    inputs = []
+    for source in pieces.sources:
+        slot = source.instruction.detail
+        inputs.append(_piece(task.inputs[slot], len(task.outputs) + slot, source.columns))
 
-    first = outputs[0].buffer
+    first, _ = outputs[0]
     length = first.shape[-1]
     on_pieces = replace(
         task,
         code=_elementwise(pieces.code),
         shape=(*task.shape[:-1], length),
         order=memory_order(expanded(first.shape, first.strides, len(task.shape))),
-        inputs={slot: view.buffer for slot, view in enumerate(inputs)},
-        outputs=[view.buffer for view in outputs],
+        inputs={slot: buffer for slot, (buffer, _) in enumerate(inputs)},
+        outputs=[buffer for buffer, _ in outputs],
     )
-    size_pieces = pointwise.prepare(on_pieces)
-
-    def run(
-        launcher: Launcher,
-        allocators: Sequence[Callable[[], Tensor]],
-        tensors: Sequence[Tensor],
-        numbers: Sequence[float],
-        *given: Tensor,
-    ) -> list[Tensor]:
-        results = [*given, *[allocate() for allocate in allocators[len(given) :]]]
-        written = [view.of(results) for view in outputs]
-        launcher((), [view.of(tensors) for view in inputs], numbers, *written)
-        return results
-
-    def sizer(rows: int) -> Launcher | None:
-        launcher = size_pieces(rows * length)
-        return partial(run, launcher) if launcher else None
-
-    return sizer
+    size_pieces = pointwise.prepare(on_pieces, [within for _, within in (*outputs, *inputs)])
+    return lambda rows: size_pieces(rows * length)
