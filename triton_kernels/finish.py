@@ -62,7 +62,7 @@ def merge_parts(
     of_results, of_parts, count = geometry
     start = offsets(result, of_results)
     lanes = tl.expand_dims(tl.arange(0, TILE.parts).to(TILE.index_type), 1 - TILE.parts_axis)
-    state = empty(FOLD, (start + lanes).shape, pointer.dtype.element_ty)
+    state = empty(FOLD, (start + lanes).to(pointer.dtype.element_ty))
     for done in range(share * TILE.parts, count, SHARES * TILE.parts):
         part = lanes + done
         state = merged(FOLD, state, load_state(FOLD, pointer, start + offsets(part, of_parts), exists & (part < count)))
@@ -70,17 +70,28 @@ def merge_parts(
 
 
 @triton.jit
+def read(
+    pointer: tl.tensor, geometry: tl.tuple, result: tl.tensor, exists: tl.tensor, K: tl.constexpr, i: tl.constexpr
+) -> tl.tuple:
+    """A fold's state, or a value by itself."""
+    CONTENT: tl.constexpr = K.contents[i]
+    TILE: tl.constexpr = K.tile
+    if CONTENT == "values":
+        state = (tl.load(pointer + offsets(result, geometry), exists),)
+    else:
+        state = merge_parts(pointer, geometry, result, exists, 0, CONTENT, 1, TILE)
+    return state
+
+
+@triton.jit
 def finish(pointers: tl.tuple, numbers: tl.tuple, geometry: tl.tuple, count: tl.tensor, K: tl.constexpr) -> None:
     """The pointers are the inputs, then the outputs. The `geometry` of each is a layout, unless it is a fold."""
-    result = results_of_block(tl.program_id(0).to(K.tile.index_type), K.tile)
+    TILE: tl.constexpr = K.tile
+    result = results_of_block(tl.program_id(0).to(TILE.index_type), TILE)
     exists = result < count
     states = ()
     for i in tl.static_range(len(K.contents)):
-        if K.contents[i] == "values":
-            state = (tl.load(pointers[i] + offsets(result, geometry[i]), exists),)
-        else:
-            state = merge_parts(pointers[i], geometry[i], result, exists, 0, K.contents[i], 1, K.tile)
-        states = states + (state,)
+        states = states + (read(pointers[i], geometry[i], result, exists, K, i),)
 
     values = ()
     for i in tl.static_range(len(K.reads)):

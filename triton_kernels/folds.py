@@ -19,11 +19,11 @@ from .arithmetic import maximum
 
 
 @triton.jit
-def empty(FOLD: tl.constexpr, SHAPE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tuple:
-    """The state of no values. For a 16-bit result it is in float32."""
-    zeros = tl.full(SHAPE, 0, tl.float32 if DTYPE.primitive_bitwidth == 16 else DTYPE)
+def empty(FOLD: tl.constexpr, like: tl.tensor) -> tl.tuple:
+    """The state of no values, in the shape and type of `like`. For a 16-bit type it is in float32."""
+    zeros = tl.full(like.shape, 0, tl.float32 if like.dtype.primitive_bitwidth == 16 else like.dtype)
     if FOLD == "max":
-        state = (tl.full(SHAPE, float("-inf") if DTYPE.is_floating() else -(2**63), zeros.dtype),)
+        state = (tl.full(like.shape, float("-inf") if like.dtype.is_floating() else -(2**63), zeros.dtype),)
     elif FOLD == "sum":
         state = (zeros,)
     else:
@@ -34,7 +34,7 @@ def empty(FOLD: tl.constexpr, SHAPE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tu
 @triton.jit
 def of_one(FOLD: tl.constexpr, like: tl.tuple, value: tl.tensor, exists: tl.tensor) -> tl.tuple:
     """The state of each value by itself, in the shapes of `like`."""
-    nothing = empty(FOLD, value.shape, value.dtype)[0]
+    nothing = empty(FOLD, value)[0]
     own = tl.where(exists, value, nothing)
     if FOLD == "moments":
         state = (tl.where(exists, 1, tl.zeros_like(like[0])), own, nothing)
@@ -103,7 +103,7 @@ def store_state(pointer: tl.tensor, place: tl.tensor, state: tl.tuple, exists: t
 
 @triton.jit
 def load_state(FOLD: tl.constexpr, pointer: tl.tensor, place: tl.tensor, exists: tl.tensor) -> tl.tuple:
-    nothing = empty(FOLD, place.shape, pointer.dtype.element_ty)
+    nothing = empty(FOLD, place.to(pointer.dtype.element_ty))
     state = ()
     for i in tl.static_range(len(nothing)):
         state = state + (tl.load(pointer + (place * len(nothing) + i), exists, nothing[i]),)

@@ -149,6 +149,30 @@ def write(
 
 
 @triton.jit
+def no_sums(pointer: tl.tensor, K: tl.constexpr, i: tl.constexpr) -> tl.tuple:
+    """The state of a fold before the first tile."""
+    FOLD: tl.constexpr = K.operands[i].fold
+    state = empty(FOLD, tl.full((K.groups, 8), 0, pointer.dtype.element_ty))
+    if FOLD == "moments" and K.ragged == "nowhere":  # a group's lanes share their count
+        state = (tl.full((K.groups, 1), 0, state[0].dtype),) + state[1:]
+    return state
+
+
+@triton.jit
+def with_tile(
+    state: tl.tuple, value: tl.tensor, each: tl.tensor, nth: tl.tensor, K: tl.constexpr, i: tl.constexpr
+) -> tl.tuple:
+    """A fold runs on from tile to tile if they all have the same results, and otherwise starts anew."""
+    FOLD: tl.constexpr = K.operands[i].fold
+    terms = tl.broadcast_to(value.to(state[0].dtype), (K.groups, 8))
+    if K.operands[i].fixed:
+        state = with_one_more(FOLD, state, terms, each, nth)
+    else:
+        state = of_one(FOLD, state, terms, each)
+    return state
+
+
+@triton.jit
 def write_sums(
     pointer: tl.tensor,
     state: tl.tuple,
@@ -206,11 +230,7 @@ def visit(
     for i in tl.static_range(len(K.inputs), len(K.operands)):
         value = results[i - len(K.inputs)]
         if K.operands[i].content == "sums":
-            terms = tl.broadcast_to(value.to(held[i][0].dtype), (K.groups, 8))
-            if K.operands[i].fixed:
-                updated = updated + (with_one_more(K.operands[i].fold, held[i], terms, each, nth),)
-            else:
-                updated = updated + (of_one(K.operands[i].fold, held[i], terms, each),)
+            updated = updated + (with_tile(held[i], value, each, nth, K, i),)
         else:
             updated = updated + (held[i],)
             write(pointers[i], places[i], value, whole, each, K, i)
@@ -249,10 +269,7 @@ def pointwise(
     held = ()
     for i in tl.static_range(len(K.operands)):
         if K.operands[i].content == "sums":
-            state = empty(K.operands[i].fold, (K.groups, 8), pointers[i].dtype.element_ty)
-            if K.operands[i].fold == "moments" and K.ragged == "nowhere":  # a group's lanes share their count
-                state = (tl.full((K.groups, 1), 0, state[0].dtype),) + state[1:]
-            held = held + (state,)
+            held = held + (no_sums(pointers[i], K, i),)
         elif K.operands[i].fixed:  # what does not exist in the first tile exists in no later one
             exists = (start + lanes() if K.ragged == "every_row" else start) < limit
             held = held + (read(pointers[i], starts[i], start < limit, exists, K, i),)
