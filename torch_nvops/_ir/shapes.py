@@ -39,25 +39,68 @@ def memory_order(strides: Strides) -> list[int]:
 
 
 def _same(shape: Shape, a: Strides, b: Strides) -> bool:
-    return all(n == 1 or i == j for n, i, j in zip(shape, a, b, strict=True))
+    return all(size == 1 or i == j for size, i, j in zip(shape, a, b, strict=True))
+
+
+def is_row_major(shape: Shape, strides: Strides) -> bool:
+    return _same(shape, strides, dense(shape))
+
+
+def is_dense(shape: Shape, strides: Strides) -> bool:
+    """Whether the elements fill their memory once, in any order."""
+    return _same(shape, strides, dense(shape, memory_order(strides)))
+
+
+def _channels_last_order(rank: int) -> list[int]:
+    return [1, *reversed(range(2, rank)), 0]
+
+
+def channels_last(shape: Shape) -> Strides:
+    return dense(shape, _channels_last_order(len(shape)))
+
+
+def suggests_channels_last(shape: Shape, strides: Strides) -> bool:
+    """What `Tensor.suggest_memory_format` says. It goes by the order of the strides, those of size 1 too."""
+    if len(shape) not in (4, 5) or strides[1] == 0 or 0 in shape:
+        return False
+    covered = 0
+    for dim in _channels_last_order(len(shape)):
+        is_ambiguous = dim == 0 and covered == strides[1]
+        if strides[dim] < covered or is_ambiguous:
+            return False
+        covered = strides[dim] * shape[dim]
+    return True
+
+
+def _shared_strides(shape: Shape, operands: Sequence[tuple[Shape, Strides]]) -> Strides | None:
+    """Where all the operands have the result's shape and one dense layout, torch takes that without sorting."""
+    if any(own_shape != shape for own_shape, _ in operands):
+        return None
+    every = [strides for _, strides in operands]
+    usual = [dense(shape), channels_last(shape)] if len(shape) == 4 else [dense(shape)]
+    for candidate in usual:
+        if all(_same(shape, strides, candidate) for strides in every):
+            return candidate
+    if all(strides == every[0] for strides in every) and is_dense(shape, every[0]):
+        return every[0]
+    return None
+
+
+def _broadcast_strides(shape: Shape, own_shape: Shape, strides: Strides) -> Strides:
+    """Unlike `expanded`, it keeps the stride of a dimension that has size 1 in the result too."""
+    lacking = len(shape) - len(own_shape)
+    kept = zip(own_shape, shape[lacking:], strides, strict=True)
+    return (0,) * lacking + tuple(stride if own == size else 0 for own, size, stride in kept)
 
 
 def result_strides(shape: Shape, operands: Sequence[tuple[Shape, Strides]]) -> Strides:
     """The strides that torch gives an elementwise result. The first operand to tell dimensions apart orders them."""
     if 0 in shape:
         return dense(shape)
-    if all(own == shape for own, _ in operands):
-        first = operands[0][1]
-        for usual in (dense(shape), *([dense(shape, (1, 3, 2, 0))] if len(shape) == 4 else [])):
-            if all(_same(shape, strides, usual) for _, strides in operands):
-                return usual
-        if all(strides == first for _, strides in operands) and _same(shape, first, dense(shape, memory_order(first))):
-            return first
-    views = [
-        (0,) * (len(shape) - len(own))
-        + tuple(s if n == full else 0 for n, s, full in zip(own, strides, shape[len(shape) - len(own) :], strict=True))
-        for own, strides in operands
-    ]
+    shared = _shared_strides(shape, operands)
+    if shared is not None:
+        return shared
+    views = [_broadcast_strides(shape, *operand) for operand in operands]
 
     def compare(a: int, b: int) -> int:
         for view in views:
@@ -65,15 +108,17 @@ def result_strides(shape: Shape, operands: Sequence[tuple[Shape, Strides]]) -> S
                 return -1 if view[a] < view[b] else 1
         return 0
 
+    # An insertion sort that passes over undecided pairs, as TensorIterator's does.
     order = list(reversed(range(len(shape))))
-    for start in range(1, len(order)):  # an insertion sort that passes over undecided pairs, as TensorIterator's does
+    for start in range(1, len(order)):
         moving = start
         for other in reversed(range(start)):
             verdict = compare(order[other], order[moving])
             if verdict < 0:
                 break
             if verdict > 0:
-                order[other], order[moving], moving = order[moving], order[other], other
+                order[other], order[moving] = order[moving], order[other]
+                moving = other
     return dense(shape, order)
 
 

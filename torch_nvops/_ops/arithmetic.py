@@ -271,10 +271,16 @@ def bitwise_not(x: Node) -> Node:
 
 
 def _logical(op: Op) -> Callable[..., Value]:
-    def truth(value: Value) -> Value:
-        return value if value.dtype == torch.bool else record(ne, value, 0)
+    """The spelling of `logical_and` and its like, from the operation on bool."""
 
-    return lambda input, other: record(op, truth(input), truth(other))
+    @composition(name=op.name.replace("bitwise", "logical"), **COMPARES)
+    def on_numbers(input: Node, other: Node) -> Node:
+        return op(ne(input, 0), ne(other, 0))
+
+    def spelling(input: Value, other: Value) -> Value:
+        return record(op if input.dtype == other.dtype == torch.bool else on_numbers, input, other)
+
+    return spelling
 
 
 # Python's operators

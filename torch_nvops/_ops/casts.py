@@ -40,7 +40,8 @@ def cast(x: Node, dtype: torch.dtype) -> Node:
 
 
 @_keeping_values(types=of_detail)
-def retype(x: Node, dtype: torch.dtype) -> Node:
+def retype(x: Node, *_: object) -> Node:
+    """The detail is the dtype. A second operand is the tensor that x has overwritten, which only gives the strides."""
     return x
 
 
@@ -55,7 +56,14 @@ def copy(x: Node) -> Node:
 
 
 @_keeping_values(types=of_first, is_contiguous=True)
-def contiguous(x: Node) -> Node:
+def contiguous(x: Node, may_stay: bool = False) -> Node:
+    """The detail says that a tensor which is contiguous already is not copied, and keeps its strides."""
+    return x
+
+
+@_keeping_values(types=of_first)
+def laid_out(x: Node, order: tuple[int, ...]) -> Node:
+    """The detail is the order of its dimensions in memory, innermost first."""
     return x
 
 
@@ -78,7 +86,11 @@ def _clone(input: Value, *, memory_format: torch.memory_format = torch.preserve_
 def _contiguous(input: Value, memory_format: torch.memory_format = torch.contiguous_format) -> Value:
     tensor = leaf(input).tensor
     is_already = tensor is not None and tensor.is_contiguous(memory_format=memory_format)
-    return input if is_already else _clone(input, memory_format=memory_format)
+    if is_already:
+        return input
+    if memory_format == torch.contiguous_format:
+        return record(contiguous, input, detail=True)
+    return _clone(input, memory_format=memory_format)
 
 
 @spelled("Tensor.type", casts=True)

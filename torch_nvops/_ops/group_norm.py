@@ -19,7 +19,7 @@ from .._ir.dtypes import HALVES, Type, Weight
 from .._ir.frames import Dims, Over
 from .._ir.graph import Node
 from .._ir.op import Op, of_first
-from .._ir.shapes import Shape, Strides, dense
+from .._ir.shapes import Shape, Strides, channels_last, dense, suggests_channels_last
 from .._ir.value import Value, record, refuse
 from .records import refusing
 from .reductions import deviations, repeated, staged_normalisation, variance_over
@@ -53,17 +53,7 @@ def _standardised(x: Node, eps: Node, *rest: Any) -> Node:
 
 
 def _in_suggested_format(shape: Shape, strides: Strides) -> Strides:
-    """Channels last if the input's strides are in that order, and otherwise contiguous."""
-    if len(shape) not in (4, 5) or strides[1] == 0 or 0 in shape:
-        return dense(shape)
-    order = (1, *reversed(range(2, len(shape))), 0)
-    covered = 0
-    for dim in order:
-        is_ambiguous = dim == 0 and covered == strides[1]
-        if strides[dim] < covered or is_ambiguous:
-            return dense(shape)
-        covered = strides[dim] * shape[dim]
-    return dense(shape, order)
+    return channels_last(shape) if suggests_channels_last(shape, strides) else dense(shape)
 
 
 _norm = partial(

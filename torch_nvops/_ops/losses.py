@@ -14,7 +14,7 @@ from .arithmetic import eq, mul
 from .records import Gradients, composition, refusing
 from .reductions import mean_of_all, sum_of_all
 from .selection import where
-from .spelling import SPELLINGS, retyped, spelled
+from .spelling import SPELLINGS, retyped, spelled, stored_in
 from .unary import exp, log
 
 
@@ -169,7 +169,9 @@ def _binary_cross_entropy_with_logits(
     operands = [input, target, 1.0 if pos_weight is None else pos_weight]
     terms = _loss(binary_cross_entropy_with_logits, operands, "none", size_average=size_average, reduce=reduce)
     dtype = record(binary_cross_entropy_with_logits, target, target, 1.0).dtype  # torch works in a copy of the target
-    return _reduced(retyped(terms if weight is None else record(mul, terms, weight), dtype), reduction)
+    if weight is not None:
+        terms = stored_in(terms, record(mul, terms, weight), "binary_cross_entropy_with_logits")
+    return _reduced(retyped(terms, dtype), reduction)
 
 
 @spelled("F.kl_div")

@@ -21,11 +21,13 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from .._compat import without_modes
 from .._ir.dtypes import TENSOR_TYPES
 from .._ir.frames import resized
 from .._ir.op import OPS, Kind, Op
-from .._ir.shapes import Shape, broadcast
+from .._ir.shapes import Shape, broadcast, dense, is_row_major, memory_order, result_strides
 from .._ir.value import Refusal, Value, leaf, record, refuse, upstream
+from .casts import laid_out
 
 Operand = Value | float
 _EMPTY = 2**61 - 1  # a prime that stands for size 0 where sizes are factored
@@ -286,7 +288,27 @@ def _push(value: Value, view: View) -> Value:
     for each in value.operands:
         own_view = view.for_operand(shape, _shape_of(each)) if isinstance(each, Value) else None
         operands.append(_promoting_as(each, _pushed(each, own_view)) if own_view else each)
-    return Value(value.op, operands, model.type, model.shape, value.detail, value.depth)
+    if value.op is laid_out:
+        return _in_order_of_view(operands[0], value, view)
+    pushed = Value(value.op, operands, model.type, model.shape, value.detail, value.depth)
+    return _in_order_of_view(pushed, value, view) if value.op.is_contiguous else pushed
+
+
+def _in_order_of_view(pushed: Any, original: Value, view: View) -> Value:
+    """Keeps the strides of a step that does not follow its operands'.
+
+    `x.softmax(-1)` is contiguous, so its transpose is not, while the softmax of the transposed x would be.
+    """
+    shape = _shape_of(original)
+    strides = dense(shape, original.detail if original.op is laid_out else None)
+    with without_modes():
+        seen = view.of(torch.empty_strided(shape, strides, device="meta"))
+    new_shape = tuple(seen.shape)
+    new_strides = result_strides(new_shape, [(new_shape, seen.stride())])
+    if original.op is not laid_out and is_row_major(new_shape, new_strides):
+        return pushed
+    model = pending(original, view)
+    return Value(laid_out, (pushed,), model.type, model.shape, tuple(memory_order(new_strides)), original.depth)
 
 
 def _pushed(value: Value, view: View) -> Value:

@@ -117,6 +117,8 @@ def stored_in(target: Value, value: Value, operation: str) -> Value:
     if value.shape != target.shape:
         raise RuntimeError(f"{operation}: the result has shape {tuple(value.shape)}, not {tuple(target.shape)}")
     check_cast(operation, "its first operand", value.dtype, target.dtype)
+    if 1 in target.shape:  # in such a dimension, a new tensor might get another stride than the target has
+        return record(OPS["retype"], value, target, detail=target.dtype)
     return retyped(value, target.dtype)
 
 

@@ -42,7 +42,7 @@ def _cached_plan(program: Program, forced: str, needs: Needs, out: Geometry | No
             return plan
     device, inputs = tensors[0][-1], [*map(buffer_of, tensors)]
     code = lower(program, [each.shape for each in inputs])
-    domain, outputs = results_of(program, inputs, code.widths)
+    domain, outputs = results_of(program, inputs, code.widths, device)
     family = Family(
         code,
         Site(device, backend_for(device, forced), domain),

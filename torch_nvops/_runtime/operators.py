@@ -43,7 +43,8 @@ def _in_torch_operations(program: Program, tensors: Sequence[Tensor], numbers: S
 def _unfilled(program: Program, tensors: Sequence[Tensor], _: Any) -> list[Tensor]:
     """The results' shapes, types and strides."""
     inputs = [Buffer(tensor.dtype, tuple(tensor.shape), tensor.stride()) for tensor in tensors]
-    _, results = results_of(program, inputs, lower(program, [each.shape for each in inputs]).widths)
+    code = lower(program, [each.shape for each in inputs])
+    _, results = results_of(program, inputs, code.widths, tensors[0].device)
     return [tensors[0].new_empty_strided(each.shape, each.strides, dtype=each.dtype) for each in results]
 
 
