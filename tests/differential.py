@@ -3,7 +3,12 @@
     python -m tests.differential 5000             # seeds 0 to 4,999; prints counts, and each failure shortened
     python -m tests.differential 1 --first 1234   # one seed again
 
-Each forward runs with and without recomputation, under no checkpoint and under each kind.
+Each forward runs with and without recomputation, under no checkpoint and under each kind. Recomputation must not change
+a bit. The seed also chooses one of three flavours:
+
+    exact       in float64, and dropout keeps everything. The plain model is the oracle
+    dropout     its masks are not torch's, so the oracle is the patched model with no checkpoint
+    autocast    to bfloat16. Values are compared only roughly, and types, strides and `None`s exactly
 """
 
 import argparse
@@ -26,7 +31,8 @@ import torch_nvops as nv
 from .random_forwards import body_of, random_statements, source_of
 
 SHAPE = (2, 8, 8)
-TOLERANCE = 1e-5  # of a tensor's largest element. All is in float64, but some forwards pass through float32
+# Of a tensor's norm. Some forwards in float64 pass through float32, and in bfloat16 a last bit can decide a kink.
+TOLERANCES = {"exact": 1e-5, "dropout": 1e-5, "autocast": 0.3}
 
 
 def saving(*operators):
@@ -49,13 +55,20 @@ class Setting(NamedTuple):
     recompute: bool
     is_inside: bool  # the patched model calls the checkpoint, rather than the other way round
     backward_from: str  # "all" the results at once, "each" in turn, or only the "first"
+    flavour: str
 
 
 class Block(nn.Module):
     """All that a random forward may use. A subclass brings the forward."""
 
-    def __init__(self):
+    def __init__(self, dropped):
         super().__init__()
+        self.drop = nn.Dropout(dropped)
+        self.norm, self.batch_norm = nn.LayerNorm(8, eps=0.1), nn.BatchNorm1d(8, eps=0.1)
+        self.convolution = nn.Conv1d(8, 8, 1)
+        self.mlp = nn.Sequential(nn.LayerNorm(8, eps=0.1), nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8))
+        self.register_buffer("labels", torch.randint(8, (16,)))
+        self.register_buffer("scratch", torch.zeros(SHAPE))
         self.a, self.b, self.c = (nn.Linear(8, 8) for _ in range(3))
         self.act, self.hooked, self.identity = nn.SiLU(), nn.Tanh(), nn.Identity()
         self.w, self.bias = (nn.Parameter(torch.randn(8)) for _ in range(2))
@@ -127,10 +140,12 @@ def train_one_step(model, setting, seen, step):
     block = model.block
     block.stored, block.noted = [], []
     block.zero_grad()
-    leaf = torch.randn(SHAPE, dtype=torch.float64, generator=torch.Generator().manual_seed(step), requires_grad=True)
+    torch.default_generator.manual_seed(step)
+    leaf = torch.randn(SHAPE, dtype=block.w.dtype, requires_grad=True)
     x = leaf.clone()
     try:
-        results = model(x)
+        with torch.autocast("cpu", torch.bfloat16, enabled=setting.flavour == "autocast"):
+            results = model(x)
     except Exception as error:
         return Raised("forward", error)
 
@@ -143,7 +158,7 @@ def train_one_step(model, setting, seen, step):
     addresses = [each.untyped_storage().data_ptr() for each in (x, *shown.values())]
     seen[f"step {step}, aliases"] = [addresses.index(each) for each in addresses]
     if step == 0:
-        seen["total"] = block.total.clone()
+        seen |= {name: buffer.clone() for name, buffer in block.named_buffers()}
     if setting.checkpoint != "none" and not torch.equal(x, leaf):
         return Raised("backward", RuntimeError("a checkpoint's function may not write to its argument"))
 
@@ -158,6 +173,8 @@ def train_one_step(model, setting, seen, step):
     retained = [(name, tensor) for name, tensor in shown.items() if tensor.retains_grad]
     for name, tensor in [("x", leaf), *block.named_parameters(), *retained]:
         seen[f"step {step}, gradient of {name}"] = None if tensor.grad is None else tensor.grad.clone()
+    if setting.checkpoint == "none":
+        seen[f"step {step}, running mean"] = block.batch_norm.running_mean.clone()
     seen[f"step {step}, gradients that hooks saw"] = sum(block.noted) if block.noted else None
     return None
 
@@ -171,7 +188,8 @@ class Outcome(NamedTuple):
 def outcome_of(block_class, setting, is_patched):
     """Two steps: the call that rewrites and decides, and one that does not."""
     torch.default_generator.manual_seed(0)
-    model = Outer(block_class().double(), CHECKPOINTS[setting.checkpoint])
+    block = block_class(dropped=0.25 if setting.flavour == "dropout" else 1e-12)
+    model = Outer(block if setting.flavour == "autocast" else block.double(), CHECKPOINTS[setting.checkpoint])
     report = nv.patch(model if setting.is_inside else model.block, recompute=setting.recompute) if is_patched else None
     seen = {}
     is_fused = False
@@ -187,20 +205,20 @@ def outcome_of(block_class, setting, is_patched):
 # Comparing
 
 
-def agrees(actual, expected):
+def agrees(actual, expected, tolerance):
     if not (isinstance(actual, torch.Tensor) and isinstance(expected, torch.Tensor)):
         return type(actual) is type(expected) and actual == expected
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
         return False
-    largest = expected.double().nan_to_num(0, 0, 0).abs().max().item()
-    return torch.allclose(actual.double(), expected.double(), 0, TOLERANCE * max(largest, 1e-3), equal_nan=True)
+    actual, expected = (each.double().nan_to_num(0, 0, 0) for each in (actual, expected))
+    return bool((actual - expected).norm() <= tolerance * expected.norm().clamp(min=1))
 
 
 def brief(value):
     return f"[{value.flatten()[0].item():.6g}, ...]" if isinstance(value, torch.Tensor) else repr(value)
 
 
-def difference(patched, plain):
+def difference(patched, plain, tolerance):
     """The first thing that differs, or None. A backward that plain torch refuses may succeed in the patched model."""
     if plain.raised and plain.raised.phase == "forward":
         if not patched.raised or type(patched.raised.error) is not type(plain.raised.error):
@@ -208,8 +226,10 @@ def difference(patched, plain):
     elif patched.raised and (not plain.raised or len(patched.seen) < len(plain.seen)):  # it raises sooner
         return f"{patched.raised.phase} raises {patched.raised.error!r}"
     for name, expected in plain.seen.items():
+        if "running mean" in name and name not in patched.seen:  # a checkpoint moves it twice
+            continue
         actual = patched.seen.get(name, "missing")
-        if not agrees(actual, expected):
+        if not agrees(actual, expected, tolerance):
             return f"{name} is {brief(actual)}, not {brief(expected)}"
     return None
 
@@ -225,44 +245,58 @@ class Failure(NamedTuple):
 
 def settings_of(seed):
     backward_from = ("all", "all", "each", "first")[seed % 4]
+    flavour = ("exact", "exact", "exact", "dropout", "autocast")[seed % 5]
     for name, recompute in itertools.product(CHECKPOINTS, (False, True)):
-        yield Setting(name, recompute, seed % 3 > 0, backward_from)
+        yield Setting(name, recompute, seed % 3 > 0, backward_from, flavour)
 
 
-def is_right_in_torch(setting, plain, unwrapped):
-    """A checkpoint can hide a write from autograd's check, and a selective one can hand back another step's result."""
-    if setting.checkpoint == "none":
-        return True
-    if unwrapped.raised:
-        return False
-    if setting.checkpoint == "reentrant":  # what it stores has no gradient, so the two cannot be compared
-        return True
-    return difference(plain, unwrapped) is None
+class Trial:
+    """One forward under any setting."""
 
+    def __init__(self, statements, folder):
+        block_class = class_of(statements, folder)
+        self.plain = functools.cache(functools.partial(outcome_of, block_class, is_patched=False))
+        self.patched = functools.cache(functools.partial(outcome_of, block_class, is_patched=True))
 
-def first_failure(statements, settings, folder, counts):
-    block_class = class_of(statements, folder)
-    plain_under = functools.cache(lambda setting: outcome_of(block_class, setting, is_patched=False))
-    for setting in settings:
-        plain = plain_under(setting._replace(recompute=False))
-        unwrapped = plain_under(setting._replace(recompute=False, checkpoint="none"))
-        if not is_right_in_torch(setting, plain, unwrapped):
-            counts["runs left out, since plain torch's checkpoint is wrong"] += 1
-            continue
-        patched = outcome_of(block_class, setting, is_patched=True)
-        counts["runs"] += 1
-        counts["runs that raise in plain torch"] += bool(plain.raised)
-        counts["runs with something fused"] += patched.is_fused
-        if what := difference(patched, plain):
-            return Failure(setting, what)
-    return None
+    def oracle(self, setting):
+        """None where plain torch is not right itself.
+
+        A checkpoint can hide a write from autograd's check, and a selective one can hand back another step's result.
+        """
+        setting = setting._replace(recompute=False)
+        unwrapped = setting._replace(checkpoint="none")
+        if setting != unwrapped and self.plain(unwrapped).raised:
+            return None
+        is_unchanged = difference(self.plain(setting), self.plain(unwrapped), TOLERANCES["exact"]) is None
+        if setting.flavour == "dropout":
+            return self.patched(unwrapped) if is_unchanged and not self.plain(setting).raised else None
+        # What a reentrant checkpoint stores has no gradient, so it may differ and still be right.
+        return self.plain(setting) if is_unchanged or setting.checkpoint == "reentrant" else None
+
+    def first_failure(self, settings, counts):
+        for setting in settings:
+            expected = self.oracle(setting)
+            if expected is None:
+                counts["runs left out, since plain torch is not right"] += 1
+                continue
+            actual = self.patched(setting)
+            counts["runs"] += 1
+            counts["runs that raise in plain torch"] += bool(expected.raised)
+            counts["runs with something fused"] += actual.is_fused
+            what = difference(actual, expected, TOLERANCES[setting.flavour])
+            if setting.recompute and not what and not expected.raised:
+                changed = difference(actual, self.patched(setting._replace(recompute=False)), tolerance=0)
+                what = changed and f"recomputation changes a bit: {changed}"
+            if what:
+                return Failure(setting, what)
+        return None
 
 
 def shortened(statements, failure, folder):
     """Drops statements for as long as the same kind of failure stays."""
     for position in reversed(range(len(statements) - 1)):
         fewer = statements[:position] + statements[position + 1 :]
-        other = first_failure(fewer, [failure.setting], folder, collections.Counter())
+        other = Trial(fewer, folder).first_failure([failure.setting], collections.Counter())
         if other and other.kind == failure.kind:
             statements, failure = fewer, other
     return statements, failure
@@ -273,7 +307,7 @@ def failures_among(seeds, folder, counts):
     for seed in seeds:
         statements = random_statements(seed)
         counts["forwards"] += 1
-        if failure := first_failure(statements, settings_of(seed), folder, counts):
+        if failure := Trial(statements, folder).first_failure(settings_of(seed), counts):
             statements, failure = shortened(statements, failure, folder)
             counts[f"FAILED: {failure.kind}"] += 1
             yield f"seed {seed}, {failure.setting}: {failure.what[:300]}\n{body_of(statements)}\n"

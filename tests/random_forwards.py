@@ -18,8 +18,44 @@ import random
 import textwrap
 
 HEADER = """\
+import contextlib
+import functools
+
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+
+def passed_on(function):
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+@passed_on
+def blend(value, *others, weight=0.5, **named):
+    for other in (*others, *named.values()):
+        value = value * weight + other
+    return value
+
+
+@contextlib.contextmanager
+def halving(value):
+    yield value * 2
+    value.mul_(0.5)
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, value):
+        ctx.save_for_backward(value)
+        return torch.sin(value * 2)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * torch.cos(ctx.saved_tensors[0] * 2) * 2
 
 
 def gate(value, other):
@@ -62,7 +98,17 @@ ARITHMETIC = [
     "torch.where({} > 0.17, {}, 0.25)",
     "({} * ({} > 0.17))",
     "{}.masked_fill(self.mask, 0.5)",
-    "{}.float().double()",
+    "{}.float().to(x.dtype)",
+    "{}.to(x.dtype)",
+    "F.silu({} * 2, inplace=True)",
+    "F.dropout({}, self.drop.p)",
+    "self.drop({})",
+    "F.rms_norm({}, (8,), self.w, 0.1)",
+    "F.group_norm({}, 2, self.w, self.bias, 0.1)",
+    "{}.softmax(1)",
+    "{}.log_softmax(-1)",
+    "torch.addcmul({}, {}, self.w)",
+    "({v} * F.cross_entropy({u}.flatten(0, 1), self.labels))",
     "{}.softmax(-1)",
     "F.layer_norm({}, (8,), self.w, self.bias, 0.1)",
     "({v} * torch.rsqrt({v}.pow(2).mean(-1, keepdim=True) + 0.1))",
@@ -76,7 +122,16 @@ CALLS = [
     "self.act({})",
     "self.hooked({})",
     "self.identity({})",
+    "self.norm({})",
+    "self.batch_norm({})",
+    "self.convolution({})",
+    "self.mlp({})",
     "gate({}, {})",
+    "blend({}, {}, weight=0.25)",
+    "blend(*({}, {v}), last={})",
+    "sum(torch.tanh(each) for each in ({}, {v}))",
+    "Doubled.apply({})",
+    "checkpoint(method, self, {}, use_reentrant=False)",
     "method(self, {})",
     "({} @ {v} * 0.2)",
     "({}.cumsum(1) * 0.3)",
@@ -89,6 +144,10 @@ VIEWS = [
     "{}.reshape(2, 64).reshape(2, 8, 8)",
     "{}.unflatten(-1, (2, 4)).flatten(-2)",
     "{}[:, :1].expand(2, 8, 8)",
+    "{}.transpose(0, 1).reshape(2, 8, 8)",
+    "torch.cat({}.split([3, 5], -1)[::-1], -1)",
+    "torch.cat({}.chunk(2, 1)[::-1], 1)",
+    "torch.stack({}.unflatten(-1, (4, 2)).unbind(-1)[::-1], -1).flatten(-2)",
     "torch.cat(halves({}), -1)",
     "torch.cat([{}[..., 4:], {}[..., :4]], -1)",
 ]
@@ -106,6 +165,12 @@ WRITES = [
     "with torch.no_grad():\n    {v}.add_(0.3)",
     "{new} = {} * {}\n{new} += {}",
     "{new} = {} + {}\n{new}.sigmoid_()",
+    "{new} = self.a({})\n{new} += {}",
+    "{new} = self.batch_norm({})\n{new} += {}\n{new} = F.leaky_relu({new}, 0.2, inplace=True)",
+    "{new} = {} * 2\nfirst, second = {new}.chunk(2, -1)\n{new} = torch.cat([first * second, second.sin()], -1)",
+    "{new} = {} * 2\nalias = {new}.mT\n{new} -= 1\nself.stored.append(alias)",
+    "{new} = {} + 1\nwith halving({new}) as twice:\n    {new} = twice * {new}.detach().clone() + {new}",
+    "torch.add({}.detach(), 1, out=self.scratch)",
     # Autograd does not see these. They come before anything could have kept the tensor.
     "{new} = {} * {}\n{new}.data.mul_(0.5)",
     "{new} = {} + {}\n{new}.detach().numpy()[0] *= 0.5",
@@ -137,6 +202,12 @@ BRANCHES = [
     "try:\n    {new} = {}.view(2, 64).view(2, 8, 8)\nexcept RuntimeError:\n    {new} = {}",
     "{new} = {v}\nfor _ in range(2):\n    {new} = torch.tanh({new}) * 0.5 + {}",
     "with torch.no_grad():\n    {new} = {}",
+    "with torch.autocast('cpu', enabled=False):\n    {new} = {}",
+    "{new} = {}\ntry:\n    {new} = torch.tanh({new}) * self.w[:3]\nexcept RuntimeError:\n    {new} = {new} + 1",
+    "try:\n    {new} = {}\n    raise KeyError\nexcept KeyError:\n    self.last = {v}\nfinally:\n    {new} = {new} * 2",
+    "{new} = {}\nfor f in (self.a, None, self.b):\n    if not f:\n        continue\n    {new} = f({new}) + {v}",
+    "{new} = {}\nwhile True:\n    {new} = {new} * 0.5\n    if {new}.dim() == 3:\n        break",
+    "{new}, other = {}, {}\n{new} = {new} * other\ndel other",
     "{new} = {}.view(16, 8).view(2, 8, 8)",  # it raises for some strides
 ]
 ASSIGNMENTS = ["{new} = {}"]
