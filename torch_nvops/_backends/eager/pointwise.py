@@ -9,7 +9,6 @@ from torch import Tensor
 from ..._compat import is_view
 from ..._ir.lowering import shape_in
 from .. import backend
-from ..stages import split
 from ..task import Runner, Task
 from . import cpu, staged
 from .bits import pack, unpack
@@ -41,8 +40,9 @@ def prepare(task: Task) -> Runner:
     if task.device.type == "cpu":
         if not task.code.is_staged:
             return cpu.prepare(task)
-        if stages := split(task):
-            return staged.prepare(task, stages)
+        by_stages = staged.prepare(task)
+        if by_stages:
+            return by_stages
 
     def run(tensors: Sequence[Any], numbers: Sequence[Any], *given: Tensor) -> list[Tensor]:
         inputs = {slot: unpack(tensors[slot], b) if b.packed else tensors[slot] for slot, b in task.inputs.items()}
