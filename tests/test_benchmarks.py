@@ -136,7 +136,8 @@ def test_the_sweep_changes_the_kernel_and_puts_the_tuning_back():
 
 
 def test_every_tuning_constant_changes_what_some_probe_launches():
-    turned = {knob for mib in (16, 256) for _, knob in sweep.trials(mib * MIB, cases_per_knob=1)}
+    turned = {knob for _, knob in sweep.trials(256 * MIB, 1, sweep.knobs())}
+    turned |= {knob for _, knob in sweep.trials(16 * MIB, 1, [knob for knob in sweep.knobs() if knob not in turned])}
     assert turned == set(sweep.knobs())
     assert {knob.module for knob in turned} >= {"pointwise", "sums", "row_tiling", "maxout"}
 

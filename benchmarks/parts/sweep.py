@@ -22,7 +22,7 @@ from ..reporting.estimates import median, ratio
 from ..reporting.tables import Row, grouped, table
 from ..reporting.targets import Target
 from ..workloads import EVERY_CASE
-from ..workloads.cases import Case, Data, Shape, fused, with_bias
+from ..workloads.cases import Case, Data, Shape, batch_of, fused, with_bias
 from ..workloads.contenders import check, phases
 from .throughput import data_sets
 
@@ -52,6 +52,16 @@ def _bias_and_scale(x: Tensor, bias: Tensor, scale: Tensor) -> Tensor:
     return F.silu(x + bias) * scale
 
 
+def _biased_scores(x: Tensor, by_head: Tensor, by_query: Tensor, scale: Tensor) -> Tensor:
+    return F.softmax((x + by_head + by_query) * scale, -1)
+
+
+def _scores_and_biases(shape: Shape) -> list[Shape]:
+    """No block can sum both biases' gradients, so the scale's has a part for every row."""
+    heads, queries, keys = batch_of((256, shape[-1]), shape)
+    return [(heads, queries, keys), (heads, 1, keys), (queries, keys), ()]
+
+
 def _with_row_and_column(shape: Shape) -> list[Shape]:
     return [shape, shape[-1:], (shape[0], 1)]
 
@@ -65,11 +75,15 @@ _PROBES = (
     _at_width("maxout_strided", 1001),
     _at_width("rms_norm", 128),
     _at_width("rms_norm", 1056),
-    _at_width("bias_gelu", 33),
+    dataclasses.replace(_at_width("bias_gelu", 33), most_rows=2**14),
+    _at_width("bias_gelu", 41943),
     fused("softmax_16384", lambda x: F.softmax(x, -1), (2, 3), columns=16384),
     fused("softmax_transposed", lambda x: F.softmax(x.T, -1).T, (2, 3), most_rows=128, columns=2**16),
     fused("weighted_cat", _weighted_cat, (2, 3), shapes=with_bias),
     fused("bias_and_scale", _bias_and_scale, (2, 3), shapes=_with_row_and_column),
+    fused("biased_scores", _biased_scores, (2, 3), shapes=_scores_and_biases, columns=256),
+    fused("softmax_channels", lambda x: F.softmax(x, 1), (2, 3), shapes=lambda shape: [batch_of((256, 64), shape)]),
+    fused("instance_norm", lambda x: F.instance_norm(x), (2, 3), shapes=lambda shape: [batch_of((8, 32, 64), shape)]),
     fused("long_chain", _long_chain, (2, 3)),
     fused("sum_of_products", _sum_of_products, (6, 11), shapes=lambda shape: [shape] * 5),
 )
@@ -124,9 +138,9 @@ def turned_by(name: str, size: int, among: Sequence[Knob]) -> list[Knob]:
     return [knob for knob in among if any(outline(knob, value) != usual for value in knob.values[1:])]
 
 
-def trials(size: int, cases_per_knob: int) -> Iterator[tuple[str, Knob]]:
+def trials(size: int, cases_per_knob: int, among: Sequence[Knob]) -> Iterator[tuple[str, Knob]]:
     """Each knob, with the first few cases whose launches it changes at this size."""
-    wanted = dict.fromkeys(knobs(), cases_per_knob)
+    wanted = dict.fromkeys(among, cases_per_knob)
     for name in PROBES:
         for knob in turned_by(name, size, [knob for knob, cases in wanted.items() if cases]):
             wanted[knob] -= 1
@@ -166,7 +180,7 @@ def _jobs(settings: Settings) -> list[Job]:
     if settings.quick or not settings.on_triton:
         return []
     sizes = [mib * MIB for mib in (1, 16, 256) if mib * MIB <= settings.size]
-    chosen = [(name, size, knob) for size in sizes for name, knob in trials(size, _CASES_PER_KNOB)]
+    chosen = [(name, size, knob) for size in sizes for name, knob in trials(size, _CASES_PER_KNOB, knobs())]
     return [
         Job(f"{name} {knob.field}", *(partial(each, name, size, knob, settings) for each in (measure, _warm)))
         for name, size, knob in chosen

@@ -35,17 +35,16 @@ class Tuning:
     tiles_per_band: int = 16  # so many that the idle lanes of the last hardly count
     small_task: int = 2**21  # elements. Smaller tasks are tiled like this one, to share its kernel.
     large_task: int = 2**26  # elements. Smaller tasks may leave as many partial sums as this one.
-    partial_sums: float = 0.016  # the share of a large task's traffic that the blocks are counted for
-    most_partial_sums: float = 0.032  # a tiling that cannot stay below this share is a last resort
+    partial_sums: float = 0.016  # the share of a large task's traffic to aim at
 
     # What an element costs beside its bytes, in bytes that take as long:
     gathering: float = 2.0  # an access for each element
     repeating: float = 0.25  # an access for each group, of one element
     summing: float = 0.5  # across threads
-    finishing: float = 0.05  # another launch
 
 
 TUNING = Tuning()
+_ANOTHER_LAUNCH = 0.05  # in the same units. It only breaks ties.
 
 
 class Use(NamedTuple):
@@ -263,13 +262,14 @@ def _cost(problem: Problem, tiling: Tiling) -> _Cost:
         how_often = 1 / walk.repeats if walk.is_broadcast(use.strides, tiling.loops_along) else 1
         if use.is_sum:
             terms = walk.partials(use.strides).terms
-            time += TUNING.summing * how_often + (TUNING.finishing if terms > 1 else 0)
+            time += TUNING.summing * how_often + (_ANOTHER_LAUNCH if terms > 1 else 0)
             partial_traffic += _partial_traffic(walk, use) if terms > 1 else 0
             needs_third_launch |= terms > most_terms(use.dtype, use.fold)
         elif any(use.strides):
             time += _narrowness(walk, use) * how_often
 
-    excess = max(partial_traffic / problem.large_traffic - TUNING.most_partial_sums, 0)
+    # A tiling that leaves over twice the partial sums that are aimed at is a last resort.
+    excess = max(partial_traffic / problem.large_traffic - 2 * TUNING.partial_sums, 0)
     time = time * _slowdown(problem, walk) + partial_traffic / walk.elements
     return _Cost(needs_third_launch, excess, time)
 
