@@ -205,11 +205,11 @@ PICKS = {
 
 
 @pytest.mark.parametrize("name", PICKS)
-@pytest.mark.parametrize("bad", [5, -6, 2**32 + 1])
-def test_an_index_out_of_range(triton_device, name, bad):
-    logits, labels, pick = torch.randn(3, 5), torch.tensor([1, bad, 4]), nv.fuse(PICKS[name])
+@pytest.mark.parametrize(("width", "bad"), [(5, 5), (5, -6), (5, 2**32 + 1), (WIDE, WIDE)])
+def test_an_index_out_of_range(triton_device, name, width, bad):
+    logits, labels, pick = torch.randn(3, width), torch.tensor([1, bad, 4]), nv.fuse(PICKS[name])
     assert pick(logits.to(triton_device), labels.to(triton_device)).isnan().tolist() == [False, True, False]
-    with nv.backend("eager"), pytest.raises(IndexError, match="out of bounds for a row of 5"):
+    with nv.backend("eager"), pytest.raises(IndexError, match=f"out of bounds for a row of {width}"):
         pick(logits, labels)
 
 
@@ -221,6 +221,16 @@ def test_gather_along_any_dimension_gives_the_elements_exactly(device, dim):
     for pick in (lambda x, i: x.gather(dim, i), lambda x, i: torch.take_along_dim(x, i[:1], dim)):
         assert_close(nv.fuse(pick)(x, index), pick(x, index), rtol=0, atol=0, equal_nan=True)
         assert_as_torch(pick, x.requires_grad_(), index)
+
+
+@pytest.mark.parametrize("width", [70, WIDE])
+def test_gather_of_steps_on_rows_that_lie_apart(device, width):
+    def picked(x, bias, scale, index):
+        return (x.tanh() * scale + bias).gather(1, index)
+
+    x, bias, scale = (torch.randn(shape, device=device) for shape in [(width, 3), (width,), (3, 1)])
+    index = torch.tensor([[0], [width - 1], [width // 2]], device=device)
+    assert_as_torch(picked, x.t().requires_grad_(), bias.requires_grad_(), scale.requires_grad_(), index)
 
 
 def test_take_along_dim_counts_a_negative_index_from_the_end(device):

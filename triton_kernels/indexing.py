@@ -42,3 +42,9 @@ def offset_of(coordinates: tl.tuple, strides: tl.tuple) -> tl.tensor:
     for d in tl.static_range(1, len(strides)):
         offset += coordinates[d] * strides[d]
     return offset
+
+
+@triton.jit
+def load_at(row: tl.tensor, step: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """The element of each row at its index, which is below the row's length. For a negative one, the first."""
+    return tl.load(row + tl.maximum(index, 0) * step)

@@ -53,6 +53,7 @@ class Read:
     #   "values"           those of a piece
     #   "evens", "odds"    every other one of them
     #   "index"            the offsets at which they would lie
+    #   "address", "step"  where a row starts, and how far apart its columns lie. A missing row is the first.
     #   "inside"           which columns of an extent are no padding
     content: str
     source: int  # the piece, or the extent
@@ -130,6 +131,11 @@ def read(pointers: tl.tuple, tile: tl.tuple, geometry: tl.tuple, K: tl.constexpr
         value = columns_in(tile, geometry, K, READ.source, READ.slab)[1]
     elif READ.content == "index":
         value = locate(0, tile, geometry, K, READ.source, READ.slab)[0]
+    elif READ.content == "address":
+        offset, exists = locate(0, tile, geometry, K, READ.source, READ.slab)
+        value = pointers[K.pieces[READ.source].tensor] + tl.where(exists, offset, 0)
+    elif READ.content == "step":
+        value = tl.full((1, 1), geometry[0][READ.source][1], K.index_type)
     else:
         PIECE: tl.constexpr = K.pieces[READ.source]
         source, mask = locate(pointers[PIECE.tensor], tile, geometry, K, READ.source, READ.slab)

@@ -16,6 +16,7 @@ from torch_nvops._backends import backend_for, forced_backend
 
 from ..workloads import EVERY_CASE
 from ..workloads.cases import FUSED, MAXOUTS, SUMS, Case
+from ..workloads.losses import LOSSES
 from ..workloads.rows import OTHER_WIDTHS, ROWS
 from ..workloads.stages import GROUP_NORMS, WIDE_ROWS
 
@@ -24,7 +25,7 @@ CPU = torch.device("cpu")
 ROOT = Path(__file__).parents[2]
 _QUICK_CASES = ("relu", "gelu_erf", "tanh", "maxout", "fill_normal", "swiglu", "bias_gelu_dropout", "chain", "rms_norm")
 # torch.compile takes seconds for each case, so of the single operators it gets only the commonest.
-_EXPRESSIONS = (*MAXOUTS, *FUSED, *SUMS, *ROWS, *OTHER_WIDTHS, *GROUP_NORMS, *WIDE_ROWS)
+_EXPRESSIONS = (*MAXOUTS, *FUSED, *SUMS, *ROWS, *OTHER_WIDTHS, *GROUP_NORMS, *WIDE_ROWS, *LOSSES)
 _COMPILED_CASES = ("relu", "gelu_erf", "silu", "tanh", *(case.name for case in _EXPRESSIONS))
 
 

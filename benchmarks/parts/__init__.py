@@ -8,6 +8,7 @@ from . import counts, cpu, host, models, sizes, startup, sweep, throughput
 PARTS = {
     "models": models.MODEL_PART,
     "rows": throughput.ROW_PART,
+    "losses": throughput.LOSS_PART,
     "stages": throughput.STAGE_PART,
     "fused": throughput.FUSED_PART,
     "host": host.PART,

@@ -15,6 +15,7 @@ from ..reporting.targets import Target
 from ..workloads import EVERY_CASE
 from ..workloads.cases import FILLS, FUSED, MAXOUTS, OPERATORS, SUMS, Case, Data
 from ..workloads.contenders import check, implementation, kept_for_backward, phases
+from ..workloads.losses import LOSSES
 from ..workloads.rows import OTHER_WIDTHS, ROWS
 from ..workloads.stages import GROUP_NORMS, WIDE_ROWS
 
@@ -208,9 +209,16 @@ def _stage_targets(rows: list[Row]) -> Iterator[Target]:
     yield _faster(rows, "Wide rows", WIDE_ROWS, "compiled", 1)
 
 
+def _loss_targets(rows: list[Row]) -> Iterator[Target]:
+    """Both ways together, since Liger computes the gradient in forward."""
+    yield _faster(rows, "Cross-entropy", LOSSES, "liger", 1)
+    yield _faster(rows, "Cross-entropy", LOSSES, "compiled", 1)
+
+
 OPERATOR_PART = Part("Operators", "cuda", partial(_jobs, (*OPERATORS, *MAXOUTS, *FILLS)), _section, _operator_targets)
 FUSED_PART = Part("Fused expressions", "cuda", partial(_jobs, (*FUSED, *SUMS)), _section, _fused_targets)
 ROW_PART = Part("Norms, softmax and RoPE", "cuda", partial(_jobs, _EVERY_WIDTH), _section, _row_targets)
+LOSS_PART = Part("Cross-entropy", "cuda", partial(_jobs, LOSSES), _section, _loss_targets)
 STAGE_PART = Part(
     "GroupNorm and wide rows", "cuda", partial(_jobs, (*GROUP_NORMS, *WIDE_ROWS)), _section, _stage_targets
 )

@@ -11,7 +11,7 @@ needs no rule of its own.
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,7 +22,9 @@ from .._ir.op import of_first
 from .._ir.shapes import Shape, broadcast
 from .._ir.value import Value, leaf, record, refuse
 from .arithmetic import eq, isinf
+from .casts import convert
 from .index import columns_of
+from .index import index as index_leaf
 from .records import primitive
 from .reshaping import PENDING, Reshape, permuted, reshaped
 from .rows import log_softmax, reduction, row_sum, shifted_exponentials
@@ -46,6 +48,31 @@ def _picked(x: Node, index: Node) -> Node:
     dtype = torch.int32 if x.width < 2**31 else torch.int64  # a GPU compares 64 bits in two instructions
     is_picked = eq(columns_of(x).to(dtype), checked_index(index, x.width).to(dtype))
     return row_sum(where(is_picked, x, 0))
+
+
+class Selection(NamedTuple):
+    """The operands of `where(column == index, values, 0)`."""
+
+    values: Node
+    index: Node  # int64. It is within the row, or −1.
+
+
+def _unconverted(node: Node) -> Node:
+    while node.op is convert:
+        (node,) = node.operands
+    return node
+
+
+def selection_in(node: Node) -> Selection | None:
+    """Finds what `_picked` and its gradient have written, for a back end that can do it by one access a row."""
+    if node.op is not where:
+        return None
+    condition, values, otherwise = node.operands
+    if condition.op is not eq or condition.width == 1 or otherwise.known != 0:
+        return None
+    column, index = map(_unconverted, condition.operands)
+    is_of_columns = column.op is index_leaf and not column.instruction.detail.parts
+    return Selection(values, index) if is_of_columns and index.op is checked_index else None
 
 
 def _nan_if_out_of_range(value: Node, index: Node, width: int) -> Node:

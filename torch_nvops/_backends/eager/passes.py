@@ -20,7 +20,7 @@ from ..._ops.casts import convert
 from ..._ops.selection import maximum, where
 from . import kernels, tables
 from .kernels import COMPARISONS, Kernel, kernel_of
-from .labels import by_index
+from .labels import by_index, with_checks
 from .patterns import SHORTCUTS, Shortcut
 from .rewriting import code_of, is_constant, is_number, like, match, nodes_of, operands_of, rewritten
 from .shortcuts import above
@@ -177,6 +177,6 @@ def for_the_cpu(code: Code, dtypes: tuple[torch.dtype, ...], *, with_tables: boo
     nodes = nodes_of(code)
     code = code_of([nodes[result].to(dtype) for result, dtype in zip(code.results, dtypes, strict=True)])
     code = _with_shortcuts(code)
-    for rule in (by_index, _without_bool, _in_kernels, _without_conversions):
+    for rule in (by_index, with_checks, _without_bool, _in_kernels, _without_conversions):
         code = rewritten(code, rule)
     return code

@@ -24,6 +24,7 @@ from ..._ops.rows import row_max, row_sum
 from ..._ops.selection import maximum, where
 from ..._ops.views import place, take
 from .columns import difference, indices_in, intersection, select
+from .lookups import ELEMENT_AT, LOAD_AT, with_lookups
 from .steps import with_indices
 
 MAX_PIECES = 32  # of one value. Each is compiled on its own.
@@ -38,6 +39,7 @@ class Source:
     instruction: Instruction
     columns: range
     slab: int = 0
+    content: str = "values"  # or, to look one column up, the row's "address" and the "step" between its columns
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ def cut(code: Code, in_chunks: bool) -> Pieces | None:
 
     With `in_chunks`, a result of width 1 has a value for each chunk of the row.
     """
-    code = with_indices(code)
+    code = with_indices(with_lookups(code))
     partitions: list[list[range]] = []
     for instruction in code.instructions:
         partitions.append(_partition(instruction, [partitions[operand] for operand in instruction.operands]))
@@ -189,6 +191,9 @@ class _Builder:
         op, _, dtype, detail, _ = instruction
         if op in (TENSOR, index):
             node = self._read(Source(instruction, piece.columns), dtype, len(piece.columns))
+        elif op is ELEMENT_AT:
+            row = [self._read(Source(detail, _PER_ROW, content=each), torch.int64, 1) for each in ("address", "step")]
+            node = self.graph.add(LOAD_AT, [*row, self.nodes[operands[0]]], dtype)
         elif op.kind is Kind.VIEW:
             node = self.nodes[operands[0]] if operands else self.graph.add(CONSTANT, (), dtype, 0)
         elif op.kind is Kind.REDUCTION:

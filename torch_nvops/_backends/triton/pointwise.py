@@ -64,7 +64,10 @@ def _usual_elements(task: Task, inputs: Sequence[Input]) -> int:
         return 2
     if any(output.dtype.itemsize == 1 and not output.packed for output in task.outputs):
         return 2 * GROUP  # a one-byte type needs so many for a wide access
-    return TUNING.bytes_per_thread // max(widest, 2)
+    elements = TUNING.bytes_per_thread // max(widest, 2)
+    shaped = [each for each in inputs if each.buffer.shape]
+    is_a_fill = bool(shaped) and all(each.is_index for each in shaped)
+    return 2 * elements if is_a_fill else elements  # it reads nothing, so moves as many bytes with twice the elements
 
 
 def _block(task: Task, inputs: Sequence[Input], most_per_thread: int) -> _Block:

@@ -12,7 +12,7 @@ from enum import IntEnum
 import torch
 
 from ..._ir.dtypes import HALVES
-from ..._ir.graph import Code
+from ..._ir.graph import Code, Instruction
 from ..._ir.op import Kind, Op
 from ..._ops.activations import tanh, tanh_slope
 from ..._ops.arithmetic import add, div, mul, neg, sub
@@ -38,7 +38,7 @@ _SHORT_IS_NEAR = (div, recip, exp, tanh)  # their short kernels are that good
 
 def shortened(code: Code, dtypes: tuple[torch.dtype, ...]) -> set[int]:
     """The positions that may take a short kernel. `dtypes` are those that the results are stored in."""
-    reduces = any(each.op.kind is Kind.REDUCTION for each in code.instructions)
+    reduces = any(each.op.kind is Kind.REDUCTION or _follows_a_sum(code, each) for each in code.instructions)
     needs = _needs_of_results(code, dtypes, reduces)
     found = set()
     for position in reversed(range(len(code.instructions))):
@@ -53,6 +53,14 @@ def shortened(code: Code, dtypes: tuple[torch.dtype, ...]) -> set[int]:
         for operand in operands:
             needs[operand] = max(needs[operand], _needs_of_operands(op, needed, reduces))
     return found
+
+
+def _follows_a_sum(code: Code, each: Instruction) -> bool:
+    """Whether it is exp(x − m), with one m a row. So is a softmax made again from its saved sums, to their rounding."""
+    if each.op is not exp or each.width == 1:
+        return False
+    exponent = code.instructions[each.operands[0]]
+    return exponent.op is sub and code.instructions[exponent.operands[1]].width == 1
 
 
 def _needs_of_results(code: Code, dtypes: tuple[torch.dtype, ...], reduces: bool) -> list[_Needs]:

@@ -47,6 +47,8 @@ class Tables:
         slabs = self._columns.slabs(len(columns))
         if source.instruction.op is not TENSOR:
             return Read("index", self._piece(tensor, columns, slabs, operand.access(columns)), source.slab)
+        if source.content != "values":
+            return Read(source.content, self._piece(tensor, columns, slabs, "uniform"), source.slab)
         content = "values"
         pairs = operand.pairs(columns)
         if pairs:

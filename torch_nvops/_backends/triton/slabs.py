@@ -14,7 +14,7 @@ from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
 
-from ..._ir.graph import Graph, Node
+from ..._ir.graph import Code, Graph, Node
 from ..._ir.op import TENSOR, Kind
 from .pieces import COMBINERS, Inside, Pieces, Source, Target
 
@@ -30,17 +30,30 @@ class Slabs(NamedTuple):
         return self.number * self.columns
 
 
+def _per_row_first(code: Code) -> list[int]:
+    """The positions, with those first that no tile leads to.
+
+    A division has a branch, which the assembler moves nothing across. Tiles made before it would all be held.
+    """
+    of_tiles: set[int] = set()
+    for position, each in enumerate(code.instructions):
+        if each.width > 1 or not of_tiles.isdisjoint(each.operands):
+            of_tiles.add(position)
+    return sorted(range(len(code.instructions)), key=lambda position: position in of_tiles)
+
+
 def in_slabs(pieces: Pieces, slabs_of: Callable[[int], Slabs]) -> Pieces:
     """The same code, with a value for each slab. `slabs_of` takes a piece's length."""
     graph = Graph()
     slots: dict[Source | Inside, int] = {}
-    values: list[list[Node]] = []  # by position, then by slab
+    values: dict[int, list[Node]] = {}  # by position, then by slab
 
     def operand_in(position: int, slab: int) -> Node:
         """A value of width 1 serves every slab."""
         return values[position][slab % len(values[position])]
 
-    for op, operands, dtype, detail, length in pieces.code.instructions:
+    for position in _per_row_first(pieces.code):
+        op, operands, dtype, detail, length = pieces.code.instructions[position]
         slabs = slabs_of(length)
         width = length if slabs.number == 1 else slabs.columns
         nodes = []
@@ -52,7 +65,7 @@ def in_slabs(pieces: Pieces, slabs_of: Callable[[int], Slabs]) -> Pieces:
                 nodes.append(op(reduce(COMBINERS[op], values[operands[0]])))
             else:
                 nodes.append(graph.add(op, [operand_in(each, slab) for each in operands], dtype, detail, width))
-        values.append(nodes)
+        values[position] = nodes
 
     results: dict[Target, int] = {}
     for target, position in zip(pieces.targets, pieces.code.results, strict=True):

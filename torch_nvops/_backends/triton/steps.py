@@ -22,6 +22,7 @@ from ...triton_kernels.row_reductions import divided_by_row, odd_row_sum
 from ...triton_kernels.steps import Body, Statement
 from .blocks import GROUP
 from .launch import TRITON_TYPES
+from .lookups import LOAD_AT
 from .precision import is_short_quotient, shortened
 
 Formula = Callable[..., object]  # a Triton function
@@ -29,7 +30,7 @@ Formula = Callable[..., object]  # a Triton function
 # The Triton functions that the records name. A wrong name fails here, at import.
 KERNELS: dict[str, Formula] = {
     name: pkgutil.resolve_name(f"{triton_kernels.__name__}.{name}")
-    for op in OPS.values()
+    for op in (*OPS.values(), LOAD_AT)
     for name in (op.kernel, op.short_kernel)
     if name
 }
