@@ -9,7 +9,7 @@ is another signature, with the same `kind` and the same `variant`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property, lru_cache
@@ -29,7 +29,7 @@ from .._ir.value import Value, leaf, upstream
 from .._ops.reshaping import PENDING, Permute
 from .._ops.spelling import Spelling
 from .handles import LAYOUT, Handle, TensorType, type_of
-from .launches import sources_of
+from .launches import Source, sources_of
 from .modes import Modes
 
 EXACT_INTEGERS = range(-(2**53), 2**53)  # those that a handle may carry as its scalar
@@ -298,7 +298,7 @@ class Callee:
         signatures = [Signature(arguments, types, each, draws) for each in results]
         for part, (signature, value) in enumerate(zip(signatures, results, strict=True)):
             signature.kind = self._kind(modes, signature, value, part if results is result else None)
-            if not (self._set_variant(signature, value) and self.accepts(signature)):
+            if not (self._set_variant(signature, value, traced) and self.accepts(signature)):
                 return UNKNOWN
         if results is result:
             signatures[0].parts = tuple(signatures)
@@ -318,12 +318,12 @@ class Callee:
             (*(each[0].numel() >= count for each in signature.operand_types), *[False] * len(signature.draws)),
         )
 
-    def _set_variant(self, signature: Signature, value: Value) -> bool:
+    def _set_variant(self, signature: Signature, value: Value, traced: Mapping[int, Source]) -> bool:
         """False if the call has a scalar that the program does not take as it is."""
         steps = upstream([value])
         has_scalar = any(each is _SCALAR for each in signature.arguments.args)
         views = [each.detail for each in steps if each.op is PENDING]
-        views += [view for each in steps for view in each.views or ()]
+        views += [view for each in steps if each.tensor is not None for view in traced[id(each.tensor)].views]
         if not all(type(view) is Permute for view in views):
             signature.variant = object()  # a reshape's sizes go into the launch
             return not has_scalar
