@@ -57,6 +57,8 @@ def _issued(code: Code, kernel: Kernel, blocks: int, data: Data) -> int | None:
         return blocks * code.instructions
     if kernel.function.__name__ != "rows" or not code.in_loop or kernel.constants[0].has_chunks:
         return None
+    if not data.grads[0].ndim:  # a loss: only the small stage that sums its rows has a loop
+        return None
     tiles = data.elements // data.grads[0].shape[-1] // kernel.constants[0].rows
     return blocks * (code.instructions - code.in_loop) + tiles * code.in_loop
 
