@@ -14,6 +14,7 @@ from .._compat import hidden_from_dynamo, is_direct, is_stand_in, is_watched
 from .._fuse.evaluate import evaluate
 from .._fuse.proxy import Proxy, spell
 from .._ir.dtypes import check_tensor
+from .._ir.keeping import Kept
 from .._ir.program import program_of
 from .._ir.value import leaf, record
 from .._ops import SPELLINGS, Spelling
@@ -71,7 +72,9 @@ def _batched_keep_mask(info: Any, dims: Any, seeds: Tensor, shape: list[int], th
 _DROPOUT = define_composite(
     "dropout(Tensor x, Scalar p=0.5, bool training=True) -> Tensor", _operator, torch.Tag.nondeterministic_seeded
 )
-SPELLINGS[dropout] = Spelling("dropout", lambda x, p=0.5, training=True: record_dropout(x, p, training))
+SPELLINGS[dropout] = Spelling(
+    "dropout", lambda x, p=0.5, training=True: record_dropout(x, p, training), keeps=lambda call: Kept([1])
+)  # only its seed
 spell_operator(_DROPOUT, SPELLINGS[dropout])
 LIBRARY.impl("dropout", _operator, "FuncTorchVmapMode")  # `randomness` holds for an x that is not batched, too
 _KEEP_MASK = define(

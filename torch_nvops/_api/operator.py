@@ -13,7 +13,10 @@ from torch.overrides import handle_torch_function
 from .._backends.eager.evaluation import as_tensor
 from .._compat import PLAIN_TYPES, OpOverload, is_direct, is_stand_in, is_transforming, is_view, is_watched
 from .._fuse.proxy import Proxy, spell
+from .._ir.derivatives import gradient_of
 from .._ir.dtypes import NUMBER_TYPES, TENSOR_TYPES, check_dtype, check_tensor
+from .._ir.keeping import Kept, UnfusedCall
+from .._ir.lowering import lower
 from .._ir.op import Op, boolean, promoted
 from .._ir.program import Program, one_step
 from .._ir.value import Value, record
@@ -57,7 +60,7 @@ class Operator:
         self.op, self.name, self.defaults = op, op.name, dict(op.parameters)
         self._default_values = tuple(self.defaults.values())
         self.gives_bool = op.types is boolean
-        self.spelling = Spelling(self.name, self._record).with_inplace_flag(1 + len(self.defaults))
+        self.spelling = Spelling(self.name, self._record, keeps=self._kept).with_inplace_flag(1 + len(self.defaults))
         self.function = _public_function(self, by_name_only)
         SPELLINGS[self.function], PUBLIC[op] = self.spelling, self._as_formula
 
@@ -68,7 +71,7 @@ class Operator:
         self.on_tensors = self._register(".Tensor", tensors, self._call_on_tensors) if tensors else self.on_numbers
         schema = f"{self.name}.out(Tensor x{scalars}, *, Tensor(a!) out) -> Tensor(a!)"
         self._into_out = define_composite(schema, self._out_overload)
-        plain = Spelling(self.name, self._record)
+        plain = Spelling(self.name, self._record, keeps=self._kept)
         for overload in (
             self.on_numbers,
             self.on_tensors,
@@ -106,6 +109,15 @@ class Operator:
         if self.op.check:
             self.op.check(result.dtype, *parameters)
         return result
+
+    def _kept(self, call: UnfusedCall) -> Kept:
+        """What the operator keeps where it runs alone, which is not what torch's does."""
+        types = [TENSOR_TYPES[torch.float32][1], *[NUMBER_TYPES[float]] * len(self.defaults)]
+        program = one_step(self.op, types, torch.float32)
+        least = gradient_of(lower(program, [()]), program.dtypes, (True,), (), True)
+        if least.has_bits:  # the CPU keeps more
+            return Kept(hidden_bytes=call.result.elements // 8)
+        return Kept([0] if least.saved else [])
 
     def _as_formula(self, x: Tensor, *parameters: Any) -> Tensor:
         if not tensors_among(parameters):

@@ -24,5 +24,5 @@ def mark_as_fill(value: Value) -> Value:
     return record(whole_fill, value)
 
 
-SPELLINGS[mark_as_fill] = Spelling("fill", mark_as_fill)
+SPELLINGS[mark_as_fill] = Spelling("fill", mark_as_fill, is_exact=True)
 WRITTEN_FOR_VIEWS[whole_fill] = lambda value: evaluate([value])[0]

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import torch
 
 from .dtypes import Type, promote
+from .keeping import KeepingRule, keeps_nothing
 from .shapes import Shape, Strides
 
 if TYPE_CHECKING:
@@ -121,6 +122,11 @@ class Op:
     pullback: Callable[..., Sequence[Node | None]] | None = None  # (g, *operands): a gradient for each operand
     pushforward: Callable[..., Node] | None = None  # (tangents, *operands); an elementwise pullback serves as one
     is_worth_saving: bool = False  # derivatives read it, and it is far smaller than what it is made from
+
+    # Torch's operator of the same meaning, which a patched model weighs a fused run against
+    torch_keeps: KeepingRule = keeps_nothing
+    has_torchs_bits: bool = False  # so a run of such steps may be fused in one grad mode and left in the other
+    passes_gradient_on: bool = False  # its backward launches nothing
 
     # Takes over the recording of any step that has this one's result as an operand.
     intercept: Callable[[Op, Sequence[Any], Any], Value] | None = None

@@ -21,6 +21,7 @@ from torch import Tensor
 
 from .._ir.dtypes import INTEGERS, computed_in
 from .._ir.graph import Node
+from .._ir.keeping import keeps_operands, keeps_operands_or_overwritten, keeps_result
 from .._ir.op import Onnx, promoted
 from . import inductor
 from .arithmetic import eq
@@ -76,6 +77,8 @@ def _logistic(z: Tensor) -> tuple[Tensor, Tensor]:
     on_integers=lambda x: maximum(x, 0),
     pullback=lambda g, x: (where(x <= 0, 0, g),),
     onnx=Onnx("Relu"),
+    torch_keeps=keeps_result,
+    has_torchs_bits=True,
 )
 def relu(x: Tensor) -> Tensor:
     """max(x, 0).
@@ -95,6 +98,8 @@ def _scaled_unless(passes: Node, g: Node, x: Node, alpha: Node) -> Gradients:
     "activations.leaky_relu",
     pullback=lambda g, x, alpha: _scaled_unless(x > 0, g, x, alpha),
     onnx=Onnx("LeakyRelu", attributes=dict, otherwise=lambda x, alpha: where(x < 0, _scaled(alpha, x), x)),
+    torch_keeps=keeps_operands_or_overwritten,
+    has_torchs_bits=True,
 )
 def leaky_relu(x: Tensor, alpha: Number = 0.01) -> Tensor:
     """x where x ≥ 0, else alpha·x.
@@ -171,6 +176,8 @@ def _check_clip(dtype: torch.dtype, alpha: object, beta: object) -> None:
     on_integers=_clipped,
     pullback=_clip_pullback,
     onnx=Onnx("Clip", 3, attributes=lambda alpha, beta: {} if alpha <= beta else None, otherwise=_clipped),
+    torch_keeps=keeps_operands,
+    has_torchs_bits=True,
 )
 def clip(x: Tensor, alpha: Number, beta: Number) -> Tensor:
     """max(alpha, min(beta, x)). Unlike `torch.clamp`, it is alpha where alpha > beta.
@@ -215,6 +222,7 @@ def hard_swish_slope(x: Tensor) -> Tensor:
     takes="floats",
     pullback=times(hard_swish_slope),
     onnx=_gating(lambda x: hard_sigmoid(x, 1 / 6, 0.5), "HardSwish", 14),
+    torch_keeps=keeps_operands,
 )
 def hard_swish(x: Tensor) -> Tensor:
     """x·max(0, min(1, x/6 + 1/2)).
@@ -240,6 +248,7 @@ def sigmoid_slope(x: Tensor) -> Tensor:
     spellings="sigmoid expit",
     pullback=times(sigmoid_slope),
     onnx=Onnx("Sigmoid"),
+    torch_keeps=keeps_result,
 )
 def sigmoid(x: Tensor) -> Tensor:
     """1 / (1 + e⁻ˣ).
@@ -262,6 +271,7 @@ def tanh_slope(x: Tensor) -> Tensor:
     spellings="tanh",
     pullback=times(tanh_slope),
     onnx=Onnx("Tanh"),
+    torch_keeps=keeps_result,
 )
 def tanh(x: Tensor) -> Tensor:
     """The hyperbolic tangent.
@@ -339,6 +349,7 @@ def elu_slope(x: Tensor, alpha: Number) -> Tensor:
     short_kernel="short.elu",
     pullback=lambda g, x, alpha: (g * elu_slope(x, alpha), g * _exponential_part(x)),
     onnx=Onnx("Elu", attributes=dict, otherwise=lambda x, alpha: where(x < 0, alpha * elu(x, 1), x)),
+    torch_keeps=keeps_operands_or_overwritten,
 )
 def elu(x: Tensor, alpha: Number = 1.0) -> Tensor:
     """x where x ≥ 0, else alpha·(eˣ − 1).
@@ -374,6 +385,7 @@ def _selu_pullback(g: Node, x: Node, alpha: Node, beta: Node) -> Gradients:
         attributes=lambda alpha, beta: {"alpha": alpha, "gamma": beta},
         otherwise=lambda x, alpha, beta: _scaled(beta, elu(x, alpha)),
     ),
+    torch_keeps=keeps_operands_or_overwritten,
 )
 def selu(x: Tensor, alpha: Number = 1.6732632423543772, beta: Number = 1.0507009873554805) -> Tensor:
     """beta·x where x > 0, else beta·alpha·(eˣ − 1).
@@ -390,7 +402,12 @@ def softsign_slope(x: Tensor) -> Tensor:
 
 
 @_activation(
-    "activations.softsign", spellings="softsign", takes="numbers", pullback=times(softsign_slope), onnx=Onnx("Softsign")
+    "activations.softsign",
+    spellings="softsign",
+    takes="numbers",
+    pullback=times(softsign_slope),
+    onnx=Onnx("Softsign"),
+    torch_keeps=keeps_operands,
 )
 def softsign(x: Tensor) -> Tensor:
     """x / (1 + |x|).
@@ -454,7 +471,14 @@ def silu_slope(x: Tensor) -> Tensor:
 
 
 # TensorRT's parser has no Swish.
-@_activation("activations.silu", spellings="silu", takes="floats", pullback=times(silu_slope), onnx=_gating(sigmoid))
+@_activation(
+    "activations.silu",
+    spellings="silu",
+    takes="floats",
+    pullback=times(silu_slope),
+    onnx=_gating(sigmoid),
+    torch_keeps=keeps_operands,
+)
 def silu(x: Tensor) -> Tensor:
     """x·sigmoid(x).
 
@@ -481,6 +505,7 @@ def gelu_erf_slope(x: Tensor) -> Tensor:
     short_kernel="short.gelu_erf",
     pullback=times(gelu_erf_slope),
     onnx=_gating(lambda x: (erf(x * math.sqrt(0.5)) + 1) * 0.5, "Gelu", 20),
+    torch_keeps=keeps_operands,
 )
 def gelu_erf(x: Tensor) -> Tensor:
     """x·Φ(x), where Φ is the normal distribution function.
@@ -518,6 +543,7 @@ def gelu_tanh_slope(x: Tensor) -> Tensor:
     "activations.gelu_tanh",
     pullback=times(gelu_tanh_slope),
     onnx=_gating(lambda x: sigmoid(_gelu_tanh_argument(x)), "Gelu", 20, approximate="tanh"),
+    torch_keeps=keeps_operands,
 )
 def gelu_tanh(x: Tensor) -> Tensor:
     """x·(1 + tanh(√(2/π)·(x + 0.044715·x³))) / 2.
@@ -549,6 +575,7 @@ def mish_slope(x: Tensor) -> Tensor:
     takes="floats",
     pullback=times(mish_slope),
     onnx=_gating(lambda x: tanh(softplus(x, 1, 1)), "Mish", 18),
+    torch_keeps=keeps_operands,
 )
 def mish(x: Tensor) -> Tensor:
     """x·tanh(log(1 + eˣ)).

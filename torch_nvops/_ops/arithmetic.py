@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._ir.dtypes import Type, promote
 from .._ir.graph import Node
+from .._ir.keeping import Kept, UnfusedCall
 from .._ir.op import Onnx, Op, boolean, promoted
 from .._ir.value import Value, record, refuse
 from .records import composition, primitive, refusing
@@ -26,6 +27,8 @@ _without_bool = refusing(lambda types, _: any(each.dtype == torch.bool for each 
     scalars_on_gpu="kept",
     pullback=lambda g, a, b: (g, g),
     onnx=Onnx("Add", 2),
+    has_torchs_bits=True,
+    passes_gradient_on=True,
 )
 def add(input: Tensor, other: Tensor) -> Tensor:
     return input + other
@@ -39,9 +42,23 @@ def add(input: Tensor, other: Tensor) -> Tensor:
     types=_without_bool,
     pullback=lambda g, a, b: (g, -g),
     onnx=Onnx("Sub", 2),
+    has_torchs_bits=True,
 )
 def sub(input: Tensor, other: Tensor) -> Tensor:
     return input - other
+
+
+def _keeps_other_factors(call: UnfusedCall) -> Kept:
+    if len(call.operands) < 2:  # the other is a number
+        return Kept()
+    return Kept([1 - place for place in (1, 0) if call.needs[place]])
+
+
+def _keeps_divisor(call: UnfusedCall) -> Kept:
+    """And the dividend, for the divisor's own gradient."""
+    if len(call.operands) < 2:
+        return Kept()
+    return Kept([0, 1] if call.needs[1] else [1])
 
 
 @_binary(
@@ -52,6 +69,8 @@ def sub(input: Tensor, other: Tensor) -> Tensor:
     spellings="mul multiply",
     pullback=lambda g, a, b: (g * b, g * a),
     onnx=Onnx("Mul", 2),
+    torch_keeps=_keeps_other_factors,
+    has_torchs_bits=True,
 )
 def mul(input: Tensor, other: Tensor) -> Tensor:
     return input * other
@@ -67,6 +86,8 @@ def mul(input: Tensor, other: Tensor) -> Tensor:
     spellings="true_divide",
     pullback=lambda g, a, b: (g / b, -(g * (a / b / b))),
     onnx=Onnx("Div", 2),
+    torch_keeps=_keeps_divisor,
+    has_torchs_bits=True,
 )
 def div(input: Tensor, other: Tensor) -> Tensor:
     return input / other
@@ -85,6 +106,7 @@ def times_reciprocal(input: Node, other: Node) -> Node:
     on_integers=lambda x: 0 - x,
     pullback=lambda g, x: (-g,),
     onnx=Onnx("Neg"),
+    has_torchs_bits=True,
 )
 def neg(x: Tensor) -> Tensor:
     """−x."""
@@ -187,7 +209,12 @@ def _in_common_type(types: Sequence[Type], _: torch.dtype) -> list[torch.dtype]:
     return [promote(types, torch.float32)] * len(types)
 
 
-COMPARES: dict[str, Any] = {"types": boolean, "operands_as": _in_common_type, "rounds_operands": True}
+COMPARES: dict[str, Any] = {
+    "types": boolean,
+    "operands_as": _in_common_type,
+    "rounds_operands": True,
+    "has_torchs_bits": True,
+}
 
 
 @_binary("arithmetic.lt", sign="<", spellings="lt less", onnx=Onnx("Less", 2), **COMPARES)
@@ -246,6 +273,7 @@ def logical_not(x: Node) -> Node:
 _ON_BITS: dict[str, Any] = {
     "types": refusing(lambda _, dtype: dtype.is_floating_point, "expected integers or bool"),
     "takes_bool": True,
+    "has_torchs_bits": True,
 }
 _bitwise = partial(_binary, pullback=lambda *_: (None, None), **_ON_BITS)
 

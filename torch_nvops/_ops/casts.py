@@ -31,7 +31,7 @@ def _as_they_are(types: Sequence[Type], dtype: torch.dtype) -> list[torch.dtype]
     return [dtype if each.weight == Weight.NUMBER else each.dtype for each in types]
 
 
-_keeping_values = partial(composition, operands_as=_as_they_are, takes_bool=True)
+_keeping_values = partial(composition, operands_as=_as_they_are, takes_bool=True, has_torchs_bits=True)
 
 
 @_keeping_values(types=of_detail)
@@ -39,7 +39,7 @@ def cast(x: Node, dtype: torch.dtype) -> Node:
     return x.rounded(dtype)
 
 
-@_keeping_values(types=of_detail)
+@_keeping_values(types=of_detail, passes_gradient_on=True)
 def retype(x: Node, *_: object) -> Node:
     """The detail is the dtype. A second operand is the tensor that x has overwritten, which only gives the strides."""
     return x
@@ -50,7 +50,7 @@ def full_like(value: Node, dtype: torch.dtype) -> Node:
     return value
 
 
-@_keeping_values(types=of_first)
+@_keeping_values(types=of_first, passes_gradient_on=True)
 def copy(x: Node) -> Node:
     return x
 

@@ -13,6 +13,7 @@ import torch
 
 from .._ir.dtypes import computed_in, promote
 from .._ir.graph import Node
+from .._ir.keeping import Kept, UnfusedCall, keeps_operands
 from .._ir.op import of_first, promoted
 from .._ir.value import Value, leaf, record, refuse
 from .arithmetic import add, div, mul, ne, neg
@@ -131,7 +132,7 @@ def _reduced_by_labels(given: _Labelled, losses: Value, reduction: str) -> Value
     return retyped(result, given.dtype)
 
 
-@spelled("F.nll_loss")
+@spelled("F.nll_loss", keeps=keeps_operands)
 def _nll_loss(
     input: Value,
     target: Value,
@@ -175,7 +176,11 @@ def _with_probabilities(input: Value, target: Value, weight: Value | None, smoot
     return retyped(mean_of_all(losses) if reduction == "mean" else sum_of_all(losses), dtype)
 
 
-@spelled("F.cross_entropy")
+def _keeps_log_probabilities(call: UnfusedCall) -> Kept:
+    return Kept(range(1, len(call.operands)), hidden_bytes=call.operands[0].nbytes)
+
+
+@spelled("F.cross_entropy", is_many_operators=True, keeps=_keeps_log_probabilities)
 def _cross_entropy(
     input: Value,
     target: Value,

@@ -6,6 +6,7 @@ import torch
 
 from .._ir.dtypes import HALVES, computed_in
 from .._ir.graph import Node
+from .._ir.keeping import keeps_operands, keeps_operands_or_overwritten
 from .._ir.op import of_first
 from .._ir.value import Value, record
 from . import activations as ours
@@ -70,7 +71,7 @@ def _softplus_below_pullback(g: Node, x: Node, inverse: Node, beta: Node, thresh
     return where(x * beta > threshold, g, g * ours.softplus_slope(x, inverse, beta)), None, None, None
 
 
-@composition(autocast="softplus", pullback=_softplus_below_pullback)
+@composition(autocast="softplus", pullback=_softplus_below_pullback, torch_keeps=keeps_operands)
 def softplus_below(x: Node, inverse: Node, beta: Node, threshold: Node) -> Node:
     """Torch's softplus, which is x itself above a threshold. `inverse` is 1 / beta."""
     return where(x * beta > threshold, x, ours.softplus(x, inverse, beta))
@@ -94,19 +95,22 @@ def glu(value: Node, gate: Node) -> Node:
     return value * ours.sigmoid(gate)
 
 
-@composition(spellings="logsigmoid", takes="floats")
+@composition(spellings="logsigmoid", takes="floats", torch_keeps=keeps_operands)
 def logsigmoid(x: Node) -> Node:
     return ours.softplus(x, -1, -1)
 
 
 @composition(
-    spellings="hardsigmoid", takes="floats", pullback=lambda g, x: (where((x > -3) & (x < 3), g * (1 / 6), 0),)
+    spellings="hardsigmoid",
+    takes="floats",
+    pullback=lambda g, x: (where((x > -3) & (x < 3), g * (1 / 6), 0),),
+    torch_keeps=keeps_operands,
 )
 def hardsigmoid(x: Node) -> Node:
     return (ours.clip(x, -3, 3) + 3) / 6  # a product with 1/6 first would move the kinks
 
 
-@composition(types=of_first, rounds_operands=True)
+@composition(types=of_first, rounds_operands=True, torch_keeps=keeps_operands)
 def thresholded(x: Node, threshold: Node, value: Node) -> Node:
     return where(x <= threshold, value, x)
 
@@ -118,7 +122,7 @@ def _threshold(input: Value, threshold: float, value: float) -> Value:
     return record(thresholded, input, threshold, value)
 
 
-@composition()
+@composition(torch_keeps=keeps_operands_or_overwritten)
 def celu(x: Node, alpha: Node) -> Node:
     return where(x > 0, x, alpha * expm1(where(x > 0, 0, x) / alpha))
 
@@ -130,7 +134,7 @@ def _celu(input: Value, alpha: float = 1.0) -> Value:
     return record(celu, input, alpha)
 
 
-@composition(operands_as=in_result_type, rounds_operands=True)
+@composition(operands_as=in_result_type, rounds_operands=True, torch_keeps=keeps_operands)
 def hardshrink(x: Node, lambd: Node) -> Node:
     return where(abs(x) <= lambd, 0, x)
 
@@ -141,7 +145,7 @@ def _hardshrink(input: Value, lambd: float = 0.5) -> Value:
     return record(hardshrink, input, lambd)
 
 
-@composition()
+@composition(torch_keeps=keeps_operands)
 def softshrink(x: Node, lambd: Node) -> Node:
     return where(abs(x) <= lambd, 0, x - sign(x) * lambd)
 

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from .._ir.dtypes import Type, computed_in
 from .._ir.graph import Node
+from .._ir.keeping import Kept, keeps_operands
 from .._ir.op import of_first
 from .._ir.shapes import Shape, broadcast
 from .._ir.value import Value, leaf, record, refuse
@@ -150,7 +151,7 @@ def _check_gather(name: str, input: Value, dim: int, index: Value) -> None:
         refuse(f"{name} of other than one column a row", "gather before the call, or once for each column")
 
 
-@spelled("gather")
+@spelled("gather", keeps=keeps_operands)
 def _gather(input: Value, dim: int, index: Value, *, sparse_grad: bool = False) -> Value:
     if index.dtype not in (torch.int32, torch.int64):
         raise RuntimeError(f"gather: the index must be int32 or int64, not {index.dtype}")
@@ -164,7 +165,7 @@ def _gather(input: Value, dim: int, index: Value, *, sparse_grad: bool = False) 
     return reshaped(column_of(rows, reshaped(index, (*rows.shape[:-1], 1)), input.dtype), index.shape)
 
 
-@spelled("take_along_dim")
+@spelled("take_along_dim", keeps=lambda call: Kept([0]))  # and a copy of the indices
 def _take_along_dim(input: Value, indices: Value, dim: int | None = None) -> Value:
     if indices.dtype != torch.int64:
         raise RuntimeError(f"take_along_dim: the indices must be int64, not {indices.dtype}")

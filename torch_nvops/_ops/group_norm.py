@@ -18,6 +18,7 @@ import torch
 from .._ir.dtypes import HALVES, Type, Weight
 from .._ir.frames import Dims, Over
 from .._ir.graph import Node
+from .._ir.keeping import Kept, UnfusedCall, keeps_operands_and_statistics
 from .._ir.op import Op, of_first
 from .._ir.shapes import Shape, Strides, channels_last, dense, suggests_channels_last
 from .._ir.value import Value, record, refuse
@@ -62,7 +63,9 @@ _norm = partial(
 group_norm = _norm(name="group_norm", autocast="group_norm", is_contiguous=True)(_standardised)
 group_norm_on_cpu = _norm(name="group_norm_on_cpu", autocast="group_norm", strides=_in_suggested_format)(_standardised)
 instance_norm = _norm(name="instance_norm", is_contiguous=True)(_standardised)
-layer_norm_over = _norm(name="layer_norm_over", autocast="layer_norm", is_contiguous=True)(_standardised)
+layer_norm_over = _norm(
+    name="layer_norm_over", autocast="layer_norm", torch_keeps=keeps_operands_and_statistics(2), is_contiguous=True
+)(_standardised)
 
 
 def _over_groups(op: Op, input: Value, groups: int, weight: Value | None, bias: Value | None, eps: float) -> Value:
@@ -83,7 +86,21 @@ def _over_groups(op: Op, input: Value, groups: int, weight: Value | None, bias: 
     return record(op, input, eps, *affine_operands(weight, bias), detail=detail)
 
 
-@spelled("torch.group_norm", "floats")
+def _keeping(call: UnfusedCall, groups: int) -> Kept:
+    """The input and the weight, and a mean and a deviation for each group."""
+    batch = call.result.shape[0]
+    return Kept([0, 1] if len(call.operands) > 2 else [0], hidden_bytes=2 * batch * groups * call.statistic_size)
+
+
+def _kept_by_group_norm(call: UnfusedCall) -> Kept:
+    return _keeping(call, call.kwargs.get("num_groups") or call.args[1])
+
+
+def _kept_by_instance_norm(call: UnfusedCall) -> Kept:
+    return _keeping(call, groups=call.result.shape[1])
+
+
+@spelled("torch.group_norm", "floats", is_many_operators=True, keeps=_kept_by_group_norm)
 def _group_norm(
     input: Value,
     num_groups: int,
@@ -100,7 +117,7 @@ def _group_norm(
     return _over_groups(op, input, int(num_groups), weight, bias, eps)
 
 
-@spelled("F.group_norm", "floats")
+@spelled("F.group_norm", "floats", is_many_operators=True, keeps=_kept_by_group_norm)
 def _functional_group_norm(
     input: Value, num_groups: int, weight: Value | None = None, bias: Value | None = None, eps: float = 1e-5
 ) -> Value:
@@ -109,7 +126,7 @@ def _functional_group_norm(
     return _group_norm(input, num_groups, weight, bias, eps)
 
 
-@spelled("F.instance_norm", "floats")
+@spelled("F.instance_norm", "floats", is_many_operators=True, keeps=_kept_by_instance_norm)
 def _instance_norm(
     input: Value,
     running_mean: Value | None = None,

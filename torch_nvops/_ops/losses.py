@@ -7,6 +7,7 @@ import torch
 
 from .._ir.dtypes import TENSOR_TYPES, Type, computed_in, promote
 from .._ir.graph import Node
+from .._ir.keeping import Kept, UnfusedCall
 from .._ir.op import Op, of_first
 from .._ir.value import Value, record, refuse
 from .activations import clip, softplus
@@ -174,7 +175,13 @@ def _binary_cross_entropy_with_logits(
     return _reduced(retyped(terms, dtype), reduction)
 
 
-@spelled("F.kl_div")
+def _keeps_probabilities(call: UnfusedCall) -> Kept:
+    """They are the target, or its exponential."""
+    is_log = call.kwargs.get("log_target") or any(each is True for each in call.args[5:])
+    return Kept(hidden_bytes=call.operands[1].nbytes) if is_log else Kept([1])
+
+
+@spelled("F.kl_div", is_many_operators=True, keeps=_keeps_probabilities)
 def _kl_div(
     input: Value,
     target: Value,

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._ir.keeping import Kept, UnfusedCall
 from .._ir.op import Kind, of_first
 from .._ir.shapes import Shape, broadcast
 from .._ir.value import Value, leaf, record
@@ -71,10 +72,17 @@ _on_groups = partial(primitive, None, kind=Kind.VIEW, types=of_first, shape=_nar
 _with_winners = partial(_on_groups, operands_as=lambda types, dtype: [dtype, torch.int64])
 
 
+def _keeps_winners(call: UnfusedCall) -> Kept:
+    """Torch has no maxout, so this is what ours keeps alone: at least a byte for each result."""
+    return Kept(hidden_bytes=call.result.elements)
+
+
 @_on_groups(
     name="maxout",
     pullback=lambda g, x, grouping: (routed(g, winner(x, detail=grouping), detail=grouping),),
     pushforward=lambda tangents, x, grouping: chosen(tangents[0], winner(x, detail=grouping), detail=grouping),
+    torch_keeps=_keeps_winners,
+    has_torchs_bits=True,
 )
 def largest(x: Tensor, grouping: Grouping) -> Tensor:
     pieces, axis = split(x, grouping)

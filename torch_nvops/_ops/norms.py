@@ -21,6 +21,7 @@ import torch
 from .._ir.dtypes import HALVES, computed_in
 from .._ir.frames import Over
 from .._ir.graph import Node
+from .._ir.keeping import Kept, UnfusedCall, keeps_operands, keeps_operands_and_statistics
 from .._ir.op import Op, of_first
 from .._ir.shapes import Shape
 from .._ir.value import Value, record, refuse
@@ -131,6 +132,7 @@ def _with_slope(slope: Callable[[Node, Node], Node]) -> Callable[[Callable[..., 
     """The derivative of the definition would pass through the unit's square, and lose the range."""
     return reduction(
         types=of_first,
+        torch_keeps=keeps_operands,
         pullback=lambda g, x, correction: (g * slope(x, correction), None),
         pushforward=lambda tangents, x, correction: row_sum(tangents[0] * slope(x, correction)),
     )
@@ -146,34 +148,34 @@ def std(x: Node, correction: Node) -> Node:
     return sqrt(_var_in_units(x, correction)) * _unit(x)
 
 
-@staged_reduction(types=of_first)
+@staged_reduction(types=of_first, torch_keeps=keeps_operands)
 def var_over(x: Node, correction: Node, over: Over) -> Node:
     count = count_of(x, over)
     return variance_over(x, detail=over) * (count / maximum(count - correction, 0))
 
 
-@staged_reduction(types=of_first)
+@staged_reduction(types=of_first, torch_keeps=keeps_operands)
 def std_over(x: Node, correction: Node, over: Over) -> Node:
     unit = _unit(x, over)
     return _root(var_over(x * recip(unit), correction, detail=over)) * unit
 
 
-@reduction(autocast="linalg_vector_norm")
+@reduction(autocast="linalg_vector_norm", torch_keeps=keeps_operands)
 def norm1(x: Node) -> Node:
     return row_sum(abs(x))
 
 
-@reduction(autocast="linalg_vector_norm")
+@reduction(autocast="linalg_vector_norm", torch_keeps=keeps_operands)
 def norm2(x: Node) -> Node:
     return _root(row_sum(x * x))
 
 
-@staged_reduction(autocast="linalg_vector_norm")
+@staged_reduction(autocast="linalg_vector_norm", torch_keeps=keeps_operands)
 def norm1_over(x: Node, over: Over) -> Node:
     return sum_over(abs(x), detail=over)
 
 
-@staged_reduction(autocast="linalg_vector_norm")
+@staged_reduction(autocast="linalg_vector_norm", torch_keeps=keeps_operands)
 def norm2_over(x: Node, over: Over) -> Node:
     return _root(sum_over(x * x, detail=over))
 
@@ -198,6 +200,7 @@ def standardise(x: Node, pivot: Node, eps: Node) -> Node:
     is_contiguous=True,
     autocast="layer_norm",
     types=refusing(affine_differs, "weight and bias must have the input's dtype", of_first),
+    torch_keeps=keeps_operands_and_statistics(2),
 )
 def layer_norm(x: Node, eps: Node, *rest: Any) -> Node:
     """`rest` is the weight and the bias, where there are any, and then the detail."""
@@ -207,13 +210,18 @@ def layer_norm(x: Node, eps: Node, *rest: Any) -> Node:
     return y + affine[0] if affine else y
 
 
-@normalisation(is_contiguous=True, autocast="rms_norm")
+def _kept_by_rms_norm(call: UnfusedCall) -> Kept:
+    """For the weight's gradient alone, the CPU keeps the normalised input, and a GPU the input itself."""
+    return keeps_operands_and_statistics(1)(call) if call.needs[0] else Kept()
+
+
+@normalisation(is_contiguous=True, autocast="rms_norm", torch_keeps=_kept_by_rms_norm)
 def rms_norm(x: Node, eps: Node, weight: Node | None = None) -> Node:
     y = x * rsqrt(_average(x * x) + eps)
     return y * weight if weight else y
 
 
-@staged_normalisation(autocast="rms_norm")
+@staged_normalisation(autocast="rms_norm", torch_keeps=_kept_by_rms_norm)
 def rms_norm_over(x: Node, eps: Node, *rest: Any) -> Node:
     """`rest` is the weight, if there is one, and then the `Over`."""
     *weight, over = rest

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._ir.graph import Node
+from .._ir.keeping import keeps_operands
 from .._ir.op import Onnx, promoted
 from .._ir.value import Value, as_operand, record, refuse
 from .activations import sigmoid
@@ -36,6 +37,7 @@ def _pow_pullback(g: Node, a: Node, b: Node) -> Gradients:
     autocast="pow.Tensor_Tensor",
     pullback=_pow_pullback,
     onnx=Onnx("Pow", 2),
+    torch_keeps=keeps_operands,
 )
 def pow(input: Tensor, exponent: Tensor) -> Tensor:
     return torch.pow(input, exponent)
@@ -53,7 +55,7 @@ def _raised(x: Node, exponent: float) -> Node:
     return root * root * x if exponent % 2 else root * root
 
 
-@composition(sign="**", types=promoted, autocast="pow.Tensor_Scalar")
+@composition(sign="**", types=promoted, autocast="pow.Tensor_Scalar", torch_keeps=keeps_operands)
 def power(x: Node, exponent: Node, known: float) -> Node:
     """Products or a root. The exponent is also the step's detail; as an operand it only takes part in promotion."""
     return _raised(x, known)
@@ -103,6 +105,7 @@ def _atan2_pullback(g: Node, y: Node, x: Node) -> Gradients:
     autocast="atan2",
     widened_by_float32=True,
     pullback=_atan2_pullback,
+    torch_keeps=keeps_operands,
 )
 def atan2(input: Tensor, other: Tensor) -> Tensor:
     return torch.atan2(input, other)
@@ -118,6 +121,7 @@ def _difference(a: Node, b: Node) -> Node:
     spellings="logaddexp",
     types=refusing(lambda _, dtype: not dtype.is_floating_point, "expected floats"),
     pullback=lambda g, a, b: (g * sigmoid(_difference(a, b)), g * sigmoid(-_difference(a, b))),
+    torch_keeps=keeps_operands,
 )
 def logaddexp(input: Node, other: Node) -> Node:
     return maximum(input, other) + log1p(exp(-abs(_difference(input, other))))

@@ -12,6 +12,7 @@ from torch import Tensor
 from .._compat import is_transforming
 from .._ir.dtypes import HALVES
 from .._ir.graph import Node
+from .._ir.keeping import Kept, UnfusedCall
 from .._ir.op import Op, boolean, of_first
 from .._ir.seeds import seed_from
 from .._ir.value import Value, record
@@ -44,12 +45,17 @@ def _draw_noise_seed(device: torch.device) -> Tensor:
     return torch.full((), source(), device=device) if source else draw_seed(device)
 
 
-@indexed("draws.keep", types=boolean)
+@indexed("draws.keep", types=boolean, has_torchs_bits=True)
 def keep(seed: Tensor, threshold: int, shape: Sequence[int], device: torch.device) -> Tensor:
     return torch.ops.nvops._keep_mask(seed, shape, threshold)
 
 
-@composition(**with_mask_at(1, of_first))
+def _keeps_a_mask(call: UnfusedCall) -> Kept:
+    """Of a byte an element at least. Our seed counts as a part of it."""
+    return Kept([1], hidden_bytes=call.result.elements)
+
+
+@composition(torch_keeps=_keeps_a_mask, has_torchs_bits=True, **with_mask_at(1, of_first))
 def dropout(x: Node, keep: Node, scale: Node) -> Node:
     return x * where(keep, scale, 0)  # a product, so that NaN stays NaN
 

@@ -22,6 +22,7 @@ from torch import Tensor
 from .._ir.dtypes import Type
 from .._ir.frames import Dims, Over, resized
 from .._ir.graph import Node
+from .._ir.keeping import keeps_operands, keeps_result
 from .._ir.op import COUNT, Kind, Op, floating, of_first
 from .._ir.shapes import Shape, broadcast
 from .._ir.value import Value, leaf, record
@@ -105,6 +106,7 @@ def _share_of_max(x: Node, over: Over) -> Node:
     types=of_first,
     pullback=lambda g, x, over: (g * _share_of_max(x, over),),
     pushforward=lambda tangents, x, over: sum_over(tangents[0] * _share_of_max(x, over), detail=over),
+    torch_keeps=keeps_operands,
 )
 def max_over(x: Tensor, source: Shape, target: Shape) -> Tensor:
     if 0 in source:
@@ -112,7 +114,7 @@ def max_over(x: Tensor, source: Shape, target: Shape) -> Tensor:
     return _reduce(partial(torch.amax, keepdim=True), x, source, target)
 
 
-@staged_reduction(types=of_first, on_integers=lambda x, over: ~max_over(~x, detail=over))
+@staged_reduction(types=of_first, on_integers=lambda x, over: ~max_over(~x, detail=over), torch_keeps=keeps_operands)
 def min_over(x: Node, over: Over) -> Node:
     return -max_over(-x, detail=over)
 
@@ -152,20 +154,20 @@ def variance_over(x: Tensor, source: Shape, target: Shape) -> Tensor:
     return _reduce(_variance, x, source, target)
 
 
-@staged_reduction(types=floating, autocast="logsumexp")
+@staged_reduction(types=floating, autocast="logsumexp", torch_keeps=keeps_operands)
 def logsumexp_over(x: Node, over: Over) -> Node:
     largest = detach(max_over(x, detail=over))
     shift = where(isinf(largest), 0, largest)
     return log(sum_over(exp(x - shift), detail=over)) + shift
 
 
-@staged_normalisation(is_contiguous=True, autocast="softmax.int")
+@staged_normalisation(is_contiguous=True, autocast="softmax.int", torch_keeps=keeps_result)
 def softmax_over(x: Node, over: Over) -> Node:
     powers = exp(x - detach(max_over(x, detail=over)))
     return powers * recip(sum_over(powers, detail=over))
 
 
-@staged_normalisation(is_contiguous=True, autocast="log_softmax.int")
+@staged_normalisation(is_contiguous=True, autocast="log_softmax.int", torch_keeps=keeps_result)
 def log_softmax_over(x: Node, over: Over) -> Node:
     shifted = x - detach(max_over(x, detail=over))
     return shifted - log(sum_over(exp(shifted), detail=over))

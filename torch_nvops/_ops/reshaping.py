@@ -408,4 +408,4 @@ def _with_pending_operand(op: Op, operands: Sequence[Any], detail: Any) -> Value
     return record(op, *map(_resolved, operands), detail=detail)
 
 
-PENDING = Op("view", Kind.VIEW, intercept=_with_pending_operand)
+PENDING = Op("view", Kind.VIEW, has_torchs_bits=True, intercept=_with_pending_operand)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .._ir.frames import resized
 from .._ir.graph import Node
+from .._ir.keeping import keeps_operands, keeps_result
 from .._ir.op import Kind, Op, floating, of_first
 from .._ir.value import Value, leaf, record
 from . import reductions
@@ -58,13 +59,14 @@ def _share_of_max(x: Node) -> Node:
     types=of_first,
     pullback=lambda g, x: (g * _share_of_max(x),),
     pushforward=lambda tangents, x: row_sum(tangents[0] * _share_of_max(x)),
+    torch_keeps=keeps_operands,
     **_REDUCES,
 )
 def row_max(x: Tensor) -> Tensor:
     return x.amax(-1, keepdim=True) if x.shape[-1:] != (0,) else x.new_full((*x.shape[:-1], 1), -math.inf)
 
 
-@reduction(types=of_first, on_integers=lambda x: ~row_max(~x))
+@reduction(types=of_first, on_integers=lambda x: ~row_max(~x), torch_keeps=keeps_operands)
 def row_min(x: Node) -> Node:
     return -row_max(-x)
 
@@ -81,7 +83,7 @@ def shifted_exponentials(x: Node) -> tuple[Node, Node]:
     return shift, row_sum(exp(x - shift))
 
 
-@reduction(types=floating, autocast="logsumexp")
+@reduction(types=floating, autocast="logsumexp", torch_keeps=keeps_operands)
 def logsumexp(x: Node) -> Node:
     shift, powers = shifted_exponentials(x)
     return log(powers) + shift
@@ -98,6 +100,7 @@ def _through_softmax(g: Node, x: Node) -> Node:
     autocast="softmax.int",
     pullback=lambda g, x: (_through_softmax(g, x),),
     pushforward=lambda tangents, x: _through_softmax(tangents[0], x),
+    torch_keeps=keeps_result,
 )
 def softmax(x: Node) -> Node:
     powers = exp(x - row_max(x))
@@ -109,6 +112,7 @@ def softmax(x: Node) -> Node:
     autocast="log_softmax.int",
     pullback=lambda g, x: (g - softmax(x) * row_sum(g),),
     pushforward=lambda tangents, x: tangents[0] - row_sum(softmax(x) * tangents[0]),
+    torch_keeps=keeps_result,
 )
 def log_softmax(x: Node) -> Node:
     shifted = x - row_max(x)

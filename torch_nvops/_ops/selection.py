@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .._ir.dtypes import HALVES, Type, Weight, computed_in, promote
 from .._ir.graph import Node
+from .._ir.keeping import keeps_mask, keeps_operands
 from .._ir.op import Onnx, Op, TypeRule, of_first, promoted
 from .._ir.value import Value, record, refuse
 from .arithmetic import eq, isnan
@@ -42,6 +43,8 @@ def with_mask_at(position: int, rule: TypeRule) -> dict[str, Any]:
     "arithmetic.where",
     pullback=lambda g, condition, a, b: (None, where(condition, g, 0), where(condition, 0, g)),
     onnx=Onnx("Where", 3),
+    torch_keeps=keeps_mask,
+    has_torchs_bits=True,
     **with_mask_at(0, lambda types, _, default: promote(types[1:], default)),
 )
 def where(condition: Tensor, input: Tensor, other: Tensor) -> Tensor:
@@ -61,7 +64,7 @@ def _where(condition: Value, input: Any = None, other: Any = None) -> Value:
 spelled("Tensor.where")(lambda input, condition, other: _where(condition, input, other))
 
 
-@composition(**with_mask_at(1, of_first))
+@composition(torch_keeps=keeps_mask, has_torchs_bits=True, **with_mask_at(1, of_first))
 def masked_fill(input: Node, mask: Node, value: Node) -> Node:
     return where(mask, value, input)
 
@@ -94,6 +97,8 @@ _extremum = partial(primitive, types=promoted)
     spellings="maximum",
     pullback=lambda g, a, b: _shared_at_ties(g, a < b, a > b),
     onnx=Onnx("Max", 2),
+    torch_keeps=keeps_operands,
+    has_torchs_bits=True,
 )
 def maximum(input: Tensor, other: Tensor) -> Tensor:
     return torch.maximum(input, other)
@@ -104,6 +109,8 @@ def maximum(input: Tensor, other: Tensor) -> Tensor:
     spellings="minimum",
     pullback=lambda g, a, b: _shared_at_ties(g, a > b, a < b),
     onnx=Onnx("Min", 2),
+    torch_keeps=keeps_operands,
+    has_torchs_bits=True,
 )
 def minimum(input: Tensor, other: Tensor) -> Tensor:
     return torch.minimum(input, other)
@@ -160,17 +167,17 @@ _clamping = partial(
 )
 
 
-@_clamping(pullback=_clamp_min_pullback)
+@_clamping(pullback=_clamp_min_pullback, torch_keeps=keeps_operands, has_torchs_bits=True)
 def clamp_min(x: Node, low: Node) -> Node:
     return maximum(x, low)
 
 
-@_clamping(pullback=_clamp_max_pullback)
+@_clamping(pullback=_clamp_max_pullback, torch_keeps=keeps_operands, has_torchs_bits=True)
 def clamp_max(x: Node, high: Node) -> Node:
     return minimum(x, high)
 
 
-@_clamping(pullback=_clamp_pullback)
+@_clamping(pullback=_clamp_pullback, torch_keeps=keeps_operands, has_torchs_bits=True)
 def clamp(x: Node, low: Node, high: Node) -> Node:
     return minimum(maximum(x, low), high)
 

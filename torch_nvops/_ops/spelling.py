@@ -23,6 +23,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._ir.dtypes import check_cast, computed_in
+from .._ir.keeping import KeepingRule
 from .._ir.op import OPS, Op
 from .._ir.value import Value, record, refuse
 
@@ -40,6 +41,11 @@ class Spelling:
     inplace_at: int | None = None  # it does so if its argument `inplace`, which has this position, is true
     aliases: bool = False  # what it gives may share memory with its first argument
     casts: bool = False  # it is an explicit cast, even if it changes nothing
+
+    # How the call runs if it is not fused, where the records of its steps cannot tell
+    keeps: KeepingRule | None = None  # for backward. Otherwise its last step's `torch_keeps` says
+    is_many_operators: bool = False  # so it gains from fusion even alone
+    is_exact: bool = False  # it gives the same bits as when it is fused
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not kwargs:
@@ -70,7 +76,7 @@ class Spelling:
             with _without_autocast():
                 return stored_in(input, self.record(input, *args, **kwargs), name)
 
-        return Spelling(name, overwriting, writes=True)
+        return replace(self, name=name, record=overwriting, writes=True)
 
     def with_inplace_flag(self, position: int) -> "Spelling":
         """The form that takes `inplace` at this position, as `F.relu` does."""
@@ -194,15 +200,16 @@ def _enter(name: str, spelling: Spelling) -> None:
         SPELLINGS.update(dict.fromkeys(_functions_named(f"{name}_"), in_place))
 
 
-def spelled(
-    names: str, takes: Takes = "any", *, aliases: bool = False, casts: bool = False
-) -> Callable[[Function], Function]:
-    """Enters a function in the table wherever torch has one of these names, or its in-place form."""
+def spelled(names: str, takes: Takes = "any", **fields: Any) -> Callable[[Function], Function]:
+    """Enters a function in the table wherever torch has one of these names, or its in-place form.
+
+    `fields` are the others of its `Spelling`.
+    """
 
     def enter(function: Function) -> Function:
         for name in names.split():
             _, _, bare_name = name.rpartition(".")
-            _enter(name, Spelling(bare_name, _taking(takes, bare_name, function), aliases=aliases, casts=casts))
+            _enter(name, Spelling(bare_name, _taking(takes, bare_name, function), **fields))
         return function
 
     return enter

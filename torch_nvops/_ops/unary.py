@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .._ir.graph import Node
+from .._ir.keeping import Kept, keeps_operands, keeps_result
 from .._ir.op import Onnx, promoted
 from .._ir.value import Value, record, refuse
 from . import inductor
@@ -23,7 +24,9 @@ from .spelling import SPELLINGS, Spelling, operator, spelled
 # e^-FAR is 0 even in float64. Clamping x to it changes no finite result, and keeps inf · 0 out of the tails.
 FAR = 1000.0
 
-_to_integer = partial(primitive, takes="numbers", types=promoted, on_integers=lambda x: x, pullback=flat)
+_to_integer = partial(
+    primitive, takes="numbers", types=promoted, on_integers=lambda x: x, pullback=flat, has_torchs_bits=True
+)
 
 
 def near(x: Node, limit: float = FAR) -> Node:
@@ -44,6 +47,8 @@ def _finite(x: Node) -> Node:
     on_integers=lambda x: maximum(x, -x),
     pullback=times(lambda x: sign(x)),
     onnx=Onnx("Abs"),
+    torch_keeps=keeps_operands,
+    has_torchs_bits=True,
 )
 def abs(x: Tensor) -> Tensor:
     """|x|. Its derivative at 0 is 0."""
@@ -110,6 +115,7 @@ def recip_slope(x: Tensor) -> Tensor:
     autocast="reciprocal",
     pullback=times(recip_slope),
     onnx=Onnx("Reciprocal"),
+    torch_keeps=keeps_result,
 )
 def recip(x: Tensor) -> Tensor:
     """1 / x."""
@@ -117,11 +123,19 @@ def recip(x: Tensor) -> Tensor:
 
 
 # Torch divides a number by a tensor in two steps.
-SPELLINGS[Tensor.__rtruediv__] = Spelling("__rtruediv__", lambda input, other: record(mul, record(recip, input), other))
+SPELLINGS[Tensor.__rtruediv__] = Spelling(
+    "__rtruediv__",
+    lambda input, other: record(mul, record(recip, input), other),
+    keeps=lambda call: Kept(hidden_bytes=call.operands[0].nbytes),  # the reciprocal
+)
 
 
 @primitive(
-    "unary.rsqrt", spellings="rsqrt", autocast="rsqrt", pullback=times(lambda x: -0.5 * rsqrt(x) * rsqrt(x) * rsqrt(x))
+    "unary.rsqrt",
+    spellings="rsqrt",
+    autocast="rsqrt",
+    pullback=times(lambda x: -0.5 * rsqrt(x) * rsqrt(x) * rsqrt(x)),
+    torch_keeps=keeps_result,
 )
 def rsqrt(x: Tensor) -> Tensor:
     return torch.rsqrt(x)
@@ -134,6 +148,7 @@ def rsqrt(x: Tensor) -> Tensor:
     spellings="sqrt",
     pullback=times(lambda x: 0.5 * rsqrt(x)),
     onnx=Onnx("Sqrt"),
+    torch_keeps=keeps_result,
 )
 def sqrt(x: Tensor) -> Tensor:
     """√x."""
@@ -147,18 +162,26 @@ def sqrt(x: Tensor) -> Tensor:
     autocast="exp",
     pullback=times(lambda x: exp(x)),
     onnx=Onnx("Exp"),
+    torch_keeps=keeps_result,
 )
 def exp(x: Tensor) -> Tensor:
     """eˣ."""
     return torch.exp(x)
 
 
-@primitive("unary.exp2", spellings="exp2", pullback=times(lambda x: math.log(2) * exp2(x)))
+@primitive("unary.exp2", spellings="exp2", pullback=times(lambda x: math.log(2) * exp2(x)), torch_keeps=keeps_result)
 def exp2(x: Tensor) -> Tensor:
     return torch.exp2(x)
 
 
-@primitive("unary.expm1", short_kernel="short.expm1", spellings="expm1", autocast="expm1", pullback=times(exp))
+@primitive(
+    "unary.expm1",
+    short_kernel="short.expm1",
+    spellings="expm1",
+    autocast="expm1",
+    pullback=times(exp),
+    torch_keeps=keeps_result,
+)
 def expm1(x: Tensor) -> Tensor:
     return torch.expm1(x)
 
@@ -169,20 +192,36 @@ def log_slope(x: Tensor) -> Tensor:
 
 
 @primitive(
-    "unary.log", short_kernel="short.log", spellings="log", autocast="log", pullback=times(log_slope), onnx=Onnx("Log")
+    "unary.log",
+    short_kernel="short.log",
+    spellings="log",
+    autocast="log",
+    pullback=times(log_slope),
+    onnx=Onnx("Log"),
+    torch_keeps=keeps_operands,
 )
 def log(x: Tensor) -> Tensor:
     """The natural logarithm."""
     return torch.log(x)
 
 
-@primitive("unary.log2", spellings="log2", autocast="log2", pullback=times(lambda x: log_slope(x) * math.log2(math.e)))
+@primitive(
+    "unary.log2",
+    spellings="log2",
+    autocast="log2",
+    pullback=times(lambda x: log_slope(x) * math.log2(math.e)),
+    torch_keeps=keeps_operands,
+)
 def log2(x: Tensor) -> Tensor:
     return torch.log2(x)
 
 
 @primitive(
-    "unary.log10", spellings="log10", autocast="log10", pullback=times(lambda x: log_slope(x) * math.log10(math.e))
+    "unary.log10",
+    spellings="log10",
+    autocast="log10",
+    pullback=times(lambda x: log_slope(x) * math.log10(math.e)),
+    torch_keeps=keeps_operands,
 )
 def log10(x: Tensor) -> Tensor:
     return torch.log10(x)
@@ -193,18 +232,39 @@ def log1p_slope(x: Tensor) -> Tensor:
     return torch.reciprocal(1 + x)
 
 
-@primitive("unary.log1p", short_kernel="short.log1p", spellings="log1p", autocast="log1p", pullback=times(log1p_slope))
+@primitive(
+    "unary.log1p",
+    short_kernel="short.log1p",
+    spellings="log1p",
+    autocast="log1p",
+    pullback=times(log1p_slope),
+    torch_keeps=keeps_operands,
+)
 def log1p(x: Tensor) -> Tensor:
     return torch.log1p(x)
 
 
-@primitive("unary.sin", short_kernel="short.sin", spellings="sin", pullback=times(lambda x: cos(x)), onnx=Onnx("Sin"))
+@primitive(
+    "unary.sin",
+    short_kernel="short.sin",
+    spellings="sin",
+    pullback=times(lambda x: cos(x)),
+    onnx=Onnx("Sin"),
+    torch_keeps=keeps_operands,
+)
 def sin(x: Tensor) -> Tensor:
     """The sine."""
     return torch.sin(x)
 
 
-@primitive("unary.cos", short_kernel="short.cos", spellings="cos", pullback=times(lambda x: -sin(x)), onnx=Onnx("Cos"))
+@primitive(
+    "unary.cos",
+    short_kernel="short.cos",
+    spellings="cos",
+    pullback=times(lambda x: -sin(x)),
+    onnx=Onnx("Cos"),
+    torch_keeps=keeps_operands,
+)
 def cos(x: Tensor) -> Tensor:
     """The cosine."""
     return torch.cos(x)
@@ -216,7 +276,13 @@ def tan_slope(x: Tensor) -> Tensor:
 
 
 @primitive(
-    "unary.tan", short_kernel="short.tan", spellings="tan", autocast="tan", pullback=times(tan_slope), onnx=Onnx("Tan")
+    "unary.tan",
+    short_kernel="short.tan",
+    spellings="tan",
+    autocast="tan",
+    pullback=times(tan_slope),
+    onnx=Onnx("Tan"),
+    torch_keeps=keeps_result,
 )
 def tan(x: Tensor) -> Tensor:
     """The tangent."""
@@ -236,6 +302,7 @@ def _without_early_overflow(hyperbolic: Callable[[Tensor], Tensor], x: Tensor) -
     autocast="sinh",
     pullback=times(lambda x: cosh(x)),
     onnx=Onnx("Sinh"),
+    torch_keeps=keeps_operands,
 )
 def sinh(x: Tensor) -> Tensor:
     """The hyperbolic sine."""
@@ -243,7 +310,13 @@ def sinh(x: Tensor) -> Tensor:
 
 
 @primitive(
-    "unary.cosh", short_kernel="short.cosh", spellings="cosh", autocast="cosh", pullback=times(sinh), onnx=Onnx("Cosh")
+    "unary.cosh",
+    short_kernel="short.cosh",
+    spellings="cosh",
+    autocast="cosh",
+    pullback=times(sinh),
+    onnx=Onnx("Cosh"),
+    torch_keeps=keeps_operands,
 )
 def cosh(x: Tensor) -> Tensor:
     """The hyperbolic cosine."""
@@ -266,6 +339,7 @@ def asin_slope(x: Tensor) -> Tensor:
     autocast="asin",
     pullback=times(asin_slope),
     onnx=Onnx("Asin"),
+    torch_keeps=keeps_operands,
 )
 def asin(x: Tensor) -> Tensor:
     """The inverse sine."""
@@ -279,6 +353,7 @@ def asin(x: Tensor) -> Tensor:
     autocast="acos",
     pullback=times(lambda x: -asin_slope(x)),
     onnx=Onnx("Acos"),
+    torch_keeps=keeps_operands,
 )
 def acos(x: Tensor) -> Tensor:
     """The inverse cosine."""
@@ -291,7 +366,12 @@ def atan_slope(x: Tensor) -> Tensor:
 
 
 @primitive(
-    "unary.atan", short_kernel="short.atan", spellings="atan arctan", pullback=times(atan_slope), onnx=Onnx("Atan")
+    "unary.atan",
+    short_kernel="short.atan",
+    spellings="atan arctan",
+    pullback=times(atan_slope),
+    onnx=Onnx("Atan"),
+    torch_keeps=keeps_operands,
 )
 def atan(x: Tensor) -> Tensor:
     """The inverse tangent."""
@@ -309,6 +389,7 @@ def asinh_slope(x: Tensor) -> Tensor:
     spellings="asinh arcsinh",
     pullback=times(asinh_slope),
     onnx=Onnx("Asinh"),
+    torch_keeps=keeps_operands,
 )
 def asinh(x: Tensor) -> Tensor:
     """The inverse hyperbolic sine."""
@@ -326,6 +407,7 @@ def acosh_slope(x: Tensor) -> Tensor:
     spellings="acosh arccosh",
     pullback=times(acosh_slope),
     onnx=Onnx("Acosh"),
+    torch_keeps=keeps_operands,
 )
 def acosh(x: Tensor) -> Tensor:
     """The inverse hyperbolic cosine."""
@@ -343,6 +425,7 @@ def atanh_slope(x: Tensor) -> Tensor:
     spellings="atanh arctanh",
     pullback=times(atanh_slope),
     onnx=Onnx("Atanh"),
+    torch_keeps=keeps_operands,
 )
 def atanh(x: Tensor) -> Tensor:
     """The inverse hyperbolic tangent."""
@@ -354,18 +437,27 @@ def erf_slope(x: Tensor) -> Tensor:
     return 2 / math.sqrt(math.pi) * torch.exp(-x.clamp(-100, 100).square())
 
 
-@primitive("unary.erf", short_kernel="short.erf", spellings="erf", pullback=times(erf_slope), onnx=Onnx("Erf"))
+@primitive(
+    "unary.erf",
+    short_kernel="short.erf",
+    spellings="erf",
+    pullback=times(erf_slope),
+    onnx=Onnx("Erf"),
+    torch_keeps=keeps_operands,
+)
 def erf(x: Tensor) -> Tensor:
     """The error function."""
     return inductor.erf(x) if inductor.may_compile(x) and x.dtype == torch.float32 else torch.erf(x)
 
 
-@primitive("unary.erfc", spellings="erfc", pullback=times(lambda x: -erf_slope(x)))
+@primitive("unary.erfc", spellings="erfc", pullback=times(lambda x: -erf_slope(x)), torch_keeps=keeps_operands)
 def erfc(x: Tensor) -> Tensor:
     return torch.erfc(x)
 
 
-@composition(pullback=lambda g, x: (g * where((x < 0) | (x > 1), math.nan, log_slope(x * (1 - x))),))
+@composition(
+    pullback=lambda g, x: (g * where((x < 0) | (x > 1), math.nan, log_slope(x * (1 - x))),), torch_keeps=keeps_operands
+)
 def logit(x: Node) -> Node:
     """Near ½ the quotient is near 1, and its logarithm would lose digits."""
     return where(abs(x - 0.5) < 0.25, 2 * atanh(2 * x - 1), log(x / (1 - x)))

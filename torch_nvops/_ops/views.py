@@ -32,6 +32,7 @@ def _taken(x: Node, columns: range) -> Node:
     shape=lambda shapes, columns: (*shapes[0][:-1], len(columns)),
     pullback=lambda g, x, columns: (place(g, detail=((columns,), x.width)),),
     pushforward=lambda tangents, x, columns: _taken(tangents[0], columns),
+    has_torchs_bits=True,
 )
 def take(x: Tensor, columns: range) -> Tensor:
     return (x if x.ndim else x[None])[..., columns.start : columns.stop : columns.step]
@@ -49,6 +50,8 @@ def _place_pullback(g: Node, *rest: Any) -> Gradients:
     shape=lambda shapes, places: (*broadcast(shape[:-1] for shape in shapes), places[1]),
     pullback=_place_pullback,
     pushforward=lambda tangents, *rest: place(*tangents, detail=rest[-1]),
+    has_torchs_bits=True,
+    passes_gradient_on=True,
 )
 def place(*rest: Any) -> Tensor:
     """The detail is a range of columns for each operand, and the width. The other columns are zero.

@@ -89,8 +89,8 @@ def random_like(
     return run(program, (like,), (seed, alpha, beta))[0]
 
 
-SPELLINGS[linspace_like] = Spelling("fill_linspace", _record_linspace)
-SPELLINGS[random_like] = Spelling("fill", record_random)
+SPELLINGS[linspace_like] = Spelling("fill_linspace", _record_linspace, is_exact=True)
+SPELLINGS[random_like] = Spelling("fill", record_random, is_exact=True)
 
 
 def _scalar(parameter: Parameter, device: torch.device) -> Parameter:

@@ -7,20 +7,21 @@ from typing import NamedTuple
 
 import torch
 
+from ..._ir.keeping import Kept, Sized, UnfusedCall
 from ..._ir.op import Op
+from ..._ops.arithmetic import div
 from ..._record.handles import TensorType, bytes_of
 from ..._record.launches import Launch
 from ..._record.recordings import Step
 from ..._record.signatures import Signature, StepKind
 from ..._runtime.plan import Plan
-from .torch_facts import has_torchs_bits, kept_by_torch, passes_gradient_on
 
 _SEED: TensorType = (torch.Size(), torch.int64, torch.device("cpu"), torch.strided)
 
 
 def main_op(kind: StepKind) -> Op:
     """The last one that computes anything."""
-    return next((op for op in kind.ops if op.name not in ("retype", "view")), kind.ops[0])
+    return next((op for op in kind.ops if op.name not in ("retype", "view", "contiguous")), kind.ops[0])
 
 
 def name_of(kind: StepKind) -> str:
@@ -29,7 +30,34 @@ def name_of(kind: StepKind) -> str:
 
 def is_exact(kind: StepKind) -> bool:
     """Whether we give torch's own bits, so that the step may be fused in one grad mode and left in the other."""
-    return all(has_torchs_bits(op, len(kind.operands)) for op in kind.ops)
+    if kind.callee.spelling.is_exact:
+        return True
+    if div in kind.ops and len(kind.operands) < 2:  # a GPU multiplies by a reciprocal, in a way that torch may change
+        return False
+    return all(op.has_torchs_bits for op in kind.ops)
+
+
+def is_many_operators(kind: StepKind) -> bool:
+    """Torch runs some single calls as several passes."""
+    return kind.callee.spelling.is_many_operators
+
+
+def kept_unfused(signature: Signature, needs: Sequence[bool]) -> Kept:
+    """What the call keeps for backward as the program wrote it. `needs` marks the operands that want a gradient."""
+    kind = signature.kind
+    shape, dtype, device, _ = signature.type
+    is_as_on_a_gpu = device.type != "cpu" or kind.modes.backend == "triton"
+    call = UnfusedCall(
+        operands=[Sized(*type[:2]) for type in (*signature.operand_types, *[_SEED] * len(signature.draws))],
+        needs=needs,
+        result=Sized(shape, dtype),
+        writes=kind.writes,
+        args=signature.arguments.args,
+        kwargs=signature.arguments.kwargs,
+        statistic_size=max(dtype.itemsize, 4) if is_as_on_a_gpu else dtype.itemsize,
+    )
+    rule = kind.callee.spelling.keeps or main_op(kind).torch_keeps
+    return rule(call)
 
 
 class Unfused:
@@ -62,11 +90,11 @@ class Unfused:
         self.moved += self.size([position]) + sum(map(bytes_of, operand_types))
         if position not in self._varies:
             return
-        kept = kept_by_torch(op, signature, needs)
+        kept = kept_unfused(signature, needs)
         self.kept |= {bases[index] for index in kept.operands} | ({position} if kept.result else set())
         self.hidden_bytes += kept.hidden_bytes
         self.moved += 4 * kept.hidden_bytes  # written and read, as is its gradient
-        passes = 0 if passes_gradient_on(op) else 3 if kept.operands or kept.result else 2
+        passes = 0 if op.passes_gradient_on else 3 if kept.operands or kept.result else 2
         for base, type, is_needed in zip(bases, operand_types, needs, strict=True):
             if is_needed:
                 self.moved += passes * self.size([position]) + 3 * bytes_of(type) * (base in self._has_gradient)
