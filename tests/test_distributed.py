@@ -300,6 +300,28 @@ def test_maxout():
             assert_close(y.full_tensor(), plain_maxout(whole, 2, 1, "adjacent"))
 
 
+@on_ranks
+def test_fused_losses_and_maxout():
+    labels = torch.tensor([0, 11, -100, 3, 5, 7])
+    for placement, reduction in itertools.product((Shard(0), Shard(1)), ("none", "mean")):
+
+        def loss(x, labels, reduction=reduction):
+            return F.cross_entropy(nv.maxout(x * 2, 2), labels, reduction=reduction, label_smoothing=0.1).reshape(-1)
+
+        fused = functools.partial(nv.fuse(loss), labels=placed(labels, Shard(0)))
+        check(fused, functools.partial(loss, labels=labels), leaves((6, 24)), [placement])
+
+
+@on_ranks
+def test_a_fill_beside_a_dtensor_counts_through_the_whole():
+    x = placed(torch.zeros(4, 6), Shard(0))
+    with implicit_replication():
+        as_argument = nv.fuse(lambda x: x + nv.fill_linspace(x.shape))(x)
+        from_outside = nv.fuse(lambda: nv.fill_linspace(x.shape) + x)()
+    for y in (as_argument, from_outside):
+        assert y.full_tensor().flatten().tolist() == [*range(24)]
+
+
 FILLS = ((nv.uniform_, nv.fill_uniform), (nv.normal_, nv.fill_normal))
 assert_equal = functools.partial(assert_close, rtol=0, atol=0)
 

@@ -152,6 +152,14 @@ def test_a_loss_with_the_steps_around_it(device, recipe, classes):
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.__name__)
+def test_one_function_serves_other_sizes(recipe):
+    fused = nv.fuse(recipe)
+    for shape in [(20, 18, 300), (22, 18, 300), (20, 30, 330)]:
+        logits, labels = torch.randn(shape, dtype=torch.float64), torch.randint(300, shape[:2])
+        assert_close(fused(logits, labels), recipe(logits, labels))
+
+
+@pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.__name__)
 def test_backward_keeps_the_logits_and_a_few_numbers_a_row(recipe):
     logits, labels = tokens("cpu", WIDE, torch.bfloat16)
     assert logits.nbytes <= bytes_kept(nv.fuse(recipe), logits, labels) <= logits.nbytes + 40 * labels.numel()

@@ -1,6 +1,5 @@
 """The two back ends, and the choice between them."""
 
-import importlib
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -83,8 +82,3 @@ def backend_for(device: torch.device, forced: str) -> str:
     if forced and forced not in _NAMES:
         raise ValueError(f"NVOPS_BACKEND must be 'triton' or 'eager', not {forced!r}")
     return "triton" if (device.type, forced) in (("cuda", ""), ("cuda", "triton"), ("cpu", "triton")) else "eager"
-
-
-def backend_module(name: str, device: torch.device, forced: str) -> Any:
-    """`eager.NAME` or `triton.NAME`. Triton is slow to import, and may not be installed."""
-    return importlib.import_module(f".{backend_for(device, forced)}.{name}", __name__)
