@@ -1,12 +1,22 @@
 """The kernel that runs every elementwise program, forward and backward.
 
-It works on tiles of groups by 8 lanes; a group is 8 consecutive elements of the result. That is 16 bytes of a 16-bit
-type, one byte of a bit mask, and one Philox call of a dropout mask. Coordinates are computed once for each group.
+It works on tiles of *groups* by 8 *lanes*. A group is 8 consecutive elements of the result: 16 bytes
+of a 16-bit type, one byte of a bit mask, and one Philox call of a dropout mask. Coordinates are
+computed once for each group.
 
-The dimensions are merged into three axes: columns, rows and batch. Most launches have only columns, and one tile for
-each block. For a broadcast operand, a tile spans several rows and a block loops over tiles along one axis. The operand
-is then read once, and its gradient is summed in registers and across the tile. The first stage of a reduction over
-other dimensions than the last is such a sum too, or another of the folds in `folds.py`.
+The dimensions are merged into three axes: columns, rows and batch. Most launches have only columns,
+and one tile for each block. Beside a broadcast operand, a tile spans several rows and a block loops
+over tiles along one axis. For the backward of `gelu(x + bias)`, a block does this:
+
+    read its columns of the bias, which is *fixed*
+    for each of its tiles of rows:  read x and g, write dx, add dx to the running sums
+    add up the sums' rows, and write them
+
+The first stage of a reduction over other dimensions than the last is such a sum too, or another of
+the folds in `folds.py`.
+
+There are two masks. `whole` says which groups exist, and `each` which elements. They are the same
+unless a group is cut short.
 """
 
 from dataclasses import dataclass
@@ -21,12 +31,19 @@ from .steps import Body, evaluate, tiles_of
 
 @dataclass(frozen=True)
 class Operand:
-    # What is there: "values"; "bits", 8 to a byte; among outputs, "sums"; or nothing, for the "index", whose value is
-    # the offset at which it would lie.
+    # What is there:
+    #   "values"
+    #   "bits"       8 to a byte
+    #   "sums"       of an output that is smaller than the tiles
+    #   "index"      nothing: the value is the offset at which it would lie
     content: str
-    # How a group lies: "dense", at its own place along the columns; "aligned", contiguous, at a multiple of 8;
-    # "uniform", on one element; "per_row", on its row's only element; "scalar", on the only element; "gather",
-    # anywhere. The first two count their offsets in groups.
+    # How a group lies. The first two count their offsets in groups.
+    #   "dense"      at its own place along the columns
+    #   "aligned"    contiguous, at a multiple of 8
+    #   "uniform"    on one element
+    #   "per_row"    on its row's only element
+    #   "scalar"     on the only element
+    #   "gather"     anywhere
     access: str
     fixed: bool = False  # the same place in all of a block's tiles
     summed_over: tuple[bool, bool] = (False, False)  # a tile's columns, and its rows
@@ -50,7 +67,7 @@ class Pointwise(Body):
     grouped: bool  # every group lies along the innermost dimension
     ragged: str  # where a group may be cut short: "nowhere", at the "end", or in "every_row"
     has_rows: bool
-    start_units: tuple[int, ...]  # if operands are pieces of tensors: the elements that each one's start counts in
+    start_units: tuple[int, ...]  # if operands are pieces of tensors: what each one's start counts in
     loops_along: int  # 0 for columns, 1 for rows, -1 for neither
 
     @property
@@ -78,11 +95,14 @@ def locate(
     slot = tl.arange(0, K.groups)[:, None]
     if K.has_rows:
         columns, row_dividers, batch_dividers, _ = rows
-        group, row = tile[0] * K.width + slot % K.width, tile[1] * K.height + slot // K.width
+        group = tile[0] * K.width + slot % K.width
+        row = tile[1] * K.height + slot // K.width
         outer = unravel(row, row_dividers) + unravel(tile[2], batch_dividers)
         length = tl.minimum(columns, count - row * columns)
     else:
-        group, outer, length = tile[0] * K.width + slot, (), count
+        group = tile[0] * K.width + slot
+        outer = ()
+        length = count
     inner = unravel(group if K.grouped else group * 8 + lanes(), dividers)
 
     places = ()
@@ -105,7 +125,6 @@ def locate(
 def read(
     pointer: tl.tensor, place: tl.tensor, whole: tl.tensor, each: tl.tensor, K: tl.constexpr, i: tl.constexpr
 ) -> tl.tensor:
-    """`whole` says which groups exist, and `each` which elements."""
     OPERAND: tl.constexpr = K.operands[i]
     if OPERAND.content == "values":
         if OPERAND.in_groups:
@@ -183,19 +202,22 @@ def write_sums(
     K: tl.constexpr,
     i: tl.constexpr,
 ) -> None:
-    """The sums are dense by columns, rows and batch. Along an axis that is summed over, there is one for each block."""
+    """They are dense by columns, rows and batch. An axis that is summed over has one for each block."""
     columns = rows[0] if K.has_rows else count
     FOLD: tl.constexpr = K.operands[i].fold
-    # Groups and lanes stay apart. Merged, their threads may not be neighbours, and Triton 3.6 then sums the wrong ones.
+    # Groups and lanes stay apart. Merged, their threads may not be neighbours, and Triton 3.6 then
+    # sums the wrong ones.
     sums = ()
     for number in tl.static_range(len(state)):
-        sums = sums + (tl.reshape(tl.broadcast_to(state[number], (K.groups, 8)), (K.height, K.width, 8)),)
+        terms = tl.broadcast_to(state[number], (K.groups, 8))
+        sums = sums + (tl.reshape(terms, (K.height, K.width, 8)),)
     exists = tl.full((1, 1, 1), True, tl.int1)
     if K.operands[i].summed_over[0]:
         sums = merged_along(FOLD, merged_along(FOLD, sums, 2), 1)
         place = tl.full((1, 1, 1), tile[0], K.index_type)
     else:
-        place = (tile[0] * K.width + tl.arange(0, K.width)[None, :, None]) * 8 + tl.arange(0, 8)[None, None, :]
+        group = tile[0] * K.width + tl.arange(0, K.width)[None, :, None]
+        place = group * 8 + tl.arange(0, 8)[None, None, :]
         exists = place < columns
     if K.has_rows:
         if K.operands[i].summed_over[1]:
@@ -238,6 +260,22 @@ def visit(
 
 
 @triton.jit
+def to_hold(pointers: tl.tuple, first_tile: tl.tuple, K: tl.constexpr) -> tl.tuple:
+    """What a block keeps from tile to tile, by operand. `first_tile` is what `locate` gives for it."""
+    places, column, length = first_tile
+    held = ()
+    for i in tl.static_range(len(K.operands)):
+        if K.operands[i].content == "sums":
+            held = held + (no_sums(pointers[i], K, i),)
+        elif K.operands[i].fixed:  # what does not exist in the first tile exists in no later one
+            each = (column + lanes() if K.ragged == "every_row" else column) < length
+            held = held + (read(pointers[i], places[i], column < length, each, K, i),)
+        else:
+            held = held + (tl.program_id(0),)  # a tuple cannot have gaps
+    return held
+
+
+@triton.jit
 def at_pieces(pointers: tl.tuple, starts: tl.tuple, K: tl.constexpr) -> tl.tuple:
     """A start that counts in 16 bytes shows the compiler that the piece is aligned."""
     moved = ()
@@ -258,41 +296,36 @@ def pointwise(
     piece_starts: tl.tuple,
     K: tl.constexpr,
 ) -> None:
-    """`dividers` are those of the columns. `count` is the number of elements in all rows; the last may be short.
+    """`dividers` are those of the columns. `count` is the elements of all rows; the last may be short.
 
-    `rows` is the number of columns, then the dividers of the rows, of the batch and of the grid of blocks. `loop` is
-    the number of tiles along its axis, and of the blocks that take them in turns.
+    `rows` is the number of columns, then the dividers of the rows, of the batch and of the blocks.
+    `loop` is the number of tiles along its axis, and of the blocks that take them in turns.
     """
     pointers = at_pieces(pointers, piece_starts, K)
-    first = unravel(tl.program_id(0).to(K.index_type), rows[3] if K.has_rows else ())
-    starts, start, limit = locate(first, strides, dividers, count, rows, K)
-    held = ()
-    for i in tl.static_range(len(K.operands)):
-        if K.operands[i].content == "sums":
-            held = held + (no_sums(pointers[i], K, i),)
-        elif K.operands[i].fixed:  # what does not exist in the first tile exists in no later one
-            exists = (start + lanes() if K.ragged == "every_row" else start) < limit
-            held = held + (read(pointers[i], starts[i], start < limit, exists, K, i),)
-        else:
-            held = held + (first[0],)  # only fills the place
+    first_tile = unravel(tl.program_id(0).to(K.index_type), rows[3] if K.has_rows else ())
+    held = to_hold(pointers, locate(first_tile, strides, dividers, count, rows, K), K)
 
-    LOOPS: tl.constexpr = K.loops_along >= 0
+    AXIS: tl.constexpr = K.loops_along
+    LOOPS: tl.constexpr = AXIS >= 0
     nth = tl.full((), 0, tl.int32)
-    for turn in range(first[K.loops_along] if LOOPS else 0, loop[0] if LOOPS else 1, loop[1] if LOOPS else 1):
-        tile = first[: K.loops_along] + (turn,) + first[K.loops_along + 1 :] if LOOPS else first
+    for turn in range(first_tile[AXIS] if LOOPS else 0, loop[0] if LOOPS else 1, loop[1] if LOOPS else 1):
+        tile = first_tile[:AXIS] + (turn,) + first_tile[AXIS + 1 :] if LOOPS else first_tile
         places, column, length = locate(tile, strides, dividers, count, rows, K)
         whole = column < length
         nth += 1
-        end = (tile[1] + 1) * K.height * rows[0] if K.has_rows else (tile[0] + 1) * (K.width * 8)
+
         # A mask that can change within a group splits 16-byte accesses, so only the last tiles get one.
+        end = (tile[1] + 1) * K.height * rows[0] if K.has_rows else (tile[0] + 1) * (K.width * 8)
         if K.ragged == "every_row" or (K.ragged == "end" and end > count):
             held = visit(pointers, places, held, numbers, whole, column + lanes() < length, nth, K)
         else:
             held = visit(pointers, places, held, numbers, whole, whole, nth, K)
+
+        # A sum that is not along the loop is done after each tile.
         for i in tl.static_range(len(K.inputs), len(K.operands)):
             if K.operands[i].content == "sums" and not K.operands[i].fixed:
                 write_sums(pointers[i], held[i], tile, strides[i], count, rows, K, i)
 
     for i in tl.static_range(len(K.inputs), len(K.operands)):
         if K.operands[i].fixed:
-            write_sums(pointers[i], held[i], first, strides[i], count, rows, K, i)
+            write_sums(pointers[i], held[i], first_tile, strides[i], count, rows, K, i)

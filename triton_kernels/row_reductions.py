@@ -1,7 +1,9 @@
-"""The steps that reduce each row of a tile to one column.
+"""The steps that reduce each row of a tile to one column, and the quotient by such a column.
 
-The order of `tl.sum` follows the registers, and so the alignment and the block's shape. A sum of two has no order. So a
-row is summed as a tree of those, and its bits depend on the tile's width alone.
+The order of `tl.sum` follows the registers, and so the alignment and the block's shape. A sum of two
+has no order. So a row is summed as a tree of those, and its bits depend on the tile's width alone:
+
+    ((x₀ + x₁) + (x₂ + x₃)) + ((x₄ + x₅) + (x₆ + x₇))
 """
 
 import triton
@@ -45,15 +47,17 @@ def row_sum(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def odd_row_sum(x: tl.tensor) -> tl.tensor:
     """For a width that is no multiple of 8. A thread's columns then lie far apart, so those are added first."""
-    if x.shape[1] > 32:
-        COLUMNS: tl.constexpr = x.shape[1]
-        APART: tl.constexpr = max(COLUMNS // 8, 32)
-        x = tl.reshape(tl.permute(tl.reshape(x, (x.shape[0], COLUMNS // APART, APART)), (0, 2, 1)), x.shape)
-        # If a gathered operand has put these pairs in different warps, Triton 3.6's `tl.sum` adds the wrong ones.
-        for _ in tl.static_range(log2_ceiling(COLUMNS // APART)):
-            left, right = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
+    ROWS: tl.constexpr = x.shape[0]
+    COLUMNS: tl.constexpr = x.shape[1]
+    if COLUMNS > 32:
+        OWN: tl.constexpr = min(COLUMNS // 32, 8)  # the columns that a thread adds by itself
+        by_thread = tl.permute(tl.reshape(x, (ROWS, OWN, COLUMNS // OWN)), (0, 2, 1))
+        x = tl.reshape(by_thread, (ROWS, COLUMNS))
+        # A gathered operand may put these pairs in different warps, where Triton 3.6's `tl.sum` errs.
+        for _ in tl.static_range(log2_ceiling(OWN)):
+            left, right = tl.split(tl.reshape(x, (ROWS, x.shape[1] // 2, 2)))
             x = left + right
-        return _tree_sum(x, WARP_LEVELS - log2_ceiling(COLUMNS // APART))
+        return _tree_sum(x, WARP_LEVELS - log2_ceiling(OWN))
     else:
         return row_sum(x)
 

@@ -1,4 +1,10 @@
-"""Unrolls a program into straight-line code."""
+"""Unrolls a program into straight-line code, while Triton compiles the kernel.
+
+The steps are a constant of the kernel, so no source is generated. With the values `(x, 2.0)`:
+
+    Statement(silu, (0,))      values[2] = silu(values[0])
+    Statement(mul, (2, 1))     values[3] = mul(values[2], values[1])
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
