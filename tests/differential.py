@@ -30,7 +30,7 @@ import torch_nvops as nv
 
 from .random_forwards import body_of, random_statements, source_of
 
-SHAPE = (2, 8, 8)
+LARGEST_BATCH = 5
 # Of a tensor's norm. Some forwards in float64 pass through float32, and in bfloat16 a last bit can decide a kink.
 TOLERANCES = {"exact": 1e-5, "dropout": 1e-5, "autocast": 0.3}
 
@@ -56,6 +56,7 @@ class Setting(NamedTuple):
     is_inside: bool  # the patched model calls the checkpoint, rather than the other way round
     backward_from: str  # "all" the results at once, "each" in turn, or only the "first"
     flavour: str
+    batches: tuple[int, int]  # the size in each step
 
 
 class Block(nn.Module):
@@ -67,8 +68,8 @@ class Block(nn.Module):
         self.norm, self.batch_norm = nn.LayerNorm(8, eps=0.1), nn.BatchNorm1d(8, eps=0.1)
         self.convolution = nn.Conv1d(8, 8, 1)
         self.mlp = nn.Sequential(nn.LayerNorm(8, eps=0.1), nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8))
-        self.register_buffer("labels", torch.randint(8, (16,)))
-        self.register_buffer("scratch", torch.zeros(SHAPE))
+        self.register_buffer("labels", torch.randint(8, (8 * LARGEST_BATCH,)))
+        self.register_buffer("scratch", torch.zeros(LARGEST_BATCH, 8, 8))
         self.a, self.b, self.c = (nn.Linear(8, 8) for _ in range(3))
         self.act, self.hooked, self.identity = nn.SiLU(), nn.Tanh(), nn.Identity()
         self.w, self.bias = (nn.Parameter(torch.randn(8)) for _ in range(2))
@@ -141,7 +142,7 @@ def train_one_step(model, setting, seen, step):
     block.stored, block.noted = [], []
     block.zero_grad()
     torch.default_generator.manual_seed(step)
-    leaf = torch.randn(SHAPE, dtype=block.w.dtype, requires_grad=True)
+    leaf = torch.randn(setting.batches[step], 8, 8, dtype=block.w.dtype, requires_grad=True)
     x = leaf.clone()
     try:
         with torch.autocast("cpu", torch.bfloat16, enabled=setting.flavour == "autocast"):
@@ -186,7 +187,7 @@ class Outcome(NamedTuple):
 
 
 def outcome_of(block_class, setting, is_patched):
-    """Two steps: the call that rewrites and decides, and one that does not."""
+    """Two steps: the call that rewrites and decides, and one that may find that done."""
     torch.default_generator.manual_seed(0)
     block = block_class(dropped=0.25 if setting.flavour == "dropout" else 1e-12)
     model = Outer(block if setting.flavour == "autocast" else block.double(), CHECKPOINTS[setting.checkpoint])
@@ -246,8 +247,9 @@ class Failure(NamedTuple):
 def settings_of(seed):
     backward_from = ("all", "all", "each", "first")[seed % 4]
     flavour = ("exact", "exact", "exact", "dropout", "autocast")[seed % 5]
+    batches = ((2, 2), (2, 2), (2, 3), (4, 5), (5, 4), (2, 1), (1, 2))[seed % 7]
     for name, recompute in itertools.product(CHECKPOINTS, (False, True)):
-        yield Setting(name, recompute, seed % 3 > 0, backward_from, flavour)
+        yield Setting(name, recompute, seed % 3 > 0, backward_from, flavour, batches)
 
 
 class Trial:

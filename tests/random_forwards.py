@@ -1,6 +1,6 @@
 """Writes random forwards, of the kinds that a patch could get wrong. `differential.py` runs them.
 
-Every variable has the shape (2, 8, 8), so any can stand for any other, transposed too. A forward is a list of
+Every variable has the shape (batch, 8, 8), so any can stand for any other, transposed too. A forward is a list of
 statements, which is easy to shorten. For example:
 
     def forward(self, x):
@@ -108,7 +108,7 @@ ARITHMETIC = [
     "{}.softmax(1)",
     "{}.log_softmax(-1)",
     "torch.addcmul({}, {}, self.w)",
-    "({v} * F.cross_entropy({u}.flatten(0, 1), self.labels))",
+    "({v} * F.cross_entropy({u}.flatten(0, 1), self.labels[: 8 * len(x)]))",
     "{}.softmax(-1)",
     "F.layer_norm({}, (8,), self.w, self.bias, 0.1)",
     "({v} * torch.rsqrt({v}.pow(2).mean(-1, keepdim=True) + 0.1))",
@@ -141,10 +141,10 @@ VIEWS = [
     "{}.mT",
     "{}.contiguous()",
     "{}.clone()",
-    "{}.reshape(2, 64).reshape(2, 8, 8)",
+    "{}.reshape(-1, 64).reshape(-1, 8, 8)",
     "{}.unflatten(-1, (2, 4)).flatten(-2)",
-    "{}[:, :1].expand(2, 8, 8)",
-    "{}.transpose(0, 1).reshape(2, 8, 8)",
+    "{}[:, :1].expand(-1, 8, 8)",
+    "{}.transpose(0, 1).reshape(-1, 8, 8)",
     "torch.cat({}.split([3, 5], -1)[::-1], -1)",
     "torch.cat({}.chunk(2, 1)[::-1], 1)",
     "torch.stack({}.unflatten(-1, (4, 2)).unbind(-1)[::-1], -1).flatten(-2)",
@@ -170,7 +170,7 @@ WRITES = [
     "{new} = {} * 2\nfirst, second = {new}.chunk(2, -1)\n{new} = torch.cat([first * second, second.sin()], -1)",
     "{new} = {} * 2\nalias = {new}.mT\n{new} -= 1\nself.stored.append(alias)",
     "{new} = {} + 1\nwith halving({new}) as twice:\n    {new} = twice * {new}.detach().clone() + {new}",
-    "torch.add({}.detach(), 1, out=self.scratch)",
+    "torch.add({}.detach(), 1, out=self.scratch[: len(x)])",
     # Autograd does not see these. They come before anything could have kept the tensor.
     "{new} = {} * {}\n{new}.data.mul_(0.5)",
     "{new} = {} + {}\n{new}.detach().numpy()[0] *= 0.5",
@@ -199,7 +199,7 @@ BRANCHES = [
     "if not torch.is_grad_enabled():\n    self.last = {v}",
     # Both passes take the same way through these.
     "if {v}.mean() > 0.11:\n    {new} = {}\nelse:\n    {new} = {}",
-    "try:\n    {new} = {}.view(2, 64).view(2, 8, 8)\nexcept RuntimeError:\n    {new} = {}",
+    "try:\n    {new} = {}.view(-1, 64).view(-1, 8, 8)\nexcept RuntimeError:\n    {new} = {}",
     "{new} = {v}\nfor _ in range(2):\n    {new} = torch.tanh({new}) * 0.5 + {}",
     "with torch.no_grad():\n    {new} = {}",
     "with torch.autocast('cpu', enabled=False):\n    {new} = {}",
@@ -208,7 +208,7 @@ BRANCHES = [
     "{new} = {}\nfor f in (self.a, None, self.b):\n    if not f:\n        continue\n    {new} = f({new}) + {v}",
     "{new} = {}\nwhile True:\n    {new} = {new} * 0.5\n    if {new}.dim() == 3:\n        break",
     "{new}, other = {}, {}\n{new} = {new} * other\ndel other",
-    "{new} = {}.view(16, 8).view(2, 8, 8)",  # it raises for some strides
+    "{new} = {}.view(-1, 8).view(-1, 8, 8)",  # it raises for some strides
 ]
 ASSIGNMENTS = ["{new} = {}"]
 NAMES = ["h", "g", "k", "m", "n"]
