@@ -58,6 +58,7 @@ CALLS |= {
     "odd length": of_case("gelu_erf", (2**20 + 3,)),
     "variance": (nv.fuse(lambda square, x: square - x * x), [ROWS] * 2),
     "transposed": (lambda a, b: nv.reglu(a, b.T), [(512, 512)] * 2),
+    "strided": (lambda a, b: nv.reglu(a, b[:, ::3]), [(512, 512), (512, 1536)]),
     "odd rows": (nv.fuse(lambda x, weight, scale: x * weight * scale), [(512, 20), (20,), (512, 1)]),
 }
 LONG_PROGRAMS = {
@@ -246,7 +247,12 @@ def test_an_odd_length_keeps_wide_accesses_in_full_blocks(compiler):
 
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])
 def test_narrow_accesses_are_seen(compiler, target):
-    assert all(narrow(widths) >= 8 for widths in compiler(widths_of, "transposed", BF16, target))
+    assert all(narrow(widths) >= 8 for widths in compiler(widths_of, "strided", BF16, target))
+
+
+def test_a_transposed_operand_moves_in_wide_accesses(compiler):
+    forward, _ = compiler(widths_of, "transposed", BF16)
+    assert narrow(forward) == 0
 
 
 @pytest.mark.parametrize("name", ROW_PROGRAMS)

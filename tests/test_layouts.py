@@ -40,6 +40,20 @@ def test_inputs_and_gradients(device, ours, theirs, shape, layout, gradient_layo
     check_both_ways(ours, theirs, [layout(torch.randn(shape, device=device))], gradient_layout)
 
 
+@pytest.mark.parametrize("shape", [(2, 24, 8, 17), (1, 8, 200), (3, 40, 16, 8)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], **by_name)
+def test_operands_that_are_transposed_against_each_other(launches, triton_device, shape, dtype):
+    def function(x, other, scale):
+        return x.sin() * other * scale
+
+    x, other = torch.randn(2, *shape, device=triton_device).to(dtype)
+    scale = torch.randn(shape[1], *[1] * len(shape[2:]), device=triton_device).to(dtype)
+    check_both_ways(nv.fuse(function), function, [x, channels_last(other), scale])
+    out = channels_last(torch.empty_like(x))
+    assert torch.equal(nv.relu(x.detach(), out=out), x.relu())
+    assert "transposed" in [each.access for each in launches[0].constants[0].inputs]
+
+
 @pytest.mark.parametrize("length", [1, 7, 8, 9, 16, 1023, 2048, 2049, 4100, 2**17 + 3])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], **by_name)
 def test_lengths(device, length, dtype):

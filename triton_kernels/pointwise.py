@@ -43,6 +43,7 @@ class Operand:
     #   "uniform"    on one element
     #   "per_row"    on its row's only element
     #   "scalar"     on the only element
+    #   "transposed" across memory: the neighbours lie along the rows, so a tile is moved that way and turned
     #   "gather"     anywhere
     access: str
     fixed: bool = False  # the same place in all of a block's tiles
@@ -85,12 +86,25 @@ def lanes() -> tl.tensor:
 
 
 @triton.jit
+def locate_transposed(tile: tl.tuple, strides: tl.tuple, count: tl.tensor, rows: tl.tuple, K: tl.constexpr) -> tl.tuple:
+    """The offsets of a tile's elements by column and then by row, and which of them exist.
+
+    `strides` are those of the columns and the batch, in groups. The rows come in whole groups.
+    """
+    columns, _, batch_dividers, _ = rows
+    column = tile[0] * (K.width * 8) + tl.arange(0, K.width * 8)[:, None]
+    row = tile[1] * K.height + tl.arange(0, K.height)[None, :]
+    start = offset_of((column,) + unravel(tile[2], batch_dividers), strides)
+    return start * 8 + row, (column < columns) & (row // 8 * 8 * columns < count)
+
+
+@triton.jit
 def locate(
     tile: tl.tuple, strides: tl.tuple, dividers: tl.tuple, count: tl.tensor, rows: tl.tuple, K: tl.constexpr
 ) -> tl.tuple:
     """For each group of a tile: the operands' offsets, its first column, and the length of its row.
 
-    A gathered operand has an offset for each element.
+    A gathered operand has an offset for each element, and a transposed one its own mask too.
     """
     slot = tl.arange(0, K.groups)[:, None]
     if K.has_rows:
@@ -111,6 +125,8 @@ def locate(
             place = group + offset_of(outer, strides[i])
         elif K.operands[i].access == "dense" or K.operands[i].access == "scalar":
             place = group
+        elif K.operands[i].access == "transposed":
+            place = locate_transposed(tile, strides[i], count, rows, K)
         elif K.operands[i].access == "per_row":
             place = offset_of(outer, strides[i])
         elif K.operands[i].access == "gather" and K.grouped:
@@ -131,6 +147,8 @@ def read(
             value = tl.load(pointer + (place * 8 + lanes()), each)
         elif OPERAND.access == "scalar":
             value = tl.load(pointer)
+        elif OPERAND.access == "transposed":
+            value = tl.reshape(tl.trans(tl.load(pointer + place[0], place[1])), (K.groups, 8))
         else:
             value = tl.load(pointer + place, each if OPERAND.access == "gather" else whole)
     elif OPERAND.content == "index":
@@ -161,6 +179,11 @@ def write(
         BLOCK: tl.constexpr = K.groups * 8
         index = tl.program_id(0).to(K.index_type) * BLOCK + tl.arange(0, BLOCK)
         tl.store(pointer + index, tl.reshape(value.to(tl.int8), BLOCK))
+    elif OPERAND.access == "transposed":
+        by_rows = tl.reshape(
+            tl.broadcast_to(value.to(pointer.dtype.element_ty), (K.groups, 8)), (K.height, K.width * 8)
+        )
+        tl.store(pointer + place[0], tl.trans(by_rows), place[1])
     elif OPERAND.in_groups:
         tl.store(pointer + (place * 8 + lanes()), value, each)
     else:

@@ -27,7 +27,7 @@ from .partials import Partials, partial_sums
 from .registers import Fitted, fit
 from .steps import unroll
 from .tiling import Problem, Use, Walks
-from .walk import BATCH, COLUMNS, ROWS, Walk
+from .walk import BATCH, COLUMNS, ROWS, Walk, crosswise
 
 
 @dataclass
@@ -40,6 +40,7 @@ class Tuning:
 
 TUNING = Tuning()
 _FOLDS = {sum_over: "sum", max_over: "max", centre_over: "moments", variance_over: "moments"}
+_NEGLIGIBLE = 64  # an input that is so many times smaller than the task
 _WITH_COORDINATES = ("aligned", "uniform", "gather")  # the accesses that need those of the columns
 
 
@@ -75,7 +76,8 @@ def _block(task: Task, inputs: Sequence[Input], most_per_thread: int) -> _Block:
     in_memory = [each.buffer for each in inputs if not each.is_index]
     written = [computed_in(each.dtype) if task.is_summed(each) else each.dtype for each in task.outputs]
     scalar_bytes = sum(each.dtype.itemsize for each in in_memory if not each.shape)
-    element_bytes = sum(each.dtype.itemsize for each in in_memory if each.shape)
+    elements = math.prod(task.shape)  # a norm's statistics and weights hardly count beside these
+    element_bytes = sum(each.dtype.itemsize for each in in_memory if math.prod(each.shape) * _NEGLIGIBLE > elements)
     element_bytes += sum(dtype.itemsize for dtype in written)
 
     in_one_warp = power_below((BLOCKS.small_bytes // WARP - scalar_bytes) // element_bytes)
@@ -97,6 +99,10 @@ def _problem(task: Task, inputs: Sequence[Input], block: _Block, fitted: Fitted)
             uses.append(Use(own, computed_in(output.dtype), "sums", True, fold, is_staged=i in task.folds))
         else:
             uses.append(Use(own, output.dtype, "bits" if output.packed else "values", is_output=True))
+
+    for i, use in enumerate(uses):
+        if use.content == "values":
+            uses[i] = use._replace(crosswise=crosswise(sizes, use.strides))
 
     # A long program may take twice the registers of another.
     resident_threads = BLOCKS.resident_threads // (2 if fitted.is_long else 1)

@@ -1,8 +1,8 @@
 """Chooses the pointwise kernel's walk.
 
 Most tasks are *plain*: one flat run of elements, with a block for each tile. That fails where an
-operand is summed, or is broadcast so that it would be read an element at a time. Then a few tilings
-are listed, each is given its number of blocks, and the cheapest wins. For the gradient of a bias of
+operand is summed, or is broadcast or transposed, and would be read an element at a time. Then a few
+tilings are listed, each is given its number of blocks, and the cheapest wins. For the gradient of a bias of
 1,024 beside 65,536 rows, in bfloat16:
 
     one flat run of columns             reads the bias by gathering, and sums nothing in registers
@@ -22,7 +22,7 @@ from ..._ir.shapes import Shape, Strides
 from .blocks import GROUP, blocks_per_group, ceil_div, power_above, power_below
 from .blocks import TUNING as BLOCKS
 from .sums import STATE_SIZES, most_terms
-from .walk import COLUMNS, NO_LOOP, ROWS, Tiling, Walk
+from .walk import COLUMNS, NO_LOOP, ROWS, Crosswise, Tiling, Walk
 
 
 @dataclass
@@ -32,6 +32,7 @@ class Tuning:
     tile_width: int = 128  # elements. A narrower tile makes poor use of memory.
     repeats: int = 16  # tiles for each block, where a loop helps
     looping_blocks: int = 528  # repeats are given up to have this many
+    transposed_bytes: int = 32  # of a tile's column, at least: the least that memory delivers
     tiles_per_band: int = 16  # so many that the idle lanes of the last hardly count
     small_task: int = 2**21  # elements. Smaller tasks are tiled like this one, to share its kernel.
     large_task: int = 2**26  # elements. Smaller tasks may leave as many partial sums as this one.
@@ -39,7 +40,9 @@ class Tuning:
 
     # What an element costs beside its bytes, in bytes that take as long:
     gathering: float = 2.0  # an access for each element
+    gathering_across: float = 8.0  # the same in a transposed operand, where each also wastes a sector of memory
     repeating: float = 0.25  # an access for each group, of one element
+    turning: float = 0.5  # a transposed operand's way through shared memory
     summing: float = 0.5  # across threads
 
 
@@ -56,6 +59,7 @@ class Use(NamedTuple):
     is_output: bool = False
     fold: str = "sum"  # how a sum's terms are merged
     is_staged: bool = False  # a later stage finishes the sum, however few parts it has
+    crosswise: Crosswise | None = None  # where it can be read as transposed
 
     @property
     def is_sum(self) -> bool:
@@ -112,7 +116,9 @@ class Walks:
         self._per_outermost = math.prod(problem.sizes[:-1])
         self._plain = Tiling(len(problem.sizes), (), problem.groups)
         flat = Walk(problem.sizes, self._plain)
-        self.is_always_plain = not any(use.is_sum or _is_narrow_broadcast(flat, use) for use in problem.uses)
+        self.is_always_plain = not any(
+            use.is_sum or use.crosswise or _is_narrow_broadcast(flat, use) for use in problem.uses
+        )
         self._choice = lru_cache(maxsize=256)(self._choose)
         self._walk = lru_cache(maxsize=256)(self._make_walk)
 
@@ -155,7 +161,9 @@ def _narrowness(walk: Walk, use: Use) -> float:
     """What an operand's accesses cost beside their bytes. It is 0 if they move whole groups."""
     access = walk.access(use.strides).name
     if access == "gather":
-        return TUNING.gathering
+        return TUNING.gathering_across if use.crosswise else TUNING.gathering
+    if access == "transposed":
+        return TUNING.turning
     return TUNING.repeating if access in ("uniform", "per_row") else 0
 
 
@@ -200,10 +208,25 @@ def _widths(walk: Walk, groups: int) -> list[int]:
     return list(dict.fromkeys(min(width, widest) for width in widths))
 
 
+def _transposing(problem: Problem) -> Iterator[Tiling]:
+    """Tiles that are high enough to use what is read of a transposed operand."""
+    only_gathered = {use.strides for use in problem.uses if use.content in ("bits", "index")}
+    uses = [use for use in problem.uses if use.crosswise and use.strides not in only_gathered]
+    for axes in dict.fromkeys(use.crosswise for use in uses):
+        assert axes
+        own = [use for use in uses if use.crosswise == axes]
+        height = max(GROUP, TUNING.transposed_bytes // min(use.dtype.itemsize for use in own))
+        transposed = tuple(use.strides for use in own)
+        for axis in (ROWS, COLUMNS) if height <= problem.groups else ():
+            yield Tiling(*axes, problem.groups // height, height, axis, transposed=transposed)
+
+
 def _tilings(problem: Problem) -> Iterator[Tiling]:
     yield Tiling(len(problem.sizes), (), problem.groups, loops_along=COLUMNS if problem.sums else NO_LOOP)
 
     written_bits = [use for use in problem.uses if use.content == "bits" and use.is_output]
+    if not written_bits:
+        yield from _transposing(problem)
     for axes in _axes(problem):
         walk = Walk(problem.sizes, axes)
         if any(_narrowness(walk, use) for use in written_bits):  # a group must be a byte of a mask

@@ -34,6 +34,7 @@ class Tiling(NamedTuple):
     # The outermost dimension is cut into bands of so many, and a band goes into the columns. Rows of
     # 33 then fill whole groups, 8 at a time.
     band: int = 1
+    transposed: tuple[Strides, ...] = ()  # those of the operands whose neighbours in memory lie along the rows
 
     @property
     def loops(self) -> bool:
@@ -107,6 +108,8 @@ class Walk:
         return axis != NO_LOOP and not any(strides[dim] for dim in self.dims[axis])
 
     def access(self, strides: Strides) -> Access:
+        if strides in self.tiling.transposed:
+            return Access("transposed", _in_groups(tuple(strides[dim] for dim in (0, *self.dims[BATCH]))))
         strides = self._banded(strides)
         columns = self.tiling.columns
         inner = strides[:columns]
@@ -154,6 +157,30 @@ class Walk:
     def loop_argument(self) -> tuple[int, ...]:
         axis = self.tiling.loops_along
         return (self.tiles[axis], self.blocks[axis]) if self.tiling.loops else ()
+
+
+class Crosswise(NamedTuple):
+    """The columns and rows of a tiling in which an operand is transposed."""
+
+    columns: int
+    rows: tuple[int, ...]
+
+
+def crosswise(sizes: Sequence[int], strides: Strides) -> Crosswise | None:
+    """None, unless the operand's neighbours in memory lie along outer dimensions, and in whole groups."""
+    if 1 not in strides[1:] or not strides[0]:
+        return None
+    first = strides.index(1, 1)
+    rows = [first]
+    for dim in range(first + 1, len(sizes)):
+        if strides[dim] != strides[dim - 1] * sizes[dim - 1]:
+            break
+        rows.append(dim)
+    others = tuple(stride for dim, stride in enumerate(strides) if dim not in rows)
+    if math.prod(sizes[dim] for dim in rows) % GROUP or not _are_whole_groups(others):
+        return None
+    are_evenly_spaced = all(strides[dim] == strides[dim - 1] * sizes[dim - 1] for dim in range(1, first))
+    return Crosswise(first if are_evenly_spaced else 1, tuple(rows))
 
 
 def _are_whole_groups(strides: Strides) -> bool:
