@@ -79,6 +79,7 @@ _PROBES = (
     _at_width("bias_gelu", 41943),
     fused("softmax_16384", lambda x: F.softmax(x, -1), (2, 3), columns=16384),
     fused("softmax_transposed", lambda x: F.softmax(x.T, -1).T, (2, 3), most_rows=128, columns=2**16),
+    fused("times_transposed", lambda x, y: x * y.T, (3, 5), shapes=lambda shape: [shape, shape[::-1]]),
     fused("weighted_cat", _weighted_cat, (2, 3), shapes=with_bias),
     fused("bias_and_scale", _bias_and_scale, (2, 3), shapes=_with_row_and_column),
     fused("biased_scores", _biased_scores, (2, 3), shapes=_scores_and_biases, columns=256),

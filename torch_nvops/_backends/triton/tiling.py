@@ -40,10 +40,8 @@ class Tuning:
 
     # What an element costs beside its bytes, in bytes that take as long:
     gathering: float = 2.0  # an access for each element
-    gathering_across: float = 8.0  # the same in a transposed operand, where each also wastes a sector of memory
     repeating: float = 0.25  # an access for each group, of one element
-    turning: float = 0.5  # a transposed operand's way through shared memory
-    summing: float = 0.5  # across threads
+    summing: float = 0.5  # across threads. Turning a transposed tile goes the same way.
 
 
 TUNING = Tuning()
@@ -161,9 +159,10 @@ def _narrowness(walk: Walk, use: Use) -> float:
     """What an operand's accesses cost beside their bytes. It is 0 if they move whole groups."""
     access = walk.access(use.strides).name
     if access == "gather":
-        return TUNING.gathering_across if use.crosswise else TUNING.gathering
+        # Across a transposed operand, each access also wastes most of what memory delivers.
+        return TUNING.gathering * (GROUP if use.crosswise else 1)
     if access == "transposed":
-        return TUNING.turning
+        return TUNING.summing
     return TUNING.repeating if access in ("uniform", "per_row") else 0
 
 
