@@ -306,7 +306,7 @@ def test_fused_losses_and_maxout():
     for placement, reduction in itertools.product((Shard(0), Shard(1)), ("none", "mean")):
 
         def loss(x, labels, reduction=reduction):
-            return F.cross_entropy(nv.maxout(x * 2, 2), labels, reduction=reduction, label_smoothing=0.1).reshape(-1)
+            return F.cross_entropy(nv.maxout(x * 2, 2), labels, reduction=reduction, label_smoothing=0.1).expand(6)
 
         fused = functools.partial(nv.fuse(loss), labels=placed(labels, Shard(0)))
         check(fused, functools.partial(loss, labels=labels), leaves((6, 24)), [placement])
