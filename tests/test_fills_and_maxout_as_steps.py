@@ -145,8 +145,14 @@ class Wave(torch.nn.Module):
         return nv.maxout(wave + nv.fill_normal(x.shape, seed=3, device=x.device) + bias, 3) * 2
 
 
-def test_in_a_patched_model(launches, triton_device):
-    model, x, bias = Wave(), with_ties(64, 48, device=triton_device), with_ties(48, device=triton_device)
+class Maxout(torch.nn.Module):
+    def forward(self, x, bias):
+        return nv.maxout(x + bias, 3) * 2
+
+
+@pytest.mark.parametrize("kind", [Wave, Maxout])
+def test_in_a_patched_model(launches, triton_device, kind):
+    model, x, bias = kind(), with_ties(64, 48, device=triton_device), with_ties(48, device=triton_device)
     expected = model(x, bias)
     nv.patch(model)
     launches.clear()

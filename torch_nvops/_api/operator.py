@@ -1,4 +1,13 @@
-"""The public form of an activation or a unary operation: its operators, and its function in `nv`."""
+"""The public form of an activation or a unary operation: its operators, and its function in `nv`.
+
+`public(elu)` gives `nv.elu(x, alpha=1.0, *, inplace=False, out=None)`, and registers:
+
+    nvops::elu(Tensor x, Scalar alpha=1.0)          nvops::elu_(Tensor(a!) x, Scalar alpha=1.0)
+    nvops::elu.Tensor(Tensor x, Tensor alpha)       nvops::elu_.Tensor(Tensor(a!) x, Tensor alpha)
+    nvops::elu.out(Tensor x, Scalar alpha=1.0, *, Tensor(a!) out)
+
+The two on the left run a program of one step. The others write that program's result, directly where they can.
+"""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -31,7 +40,7 @@ from .parameters import SYMBOLIC, check_joins, checked_number, dispatch, tensors
 from .parameters import Parameter as Parameter
 
 
-def _kind(parameter: Any) -> type:
+def _number_type(parameter: Any) -> type:
     """Its type, unless it is an int that a kernel cannot take."""
     return object if type(parameter) is int and parameter.bit_length() > 63 else type(parameter)
 
@@ -43,7 +52,7 @@ def _read_if_free(parameter: Tensor) -> Tensor | float:
 
 
 @lru_cache(maxsize=4096)
-def _on_numbers(op: Op, dtype: torch.dtype, default: torch.dtype, *kinds: type) -> Program | None:
+def _program_for(op: Op, dtype: torch.dtype, default: torch.dtype, *kinds: type) -> Program | None:
     """The program for parameters of these types, if they are Python's own numbers."""
     check_dtype(op.name, "x", dtype)
     if not all(each in NUMBER_TYPES for each in kinds):
@@ -51,35 +60,42 @@ def _on_numbers(op: Op, dtype: torch.dtype, default: torch.dtype, *kinds: type) 
     return one_step(op, [TENSOR_TYPES[dtype][1], *(NUMBER_TYPES[each] for each in kinds)], default)
 
 
+def _scalar_schema(name: str, default: float | None) -> str:
+    return f", Scalar {name}" if default is None else f", Scalar {name}={default!r}"
+
+
 class Operator:
-    """Registers `NAME` and `NAME_`, each with a `Tensor` overload if there are parameters, and `NAME.out`."""
+    """All the public forms of one operation."""
 
     def __init__(self, op: Op, by_name_only: bool) -> None:
         if not (op.onnx or op.definition):
             raise TypeError(f"{op.name}: the operation's record lacks onnx, which a public operator needs")
-        self.op, self.name, self.defaults = op, op.name, dict(op.parameters)
+        self.op = op
+        self.name = op.name
+        self.defaults = dict(op.parameters)  # None for a parameter that must be given
         self._default_values = tuple(self.defaults.values())
         self.gives_bool = op.types is boolean
-        self.spelling = Spelling(self.name, self._record, keeps=self._kept).with_inplace_flag(1 + len(self.defaults))
         self.function = _public_function(self, by_name_only)
-        SPELLINGS[self.function], PUBLIC[op] = self.spelling, self._as_formula
+        PUBLIC[op] = self._as_formula
 
-        scalars = "".join(f", Scalar {p}" + ("" if d is None else f"={d!r}") for p, d in self.defaults.items())
-        tensors = "".join(f", Tensor {parameter}" for parameter in self.defaults)
-        self._in_place: list[OpOverload] = []
+        scalars = "".join(_scalar_schema(name, default) for name, default in self.defaults.items())
+        tensors = "".join(f", Tensor {name}" for name in self.defaults)
+        self._in_place: list[OpOverload] = []  # on numbers, then on tensors if there are parameters
         self.on_numbers = self._register("", scalars, self._call_on_numbers)
         self.on_tensors = self._register(".Tensor", tensors, self._call_on_tensors) if tensors else self.on_numbers
         schema = f"{self.name}.out(Tensor x{scalars}, *, Tensor(a!) out) -> Tensor(a!)"
         self._into_out = define_composite(schema, self._out_overload)
-        plain = Spelling(self.name, self._record, keeps=self._kept)
-        for overload in (
-            self.on_numbers,
-            self.on_tensors,
-            *self._in_place,
-        ):  # last: a new overload changes a packet's hash
-            spell_operator(overload, plain.in_place(f"{self.name}_") if overload in self._in_place else plain)
 
-    def _register(self, overload: str, parameters: str, call_of: Any) -> OpOverload:
+        # The spellings come last, since a new overload changes the hash of its packet, which is a key of theirs.
+        plain = Spelling(self.name, self._record, keeps=self._kept)
+        self.spelling = SPELLINGS[self.function] = plain.with_inplace_flag(1 + len(self.defaults))
+        spell_operator(self.on_numbers, plain)
+        spell_operator(self.on_tensors, plain)
+        for overload in self._in_place:
+            spell_operator(overload, plain.in_place(f"{self.name}_"))
+
+    def _register(self, overload: str, parameters: str, call_of: Callable[..., Call]) -> OpOverload:
+        """Registers an overload and its in-place form, and gives the first."""
         op = define_program(f"{self.name}{overload}(Tensor x{parameters}) -> Tensor", call_of, torch.Tag.pointwise)
         for device in self.op.widened_on:
             torch.library.register_autocast(op, device, torch.float32, lib=LIBRARY)
@@ -89,8 +105,9 @@ class Operator:
         return op
 
     def bound(self, given: tuple[Any, ...], named: dict[str, Any], by_name_only: bool = False) -> tuple[Any, ...]:
-        """All the parameters, in order."""
-        if len(given) > (most := 0 if by_name_only else len(self.defaults)):
+        """All the parameters, in order. It raises as Python would."""
+        most = 0 if by_name_only else len(self.defaults)
+        if len(given) > most:
             raise TypeError(f"{self.name}() takes {most + 1} positional arguments but {len(given) + 1} were given")
         rest = [*self.defaults][len(given) :]
         for name in named:
@@ -102,6 +119,8 @@ class Operator:
                 raise TypeError(f"{self.name}() missing the argument {name!r}")
             given += (named[name] if name in named else self.defaults[name],)  # `get` would make compile trace both
         return given
+
+    # As a step of a fused function, or of a derivative
 
     def _record(self, x: Value, *parameters: Any, **named: Any) -> Value:
         parameters = self.bound(parameters, named)
@@ -119,12 +138,14 @@ class Operator:
             return Kept(hidden_bytes=call.result.elements // 8)
         return Kept([0] if least.saved else [])
 
-    def _as_formula(self, x: Tensor, *parameters: Any) -> Tensor:
+    def _as_formula(self, x: Tensor, *parameters: Parameter) -> Tensor:
+        """The public operator, for an exported derivative, which may hold no other."""
         if not tensors_among(parameters):
             return self.on_numbers(x, *parameters)
-        return self.on_tensors(
-            x, *[p if isinstance(p, Tensor) else as_tensor(p, x.dtype, x.device) for p in parameters]
-        )
+        tensors = [each if isinstance(each, Tensor) else as_tensor(each, x.dtype, x.device) for each in parameters]
+        return self.on_tensors(x, *tensors)
+
+    # As an operator
 
     def _completed(self, parameters: tuple[Any, ...]) -> tuple[Any, ...]:
         """The dispatcher leaves out trailing arguments that equal their defaults."""
@@ -132,11 +153,11 @@ class Operator:
 
     def _call_on_numbers(self, x: Tensor, *parameters: Any) -> Call:
         parameters = self._completed(parameters)
-        program = _on_numbers(self.op, x.dtype, torch.get_default_dtype(), *map(type, parameters))
+        program = _program_for(self.op, x.dtype, torch.get_default_dtype(), *map(type, parameters))
         if program is None or x.layout is not torch.strided or x.is_nested:
-            self._checked(x, parameters)
+            self._checked(x, parameters)  # it raises, unless a parameter is only symbolic
             kinds = [SYMBOLIC.get(type(parameter), type(parameter)) for parameter in parameters]
-            program = _on_numbers(self.op, x.dtype, torch.get_default_dtype(), *kinds)
+            program = _program_for(self.op, x.dtype, torch.get_default_dtype(), *kinds)
         assert program is not None
         if self.op.check:
             self.op.check(program.dtypes[0], *parameters)
@@ -153,24 +174,29 @@ class Operator:
         return program, tensors, ()
 
     def _inplace_overload(self, x: Tensor, *parameters: Any) -> Tensor:
-        return self._write(x, self._completed(parameters), x, inplace=True)
+        return self._write_in_place(x, self._completed(parameters))
 
     def _out_overload(self, x: Tensor, *parameters: Any, out: Tensor) -> Tensor:
-        return self._write(x, self._completed(parameters), out, inplace=False)
+        return self._write_out(x, self._completed(parameters), out)
+
+    # As a function
 
     def _checked(self, x: Tensor, parameters: Sequence[Any]) -> list[Any]:
         check_tensor(self.name, "x", x)
         as_integer = self.op.types is promoted and not x.is_floating_point()
-        return [checked_number(self.name, *pair, as_integer) for pair in zip(self.defaults, parameters, strict=True)]
+        named = zip(self.defaults, parameters, strict=True)
+        return [checked_number(self.name, name, value, as_integer) for name, value in named]
 
     def call(self, x: Tensor, parameters: tuple[Any, ...], inplace: bool, out: Tensor | None) -> Tensor:
         """The body of `nv.NAME`."""
         if not is_compiling():
+            # The usual call goes straight to its plan. This is written out, since each call of a helper would show.
             if type(x) in PLAIN_TYPES and out is None and not inplace and not is_watched():
-                program = _on_numbers(self.op, x.dtype, torch.get_default_dtype(), *map(_kind, parameters))
+                program = _program_for(self.op, x.dtype, torch.get_default_dtype(), *map(_number_type, parameters))
                 is_widened = self.op.widened_on and any(map(torch.is_autocast_enabled, self.op.widened_on))
                 is_dense = x.layout is torch.strided and not x.is_nested
-                if program and is_dense and not is_widened and (plan := direct_plan(program, (x,))):
+                plan = direct_plan(program, (x,)) if program and is_dense and not is_widened else None
+                if program and plan:
                     if self.op.check:
                         self.op.check(program.dtypes[0], *parameters)
                     return run_directly(plan, (x,), parameters)[0]
@@ -180,45 +206,70 @@ class Operator:
             if is_stand_in(x):
                 named = dict(zip(self.defaults, parameters, strict=True))
                 return handle_torch_function(self.function, (x,), x, **named, inplace=inplace, out=out)
+
         checked = self._checked(x, parameters)
-        if not inplace and out is None:
-            return dispatch(self.on_numbers, self.on_tensors, x, checked)
-        if inplace and (out is not None or self.gives_bool):
-            reason = "the result is bool" if self.gives_bool else "out= is given"
-            raise ValueError(f"{self.name}: inplace must be False, since {reason}")
-        if out is None:
+        if inplace:
+            if out is not None or self.gives_bool:
+                reason = "the result is bool" if self.gives_bool else "out= is given"
+                raise ValueError(f"{self.name}: inplace must be False, since {reason}")
             if is_compiling() or is_watched() or not is_direct((x,)):
                 return dispatch(self._in_place[0], self._in_place[-1], x, checked)
-            return self._write(x, checked, x, inplace=True)
+            return self._write_in_place(x, checked)
+        if out is None:
+            return dispatch(self.on_numbers, self.on_tensors, x, checked)
         check_tensor(self.name, "out", out)
         if not is_compiling() and is_watched() and not tensors_among(checked):
             return self._into_out(x, *checked, out=out)
-        return self._write(x, checked, out, inplace=False)
+        return self._write_out(x, checked, out)
 
-    def _write(self, x: Tensor, parameters: Sequence[Any], out: Tensor, inplace: bool) -> Tensor:
+    # Into the caller's tensor. A kernel writes it where it may. Otherwise `copy_` does, which knows torch's rules.
+
+    def _write_in_place(self, x: Tensor, parameters: Sequence[Parameter]) -> Tensor:
         tensors = [x, *tensors_among(parameters)]
-        is_read_again = inplace  # x, by backward, after it has been overwritten
-        if len(tensors) == 1 and not is_compiling() and is_direct(tensors):
+        if _is_lone_and_direct(tensors):
             program, _, numbers = self._call_on_numbers(x, *parameters)
-            if not inplace:
-                check_out(self.name, out, tensors, x.shape, program.dtypes[0])
             needs = needs_of(tensors)
-            # A leaf or a view that needs a gradient goes through copy_, which knows which of those may be written.
-            guarded = needs and (x.is_leaf or is_view(x))
-            fits = program.dtypes[0] == out.dtype and (is_writable(x) if out is x else is_writable(out, x))
-            if fits and not guarded:
+            may_be_forbidden = needs and (x.is_leaf or is_view(x))
+            if program.dtypes[0] == x.dtype and is_writable(x) and not may_be_forbidden:
+                run_into(program, tensors, numbers, x)
+                return x
+            gradient = plan_for(program, tensors, needs).gradient
+            backward_reads_x = bool(gradient and 0 in gradient.saved)
+        else:  # under vmap, a tensor does not tell that it needs a gradient
+            backward_reads_x = is_transforming() or needs_of(tensors) is not None
+        result = dispatch(self.on_numbers, self.on_tensors, x.clone() if backward_reads_x else x, parameters)
+        check_in_place(self.name, x, result)
+        return x.copy_(result)
+
+    def _write_out(self, x: Tensor, parameters: Sequence[Parameter], out: Tensor) -> Tensor:
+        tensors = [x, *tensors_among(parameters)]
+        if _is_lone_and_direct(tensors):
+            program, _, numbers = self._call_on_numbers(x, *parameters)
+            check_out(self.name, out, tensors, x.shape, program.dtypes[0])
+            other_reads = () if out is x else (x,)
+            if program.dtypes[0] == out.dtype and is_writable(out, *other_reads):
                 run_into(program, tensors, numbers, out)
                 return out
-            gradient = plan_for(program, tensors, needs).gradient
-            is_read_again = bool(gradient and 0 in gradient.saved)
-        elif not is_transforming():  # under vmap, a tensor does not tell that it needs a gradient
-            is_read_again = inplace and needs_of(tensors) is not None
-        result = dispatch(self.on_numbers, self.on_tensors, x.clone() if is_read_again else x, parameters)
-        if inplace:
-            check_in_place(self.name, x, result)
-        else:
-            check_out(self.name, out, tensors, result.shape, result.dtype)
+        result = dispatch(self.on_numbers, self.on_tensors, x, parameters)
+        check_out(self.name, out, tensors, result.shape, result.dtype)
         return out.copy_(result)
+
+
+def _is_lone_and_direct(tensors: Sequence[Tensor]) -> bool:
+    """Whether every parameter is a number, and nothing has to see the call."""
+    return len(tensors) == 1 and not is_compiling() and is_direct(tensors)
+
+
+def _signature(operator: Operator, function: Callable[..., Tensor], by_name_only: bool) -> inspect.Signature:
+    """The function's, with the operation's own parameters in the place of `*parameters` and `**named`."""
+    signature = inspect.signature(function)
+    x, inplace, out = (signature.parameters[name] for name in ("x", "inplace", "out"))
+    kind = inspect.Parameter.KEYWORD_ONLY if by_name_only else inspect.Parameter.POSITIONAL_OR_KEYWORD
+    own = []
+    for name, default in operator.defaults.items():
+        shown = inspect.Parameter.empty if default is None else default
+        own.append(inspect.Parameter(name, kind, default=shown, annotation=Parameter))
+    return signature.replace(parameters=[x, *own, inplace, out])
 
 
 def _public_function(operator: Operator, by_name_only: bool) -> Callable[..., Tensor]:
@@ -237,14 +288,7 @@ def _public_function(operator: Operator, by_name_only: bool) -> Callable[..., Te
     function.__code__ = function.__code__.replace(co_name=operator.name, co_qualname=operator.name)
     function.__name__ = function.__qualname__ = operator.name
     function.__doc__ = operator.op.doc
-    signature = inspect.signature(function)
-    x, _, *flags, _ = signature.parameters.values()
-    kind = x.KEYWORD_ONLY if by_name_only else x.POSITIONAL_OR_KEYWORD
-    own = [
-        inspect.Parameter(name, kind, default=x.empty if default is None else default, annotation=Parameter)
-        for name, default in operator.defaults.items()
-    ]
-    function.__signature__ = signature.replace(parameters=[x, *own, *flags])  # type: ignore[attr-defined]
+    function.__signature__ = _signature(operator, function, by_name_only)  # type: ignore[attr-defined]
     return function
 
 
@@ -252,6 +296,7 @@ OPERATORS: dict[str, Operator] = {}
 
 
 def spell_operator(overload: OpOverload, spelling: Spelling) -> None:
+    """Lets a fused function call it, as `torch.ops.nvops.NAME` and as `NAME.OVERLOAD`."""
     SPELLINGS[overload] = SPELLINGS[overload.overloadpacket] = spelling
 
 

@@ -52,10 +52,10 @@ def _picked(x: Node, index: Node) -> Node:
 
 
 class Selection(NamedTuple):
-    """The operands of `where(column == index, values, 0)`."""
+    """The operands of `where(columns_of(x) == column, values, 0)`."""
 
     values: Node
-    index: Node  # int64. It is within the row, or −1.
+    column: Node  # int64. It is within the row, or −1.
 
 
 def _unconverted(node: Node) -> Node:

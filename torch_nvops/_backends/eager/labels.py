@@ -72,7 +72,7 @@ def by_index(node: Node) -> Node:
     if found is None:
         return node
     values = found.values.operands[0] if is_broadcast(found.values) else found.values
-    return like(node, [values, found.index], op=_SCATTER, detail=node.width) if values.width == 1 else node
+    return like(node, [values, found.column], op=_SCATTER, detail=node.width) if values.width == 1 else node
 
 
 def with_checks(node: Node) -> Node:

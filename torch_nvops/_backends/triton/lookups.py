@@ -43,9 +43,9 @@ def with_lookups(code: Code) -> Code:
     def looked_up(graph: Graph, position: int, operands: list[Node]) -> Node:
         each = code.instructions[position]
         selection = selection_in(operands[0]) if each.op is row_sum and operands[0].width >= _SHORTEST else None
-        element = selection and _at(selection.values, selection.index, {})
+        element = selection and _at(selection.values, selection.column, {})
         if not (selection and element):
             return graph.copy(each, operands)
-        return row_sum(where(selection.index < 0, 0, element))
+        return row_sum(where(selection.column < 0, 0, element))
 
     return code.rebuilt(looked_up)
