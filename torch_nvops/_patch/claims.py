@@ -107,6 +107,9 @@ def real(value: Any) -> Any:
             tensor = thread.recorder.force(value)
         if value.origin is not None:
             value.origin.is_lost = True
+        mailbox = getattr(value, "mailbox", None)
+        if mailbox is not None:
+            mailbox.is_open = False
         return tensor
     if kind is not Bundle:
         return value

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -21,7 +22,7 @@ from .._compat import (
 )
 from .._record.handles import Handle
 from .._record.modes import Modes, present_modes
-from .._record.recordings import EMPTY, Recording, with_operands
+from .._record.recordings import EMPTY, INPUT, Recording, with_operands
 from .._record.signatures import Line, Signature
 from .._record.tape import Tape
 from .claims import ANY, OPERAND, PUBLIC, level_of, private_handle, real
@@ -52,6 +53,7 @@ class _Parked(NamedTuple):
     tape: Tape
     modes: Modes
     stream: torch.cuda.Stream | None
+    shelved: Handle | None = None  # instead: a value of which only a cast has been computed
 
 
 def _stream_of(tape: Tape) -> torch.cuda.Stream | None:
@@ -61,6 +63,8 @@ def _stream_of(tape: Tape) -> torch.cuda.Stream | None:
 
 class Recorder(Tape):
     NO_HANDLE = private_handle(None, PUBLIC)  # type: ignore[arg-type]
+    is_replay = False
+    needs_stand_ins = True
 
     def __init__(self, options: Options, place: Place, journal: Journal, events: list[Any], log: Log | None) -> None:
         super().__init__()
@@ -72,7 +76,8 @@ class Recorder(Tape):
         self.log = log
         self.kept_anyway: set[int] = set()  # the ids of a checkpoint's inputs
         self.parked: list[_Parked] = []
-        self.has_ever_parked = False
+        self.shared_casts: dict[tuple[int, torch.dtype], Any] = {}  # see `casts`
+        self.stand_ins: dict[int, tuple[Handle, Tensor]] = {}  # by the id of a pending handle
 
         # Unknown code may change these, so they are read again after it. The tape is empty until then.
         self.modes: Any = None  # under which steps are recorded
@@ -81,6 +86,7 @@ class Recorder(Tape):
         self.has_plain_calls = False  # see `check_calls`
         self.is_dropping = False
         self.is_hidden = False
+        self.is_autocasting = False
         self.has_inference_tensors = False  # even private ones cannot be saved
 
     def read_modes(self) -> Modes | None:
@@ -88,6 +94,7 @@ class Recorder(Tape):
         if self.is_paused or is_redefining():
             return None
         modes = self.modes = self.tape_modes = present_modes()
+        self.is_autocasting = any(modes.autocast)
         may_drop = self.options.recompute and modes.is_grad_enabled
         self.is_dropping = may_drop and are_hooks_allowed() and not is_under_checkpoint_hooks()
         # A selective checkpoint pairs the operators of its two passes by their order, and ours may be in another.
@@ -100,7 +107,7 @@ class Recorder(Tape):
         return self.has_plain_calls
 
     def has_pending_steps(self) -> bool:
-        return bool(self.handles)
+        return bool(self.handles or self.shared_casts or self.stand_ins)
 
     def run_paused(self, function: Callable[..., Any], *args: Any) -> Any:
         """Runs rewritten code only to see whether it writes. It saves for backward just what it would have plain."""
@@ -159,11 +166,14 @@ class Recorder(Tape):
         self.tensors.append(None)
         return handle
 
-    def shortcut_to(self, result: Any, before: Recording, modes: Modes | None) -> Shortcut | None:
+    def shortcut_to(self, result: Any, key: tuple[Any, ...]) -> Shortcut | None:
         """After the long way. None unless all that it did was to record this one step."""
+        modes, before, *operands = key
+        if any(type(each) is tuple and each[1:] == (_PARKED,) for each in operands):
+            return None
         recording = self.recording
         is_newest = type(result) is Handle and result.tensor is None and self.handles and self.handles[-1] is result
-        if not (is_newest and modes is self.modes and recording.is_checked) or self.has_ever_parked:
+        if not (is_newest and modes is self.modes and recording.is_checked):
             return None
         steps, count = recording.steps, len(before.steps)
         if steps[:count] != before.steps or any(step.kind for step in steps[count:-1]) or len(steps) == count:
@@ -173,10 +183,14 @@ class Recorder(Tape):
 
     def draw_seeds(self, signature: Signature) -> list[Tensor]:
         """Now, so that the draws keep their order however the run is cut."""
-        if self.is_hidden:
-            with without_modes():
-                return [draw() for draw in signature.draws]
-        return [draw() for draw in signature.draws]
+        return [self.hidden(draw) for draw in signature.draws]
+
+    def hidden(self, function: Callable[[], Any]) -> Any:
+        """Runs operators of our own, which a selective checkpoint must not see."""
+        if not self.is_hidden:
+            return function()
+        with without_modes():
+            return function()
 
     def _keep_light(self, newest: Handle) -> None:
         """A sum in a loop must not hold all its terms, and a kernel must not grow long enough to spill."""
@@ -196,6 +210,7 @@ class Recorder(Tape):
 
     def may_overwrite_later(self, target: Any, signature: Signature) -> bool:
         """Whether an in-place step on this can be recorded as one that gives a new value: nobody could tell."""
+        self._before_a_write()
         is_possible = type(target) is Handle and target.claims < PUBLIC and self._has_no_aliases(target)
         if self.log is not None and not is_possible:
             self.log.add_steps(self.handles, self.recording)
@@ -264,10 +279,67 @@ class Recorder(Tape):
         action = recording.decisions.get(key)
         if action is None:
             action = recording.decisions.put(key, self._decision(position))
-        if self.is_hidden:
-            with without_modes():
-                return action.run(self)
-        return action.run(self)
+        has_computed = self.hidden(partial(action.run, self)) if self.is_hidden else action.run(self)
+        if self.stand_ins:
+            self._fill_stand_ins()
+        return has_computed
+
+    # Values that products read through casts
+
+    def computed_operand(self, handle: Handle) -> tuple[Handle, Tensor] | None:
+        """The first operand of this pending step, unless that is pending too."""
+        if handle.position == _PARKED:
+            return None
+        position = self.recording.steps[handle.position].operands[0]
+        return None if self.tensors[position] is None else (self.handles[position], self.tensors[position])
+
+    def force_past(self, handle: Handle, reader: Handle) -> Tensor:
+        """Computes a step that reads this value, as if nothing else wanted that. Its run is shelved in case."""
+        if reader.tensor is not None or handle.tensor is not None:
+            return self.force(reader)
+        shelf = Tape()
+        shelf.recording, pick = self.recording.run_of(handle.position)
+        shelf.handles, shelf.tensors = [*pick(self.handles)], [*pick(self.tensors)]
+
+        claims, handle.claims = handle.claims, 0
+        tensor = self.force(reader)
+        handle.claims += claims
+        if handle.tensor is None and not any(each is handle for each in self.handles):
+            handle.position = _PARKED
+            self.parked = [each for each in self.parked if each.shelved is None or each.shelved.claims]
+            self.parked.append(_Parked(shelf, self.tape_modes, None, handle))
+        return tensor
+
+    def add_stand_in(self, handle: Handle, tensor: Tensor) -> None:
+        self.stand_ins = {key: each for key, each in self.stand_ins.items() if each[0].claims}
+        self.stand_ins[id(handle)] = handle, tensor
+
+    def _fill_stand_ins(self) -> None:
+        for key, (handle, stand_in) in list(self.stand_ins.items()):
+            computed = handle.tensor
+            if computed is None and handle.claims:
+                continue
+            del self.stand_ins[key]
+            if computed is None:
+                continue
+            stand_in.data = computed.detach()
+            if self.log is not None:
+                self.log.has_filled_stand_ins = True
+            handle.tensor, handle.origin = stand_in, None
+            position = self.input_positions.pop(id(computed), None)
+            if position is not None:
+                self.tensors[position] = stand_in
+                self.input_positions[id(stand_in)] = position
+
+    def _before_a_write(self) -> None:
+        """Shared casts go out of date, and what is shelved must come back while its inputs are as they were."""
+        self.shared_casts = {}
+        shelved = [each.shelved for each in self.parked if each.shelved is not None]
+        self._resume([handle for handle in shelved if handle.claims])
+        self.parked = [each for each in self.parked if each.shelved is None]
+        for handle, _ in list(self.stand_ins.values()):
+            if handle.claims:
+                self.force(handle)
 
     def situation(self) -> Situation:
         needs = [self.tape_modes.is_grad_enabled and each is not None and each.requires_grad for each in self.tensors]
@@ -303,6 +375,8 @@ class Recorder(Tape):
         A value that will only be an operand, and whose inputs are private, can wait. So `act(f(x)) * g(x)` is fused
         for any g.
         """
+        if (self.shared_casts or self.stand_ins or self.parked) and not is_stopping_recomputation():
+            self._before_a_write()
         if self.handles and not is_stopping_recomputation():
             while self.handles and self._act(_FLUSH):
                 pass
@@ -315,6 +389,7 @@ class Recorder(Tape):
 
     def compute_all(self) -> None:
         """Lets nothing wait."""
+        self._before_a_write()
         for handle in [each for parked in self.parked for each in parked.tape.handles] + self.handles:
             if handle is not self.NO_HANDLE and handle.tensor is None and handle.claims >= OPERAND:
                 self.force(handle)
@@ -332,14 +407,19 @@ class Recorder(Tape):
         self._swap_tape(tape)
         for handle in tape.handles:
             handle.position = _PARKED
-        self.has_ever_parked = True
         self.parked.append(_Parked(tape, self.tape_modes, _stream_of(tape)))
 
     def _resume(self, operands: Sequence[Any]) -> None:
         """Brings back the parked tapes that these operands are on."""
         wanted = {id(each) for each in operands if type(each) is Handle and each.tensor is None}
-        for parked in [each for each in self.parked if not wanted.isdisjoint(map(id, each.tape.handles))]:
+        for parked in self.parked.copy():
+            owners = parked.tape.handles if parked.shelved is None else [parked.shelved]
+            if wanted.isdisjoint(map(id, owners)):
+                continue
             self.parked = [each for each in self.parked if each is not parked]
+            if parked.shelved is not None:
+                self._append_tape(parked.tape)
+                continue
             stream = _stream_of(parked.tape)
             if parked.modes is (self.modes or self.read_modes()) and stream == parked.stream:
                 self._append_tape(parked.tape)
@@ -347,9 +427,21 @@ class Recorder(Tape):
                 self._compute_as_recorded(parked, stream)
 
     def _append_tape(self, tape: Tape) -> None:
-        for step, handle in zip(tape.recording.steps, tape.handles, strict=True):
-            if step.kind is not None:
-                operands = [tape.handles[position] for position in step.operands]
+        """But for its steps that have since been computed, or are on this tape anyway."""
+        steps, here = tape.recording.steps, {*map(id, self.handles)}
+        is_missing = [
+            step.kind is not None and handle.tensor is None and id(handle) not in here
+            for step, handle in zip(steps, tape.handles, strict=True)
+        ]
+        cut = [step if missing else INPUT for step, missing in zip(steps, is_missing, strict=True)]
+        wanted = [position for position, handle in enumerate(tape.handles) if is_missing[position] and handle.claims]
+        for position in with_operands(cut, [*wanted, len(steps) - 1]):
+            if is_missing[position]:
+                handle = tape.handles[position]
+                operands = [
+                    tape.tensors[each] if tape.handles[each] is self.NO_HANDLE else tape.handles[each]
+                    for each in steps[position].operands
+                ]
                 handle.position = self.append(handle.signature, operands).position
                 self.handles[handle.position] = handle
 

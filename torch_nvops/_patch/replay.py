@@ -60,7 +60,10 @@ class Log:
         self.ran_as_it_is = ran_as_it_is
         self.steps: list[Signature] = []
         self.writes: set[int] = set()  # those of the steps that were no steps, but written at once
-        self.actions: dict[int, _LoggedAction] = {}  # by the number of the last step
+        self.actions: dict[int, list[_LoggedAction]] = {}  # by the number of the last step
+        self.repeated: set[int] = set()  # the steps of several actions: a value was computed after its cast
+        self._done: set[int] = set()
+        self.has_filled_stand_ins = False
         self._saved = saved
         self._start = len(saved)
 
@@ -81,10 +84,13 @@ class Log:
     def add_action(self, action: Fusion | TorchCall, handles: Sequence[Handle], call: Any, first_save: Any) -> None:
         steps = [handles[position].number for position in action.steps]
         results = [handles[position].number for position in action.results]
-        self.actions[max(steps)] = _LoggedAction(action, call, steps, results, range(first_save, self.position()))
+        logged = _LoggedAction(action, call, steps, results, range(first_save, self.position()))
+        self.actions.setdefault(max(steps), []).append(logged)
+        self.repeated |= self._done.intersection(steps)
+        self._done.update(steps)
 
     def saving_actions(self) -> list[_LoggedAction]:
-        return [each for each in self.actions.values() if each.saves]
+        return [each for actions in self.actions.values() for each in actions if each.saves]
 
 
 class _Thread(threading.local):
@@ -141,13 +147,14 @@ def next_log(callee: int) -> Log | None:
 class _Step:
     """A step of the recomputation. An operand is a tensor or an earlier step."""
 
-    __slots__ = ("operands", "scalar", "signature", "tensor")
+    __slots__ = ("operands", "scalar", "signature", "stand_in", "tensor")
 
     def __init__(self, signature: Signature, operands: list[Any], scalar: float | None) -> None:
         self.signature = signature
         self.operands = operands
         self.scalar = scalar
         self.tensor: Any = None
+        self.stand_in: Tensor | None = None
 
     def needs_gradient(self) -> bool:
         if self.tensor is not None:
@@ -203,8 +210,11 @@ class _Saves:
 class Replay(Recorder):
     """Takes a recorder's place in a recomputation. Its tape stays empty."""
 
+    is_replay = True
+
     def __init__(self, options: Options, place: Place, journal: Journal, log: Log, hooks: Hooks) -> None:
         super().__init__(options, place, journal, [], log)
+        self.needs_stand_ins = log.has_filled_stand_ins  # only the program itself differentiates this pass's graph
         self._log = log
         self._hooks = hooks
         self._saves = _Saves(hooks.pack, log)
@@ -270,11 +280,12 @@ class Replay(Recorder):
             return handle
         self._next = number + 1
         self._open[number] = step
-        if number in self._log.actions:
-            self._run(self._log.actions[number])
+        for logged in self._log.actions.get(number, ()):
+            self._run(logged)
         return handle
 
     def may_overwrite_later(self, target: Any, signature: Signature) -> bool:
+        self.shared_casts = {}
         number = self._find(signature, None)
         if number is not None and number in self._log.writes:
             self._next = number + 1
@@ -308,7 +319,8 @@ class Replay(Recorder):
             saves.collected = outer
 
     def _run(self, logged: _LoggedAction) -> None:
-        steps = [self._open.pop(number, None) for number in logged.steps]
+        repeated = self._log.repeated
+        steps = [self._open.get(each) if each in repeated else self._open.pop(each, None) for each in logged.steps]
         reads = logged.action.reads
         inputs: list[Any] = [None] * (max(read.position for read in reads) + 1)
         for position, index, operand in reads:
@@ -321,7 +333,9 @@ class Replay(Recorder):
         for number, result in zip(logged.results, results, strict=False):
             step = steps[logged.steps.index(number)]
             if step is not None:
-                step.tensor, step.operands = result, []
+                step.tensor = result
+                if number not in repeated:
+                    step.operands = []
         if not self._open:
             self._exposed.clear()
         if len(saved) != len(logged.saves):
@@ -336,6 +350,9 @@ class Replay(Recorder):
         if operand.tensor is None:
             tensors = [*map(self._tensor_of, operand.operands)]
             operand.tensor, _ = self._collecting(_on_the_side, operand, tensors)
+        if operand.stand_in is not None:
+            operand.stand_in.data = operand.tensor.detach()
+            operand.tensor, operand.stand_in = operand.stand_in, None
         return operand.tensor
 
     def force(self, handle: Handle) -> Tensor:
@@ -350,11 +367,26 @@ class Replay(Recorder):
             if id(step) in waiting and step.operands and id(step.operands[place]) not in self.kept_anyway:
                 step.operands[place], _ = self._collecting(Tensor.clone, step.operands[place])
         self._exposed = []
+        self.shared_casts = {}
         self.modes = None
         self.has_plain_calls = False
 
+    def computed_operand(self, handle: Handle) -> tuple[Handle, Tensor] | None:
+        """Only for a step that forward never computed. Otherwise its logged action has done the work."""
+        step = handle.replayed
+        if step.tensor is not None or type(step.operands[0]) is _Step:
+            return None
+        return self.NO_HANDLE, step.operands[0]
+
+    def force_past(self, handle: Handle, reader: Handle) -> Tensor:
+        return self.force(reader)
+
+    def add_stand_in(self, handle: Handle, tensor: Tensor) -> None:
+        super().add_stand_in(handle, tensor)
+        handle.replayed.stand_in = tensor
+
     def has_pending_steps(self) -> bool:
-        return bool(self._open)
+        return bool(self._open or self.shared_casts)
 
     def compute_all(self) -> None:
         self.flush()

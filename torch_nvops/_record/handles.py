@@ -29,7 +29,18 @@ class Handle:
     It has no `__init__`, which would double the cost of making one. Whoever makes it sets what will be read.
     """
 
-    __slots__ = ("claims", "number", "origin", "place", "position", "replayed", "scalar", "signature", "tensor")
+    __slots__ = (
+        "claims",
+        "mailbox",
+        "number",
+        "origin",
+        "place",
+        "position",
+        "replayed",
+        "scalar",
+        "signature",
+        "tensor",
+    )
 
     tensor: Any  # a Tensor, or None
 
@@ -42,6 +53,7 @@ class Handle:
     claims: int  # how the program may still use it; see `_patch/claims.py`
     place: Any  # where in the model it was recorded
     origin: Any  # how to get it again in backward, or None
+    mailbox: Any  # where its readers post their gradients. Most handles never get one.
     number: int  # among the steps of a checkpoint's forward
     replayed: Any  # its step in a checkpoint's recomputation
 

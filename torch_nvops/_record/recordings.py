@@ -50,6 +50,16 @@ class Recording:
         new_inputs = max(0, max(operands) + 1 - len(self.steps))
         return recording_of((*self.steps, *[INPUT] * new_inputs, Step(kind, tuple(operands))))
 
+    def run_of(self, position: int) -> tuple[Recording, Any]:
+        """The recording of this step and all that it is made from, and what picks those from a tape's lists."""
+        if ("run", position) not in self.decisions:
+            kept = with_operands(self.steps, [position])
+            steps = (
+                self.steps[old]._replace(operands=tuple(map(kept.index, self.steps[old].operands))) for old in kept
+            )
+            self.decisions.put(("run", position), (recording_of(tuple(steps)), picker(kept)))
+        return self.decisions["run", position]
+
     @cached_property
     def pick_steps(self) -> Any:
         return picker([position for position, step in enumerate(self.steps) if step.kind is not None])

@@ -96,7 +96,7 @@ def _remember_backward(plan: Plan, given: Sequence[Tensor], backward: Plan | Non
         order.append(len(given))  # the anchor
     gradients = itemgetter(0, *[0 if place is None else 1 + place for place in places])
     repeat = _Repeat(matcher(given, {}), itemgetter(*order), backward and backward.forward, gradients)
-    remember(vars(plan).setdefault("backward_repeats", []), repeat)
+    remember(plan.backward_repeats, repeat)
 
 
 @hidden_from_dynamo
@@ -104,6 +104,10 @@ def _backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
     call, numbers = ctx.call
     gradient: Gradient = call.gradient
     count = len(gradient.dtypes)
+    if "mailboxes" in ctx.__dict__:
+        posted = [(result, each) for result, mailbox in ctx.mailboxes.items() for each in mailbox.collect()]
+        if posted:
+            return None, *_backward_with_posted(ctx, grads, posted)
     if count == 1:
         if grads[0] is None and len(grads) == 1:
             return (None,) * (1 + len(gradient.needs))
@@ -131,6 +135,44 @@ def _backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
     return None, *_planned_backward(call, numbers, grads, saved)
 
 
+def _backward_with_posted(
+    ctx: Any, grads: Sequence[Tensor | None], posted: Sequence[tuple[int, Tensor]]
+) -> Sequence[Tensor | None]:
+    """Readers have posted further gradients, each of the result with that number. The kernel adds them."""
+    plan, numbers = ctx.call
+    gradient, count = plan.gradient, len(plan.gradient.dtypes)
+    added_to, further = zip(*posted, strict=True)
+    present = tuple([grads[result] is not None or result in added_to for result in range(count)])
+    saved = _saved_for_several(ctx, gradient, present) if count > 1 else ctx.saved_tensors if gradient.saved else ()
+
+    given = [grad for grad in grads if grad is not None]
+    if torch.is_grad_enabled() or not is_direct((*saved, *given, *further)):
+        summed = list(grads)
+        for result, term in posted:
+            before, term = summed[result], term.to(gradient.dtypes[result])
+            summed[result] = term if before is None else before + term
+        return _planned_backward(plan, numbers, summed, saved)
+
+    tensors = [*_by_slot(gradient, grads, saved), *further]
+    geometries = [None if tensor is None else geometry(tensor) for tensor in tensors]
+    backward, places = plan.backward(None, *geometries, added_to=added_to)
+    if backward:
+        tensors += backward.forward(tensors, numbers)
+    return [None if place is None else tensors[place] for place in places]
+
+
+def _by_slot(gradient: Gradient, grads: Sequence[Tensor | None], saved: Sequence[Tensor]) -> list[Any]:
+    count = len(gradient.dtypes)
+    tensors: list[Any] = [None] * gradient.slot_count
+    tensors[len(gradient.needs) : gradient.first_output] = grads[:count]
+    for slot, tensor in zip(gradient.saved, saved, strict=False):
+        tensors[slot] = tensor
+    if gradient.has_bits and saved:
+        first = gradient.first_output + count
+        tensors[first:] = *[bits.contiguous() for bits in tensors[first:]], saved[-1]
+    return tensors
+
+
 def _planned_backward(
     call: Plan | Unplanned, numbers: Sequence[Any], grads: Sequence[Tensor | None], saved: Sequence[Tensor]
 ) -> list[Tensor | None]:
@@ -141,14 +183,7 @@ def _planned_backward(
     present = tuple([grad is not None for grad in grads[:count]])
     given = [grad for grad in grads if grad is not None]
 
-    tensors: list[Any] = [None] * gradient.slot_count
-    tensors[len(gradient.needs) : gradient.first_output] = grads[:count]
-    for slot, tensor in zip(gradient.saved, saved, strict=False):
-        tensors[slot] = tensor
-    if gradient.has_bits and True in present:
-        first = gradient.first_output + count
-        tensors[first:] = *[bits.contiguous() for bits in tensors[first:]], saved[-1]
-
+    tensors = _by_slot(gradient, grads, saved)
     results: list[Tensor | None]
     if True not in present:
         results = [None] * len(gradient.needs)

@@ -10,7 +10,7 @@ backward, and the kernels. A `Plan` is one member of it, and knows the few integ
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -29,7 +29,8 @@ from .._ops.casts import convert
 from .._ops.reductions import sum_over
 from .layouts import Domain
 from .leading import Leading
-from .planning import Geometry, saved_buffer
+from .planning import Geometry, buffer_of, saved_buffer
+from .readers import with_added_gradients
 from .saving import Saving
 
 Needs = tuple[bool, ...] | None  # marks the inputs that want a gradient
@@ -58,6 +59,7 @@ class _Given(NamedTuple):
 
 class _BackwardFamily(NamedTuple):
     needs: Needs
+    added_to: tuple[int, ...]
     family: "Family"
     places: Places
 
@@ -236,29 +238,44 @@ class Plan:
     # Backward
 
     @cached_property
-    def _backward_plans(self) -> Cache[tuple[Needs, tuple[Geometry | None, ...]], tuple["Plan | None", Places]]:
+    def _backward_plans(self) -> Cache[Hashable, tuple["Plan | None", Places]]:
         return Cache(_RECENT)
 
-    def backward(self, needs: Needs, *tensors: Geometry | None) -> tuple["Plan | None", Places]:
+    def backward(
+        self, needs: Needs, *tensors: Geometry | None, added_to: tuple[int, ...] = ()
+    ) -> tuple["Plan | None", Places]:
         """For backward's tensors, by slot: what to run, and where each input's gradient is then found.
 
         A gradient that only passes through, as a residual's does, is not copied, and two equal ones are written once.
+        The last tensors may be further gradients of the results, whose numbers are `added_to`.
         """
-        found = self._backward_plans.get((needs, tensors))
-        return found or self._backward_plans.put((needs, tensors), self._backward(needs, tensors))
+        key = needs, added_to, tensors
+        return self._backward_plans.get(key) or self._backward_plans.put(key, self._backward(*key))
 
-    def _backward(self, needs: Needs, tensors: Sequence[Geometry | None]) -> tuple["Plan | None", Places]:
+    def _backward(
+        self, needs: Needs, added_to: tuple[int, ...], tensors: Sequence[Geometry | None]
+    ) -> tuple["Plan | None", Places]:
         for known in self.family.backward_families:
-            plan = known.family.plan_for(self.sizes, tensors) if known.needs == needs else None
+            is_alike = known.needs == needs and known.added_to == added_to
+            plan = known.family.plan_for(self.sizes, tensors) if is_alike else None
             if plan:
                 return plan, known.places
 
         gradient = self.gradient
         assert gradient is not None
-        expected = zip(self.backward_slots(gradient), tensors, strict=True)
+        own_slots = self.backward_slots(gradient)
+        expected = zip(own_slots, tensors, strict=False)
         inputs = [saved_buffer(buffer, self.site.device, geometry) for buffer, geometry in expected]
-        present = tuple(each is not None for each in tensors[len(self.inputs) : gradient.first_output])
-        code, slots = gradient.code(present, is_final=needs is None)
+        inputs += [buffer_of(geometry) for geometry in tensors[len(own_slots) :] if geometry]
+
+        incoming = range(len(self.inputs), gradient.first_output)
+        terms = {slot: [slot] if tensors[slot] else [] for slot in incoming}
+        for slot, result in enumerate(added_to, len(own_slots)):
+            terms[incoming[result]].append(slot)
+        code, slots = gradient.code(tuple(map(bool, terms.values())), is_final=needs is None)
+        if added_to:
+            typed = {slot: [(term, inputs[term].dtype) for term in own] for slot, own in terms.items() if own}
+            code = with_added_gradients(code, typed)
         code, outputs, places = self._gradients_to_write(code, slots, inputs)
         if not outputs:
             return None, places
@@ -278,7 +295,7 @@ class Plan:
         grows_forward = [*map(self.family.leading.varies, self.family.inputs)]
         grows_alike = grows_forward == [*map(family.leading.varies, self.inputs)]
         if family.leading.sizes == self.sizes and grows_alike:
-            remember(self.family.backward_families, _BackwardFamily(needs, family, places))
+            remember(self.family.backward_families, _BackwardFamily(needs, added_to, family, places))
         return Plan(family, family.leading.sizes), places
 
     def _gradients_to_write(

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from ..._caching import Cache
 from ..._compat import PLAIN_TYPES, REGISTRIES, has_global_hooks, has_legacy_backward_hook, has_own_hooks
 from ..._ops import SPELLINGS
+from ..._ops.casts import cast
 from ..._record.handles import Handle
 from ..._record.signatures import Line
 from .. import entry
@@ -54,10 +55,12 @@ def _linear(module: nn.Linear, input: Any) -> Any:
     except KeyError:
         weight, bias = module.weight, module.bias
     recorder = thread.recorder
-    if type(input) is not Handle or recorder.options.recompute:
+    if type(input) is not Handle or recorder.options.recompute or recorder.modes is None or recorder.is_autocasting:
+        return _call_linear(input, weight, bias)
+    tensor = input.tensor
+    if input.signature.kind.ops[0] is cast if tensor is None else hasattr(input, "mailbox"):
         return _call_linear(input, weight, bias)
     input.claims -= ANY
-    tensor = input.tensor
     result = _LINEAR(recorder.force(input) if tensor is None else tensor, weight, bias)
     return private_handle(result) if type(result) is Tensor else result
 

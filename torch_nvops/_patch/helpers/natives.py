@@ -11,6 +11,7 @@ from ..._compat import is_view
 from ..._record.handles import Handle
 from ..._record.signatures import Line
 from .. import dropping
+from ..casts import as_read_by_product, devices_that_narrow, may_be_cast
 from ..claims import ANY, DEFERRED, borrowed, look_alike, private_handle, real, thread
 from ..runs.actions import mark_if_aliased
 from .known import IS_INERT, NORMS, PRODUCTS, Role
@@ -131,13 +132,17 @@ def fresh_handler(function: Any, name: str, line: Line | None, updates: bool = F
     """For a function that gives a new tensor. That is private, and its arguments stay so."""
     source = None if name in PRODUCTS else LeftToTorch(name, line)
     is_norm = name in NORMS
+    is_product = name in PRODUCTS
+    narrowing_devices = devices_that_narrow(name) if is_product else ()
 
     def handler(*given: Any, **named: Any) -> Any:
         if named and ("out" in named or named.get("inplace")):
             return call_unknown(function, *given, **named)
+        recorder = thread.recorder
+        if is_product and (recorder.modes or recorder.read_modes()):
+            given = tuple([as_read_by_product(e, narrowing_devices) if may_be_cast(recorder, e) else e for e in given])
         args = [borrowed(each) if type(each) in DEFERRED else each for each in given]
         kwargs = named and {name: borrowed(each) for name, each in named.items()}
-        recorder = thread.recorder
         if updates:
             recorder.flush()
 

@@ -118,7 +118,7 @@ def binary(name: str, line: Line, left_claim: int, right_claim: int) -> Callable
             result = with_any_number(right if is_number_first else left, scalar, is_number_first)
             if result is NOT_RECORDED:
                 return in_general(left, right)
-        if shortcut := recorder.shortcut_to(result, key[1], key[0]):
+        if shortcut := recorder.shortcut_to(result, key):
             shortcuts.put(key, shortcut)
         return result
 
@@ -227,7 +227,7 @@ def subscript(line: Line) -> Callable[[Any, Any], Any]:
         result = record_call(callee, (owner, index), None) if _is_worth_recording(owner, index) else NOT_RECORDED
         if result is NOT_RECORDED:
             return at_once(owner, index)
-        if key and (shortcut := recorder.shortcut_to(result, key[1], key[0])):
+        if key and (shortcut := recorder.shortcut_to(result, key)):
             shortcuts.put(key, shortcut)
         return result
 

@@ -185,8 +185,8 @@ def spelled_handler(function: Any, line: Line | None, takes_integers: bool = Fal
         if result is NOT_RECORDED:
             return at_once(first, *args, **kwargs)
         is_unchanged = result is first and key[2] and modes and not spelling.overwrites((first, *args), kwargs)
-        shortcut = UNCHANGED if is_unchanged else recorder.shortcut_to(result, before, modes)
-        if shortcut and takes_shortcuts and not recorder.has_ever_parked:
+        shortcut = UNCHANGED if is_unchanged else recorder.shortcut_to(result, key[:3])
+        if shortcut and takes_shortcuts:
             shortcuts.put(key, shortcut)
         return result
 
