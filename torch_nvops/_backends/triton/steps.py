@@ -57,14 +57,15 @@ class Unrolled(NamedTuple):
 
 def with_indices(code: Code) -> Code:
     """Noise as ordinary steps: each takes the index as its first operand, in the place of a detail."""
-    graph, nodes = Graph(), list[Node]()
-    for op, positions, dtype, detail, width in code.instructions:
-        operands = [nodes[position] for position in positions]
-        if op.kind is Kind.RANDOM and op is not index and detail is not None:
-            operands.insert(0, graph.add(index, (), torch.int64, detail, width))
-            detail = None
-        nodes.append(graph.add(op, operands, dtype, detail, width))
-    return graph.extract([nodes[result].position for result in code.results], is_exact=code.is_exact)
+
+    def with_index(graph: Graph, position: int, operands: list[Node]) -> Node:
+        each = code.instructions[position]
+        if each.op.kind is not Kind.RANDOM or each.op is index or each.detail is None:
+            return graph.copy(each, operands)
+        indices = graph.add(index, (), torch.int64, each.detail, each.width)
+        return graph.copy(each._replace(detail=None), [indices, *operands])
+
+    return code.rebuilt(with_index)
 
 
 def _formulas(code: Code, dtypes: tuple[torch.dtype, ...]) -> dict[int, Formula]:
