@@ -30,7 +30,7 @@ from .checkpoints import (
     reentrant_checkpoints,
 )
 from .dynamo import dynamo_callback, hidden_from_dynamo, skipped_by_dynamo
-from .memory import quick_allocator
+from .memory import address_of, can_clone_lazily, is_graph_retained, lazy_clone, quick_allocator
 from .modes import (
     FakeTensorMode,
     FunctionalTensorMode,

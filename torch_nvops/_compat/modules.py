@@ -9,7 +9,13 @@ from .names import private
 
 REGISTRIES = "_parameters", "_buffers", "_modules"  # where a module looks for its parts, in order
 CALL_WITH_HOOKS = "_wrapped_call_impl", "_call_impl"  # the methods that lead from `__call__` to `forward`
-QUIET_FUNCTIONS = (private("_C._get_tracing_state", "a shortcut"),)  # those methods call it
+
+# Those methods, and `torch.nn.functional`, call these to look at a setting or to read an argument.
+_QUIET = (
+    *("_C._get_tracing_state", "nn._reduction.get_enum", "nn._reduction.legacy_get_string"),
+    *("nn._reduction.legacy_get_enum", "_check", "_check_value", "_check_with"),
+)
+QUIET_FUNCTIONS = tuple(private(path, "a shortcut") for path in _QUIET)
 
 
 def has_global_hooks() -> bool:

@@ -46,6 +46,11 @@ class Origin:
         self.is_lost = False
         self.was_dropped = False
 
+    @classmethod
+    def unknown(cls, tensor: Tensor) -> Origin:
+        """It gives backward nothing. It only notes whether other code has had the memory."""
+        return cls(tensor, lambda: None, depth=0)
+
     def saved_as(self, tensor: Tensor) -> Saved | None:
         """What can stand for this tensor, if it is a view of the same memory."""
         if self.is_lost or id(base_of(tensor)) != self.base:

@@ -22,6 +22,8 @@ from .runs.costs import estimate_savings
 _TORCH_FOLDER = torch.__path__[0]
 _INPUT_NAMES = "xyzuvwabcdefgh"
 _MOST_PRINTED = 20  # kinds of things that were left
+_WORTH_PRINTING = 1000  # times less than the plain step moves in all that the report tells of
+_ONLY_ALLOCATE = "empty", "new_empty"
 
 
 class Run(NamedTuple):
@@ -51,6 +53,7 @@ class _Module(NamedTuple):
     notes: Notes | None
     fixed_reason: str  # why it is never fused, if so
     may_fuse: bool
+    has_code: bool  # a ModuleList has none
 
 
 def _describe_modules(model: nn.Module) -> list[_Module]:
@@ -62,7 +65,8 @@ def _describe_modules(model: nn.Module) -> list[_Module]:
         notes = notes_in(module)
         has_children = next(module.children(), None) is not None
         is_wanted = notes is not None and ("forward" in vars(module) or may_fuse(type(module), has_children))
-        found.append(_Module(name, type(module).__name__, notes, reason, is_wanted))
+        has_code = not isinstance(module, nn.ModuleList | nn.ModuleDict)
+        found.append(_Module(name, type(module).__name__, notes, reason, is_wanted, has_code))
     return found
 
 
@@ -107,6 +111,7 @@ class _Reading:
     def __init__(self, modules: Sequence[_Module]) -> None:
         self.modules = modules
         self._paths = {module.notes: module.name.split(".") for module in modules if module.notes}
+        self._mere_lists = {module.name for module in modules if module.name and not module.has_code}
         journals = {notes.journal: None for notes in self._paths if notes.journal}
         self._journals: list[Journal] = sorted(journals, key=lambda journal: journal.stamp)
 
@@ -123,9 +128,12 @@ class _Reading:
         return [event for each in self._journals if each.stamp >= since for event in self._ours(each.latest)]
 
     def _module_of(self, event: Event) -> str:
-        """The innermost one that holds all its steps."""
+        """The innermost one whose code runs all its steps."""
         paths: Any = [self._paths.get(place.notes, []) for place in (event.first, event.last)]
-        return ".".join(os.path.commonprefix(paths))  # noqa: RUF071
+        name = ".".join(os.path.commonprefix(paths))  # noqa: RUF071
+        while name in self._mere_lists:
+            name = name.rpartition(".")[0]
+        return name
 
     def runs(self, events: Iterable[Event]) -> Iterator[Run]:
         for event in events:
@@ -144,7 +152,7 @@ class _Reading:
                 moved = source.unfused(event.sizes[0]).moved
                 for place, reason in enumerate(source.reasons):
                     yield Unfused(module, reason, *line, 0 if place else moved)
-            elif type(source) is LeftToTorch:
+            elif type(source) is LeftToTorch and not source.name.startswith(_ONLY_ALLOCATE):
                 reason = f"{source.name}: there is no fused form of this call"
                 yield Unfused(module, reason, *_line_of(event, [source.line]), event.sizes)
             elif type(source) is str and source is not DROPPED:
@@ -237,7 +245,7 @@ class PatchReport:
         if not any(module.notes and module.notes.journal for module in reading.modules):
             lines = ["No step yet" if any(module.notes for module in reading.modules) else "Not patched"]
         lines.append(f"Modules: {len(classes)}; fused: {len(fused)}; pending: {len(pending)}; nothing to fuse: {quiet}")
-        lines += _left_section(unfused, classes)
+        lines += _left_section(unfused, classes, moved)
         lines += _section("Fused", fused, classes)
         lines += _section("Pending until the first call", {name: [] for name in pending}, classes)
         return "\n".join(lines)
@@ -264,20 +272,23 @@ def _section(title: str, texts: dict[str, list[str]], classes: dict[str, str]) -
     return lines
 
 
-def _left_section(unfused: Sequence[Unfused], classes: dict[str, str]) -> list[str]:
+def _left_section(unfused: Sequence[Unfused], classes: dict[str, str], bytes_saved: int) -> list[str]:
+    """What moves next to nothing, as the arithmetic on positions and masks does, is only counted."""
+    least = (max(bytes_saved, 0) + sum(each.bytes_moved for each in unfused)) / _WORTH_PRINTING
     alike: dict[tuple[str, str, str, int], list[Unfused]] = {}
     for each in unfused:
         alike.setdefault((classes[each.module], each.reason, each.file, each.line), []).append(each)
     groups = sorted(alike.values(), key=lambda group: -sum(each.bytes_moved for each in group))
+    printed = [group for group in groups if not 0 < sum(each.bytes_moved for each in group) < least][:_MOST_PRINTED]
 
     lines = ["Left, largest first:"] if groups else []
-    for group in groups[:_MOST_PRINTED]:
+    for group in printed:
         first, moved = group[0], sum(each.bytes_moved for each in group)
         lines += [_heading(classes[first.module], [each.module for each in group]), f"      {first.reason}"]
         if first.file:
             lines.append(
                 f"          {os.path.basename(first.file)}:{first.line}" + f": moves {_size(moved)}" * (moved > 0)
             )
-    if len(groups) > _MOST_PRINTED:
-        lines.append(f"  and {len(groups) - _MOST_PRINTED} smaller ones, which `unfused` lists")
+    if len(groups) > len(printed):
+        lines.append(f"  {len(groups) - len(printed)} small ones, which `unfused` lists")
     return lines

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.overrides import has_torch_function, has_torch_function_unary, has_torch_function_variadic
@@ -91,10 +92,15 @@ _BY_FUNCTION: dict[Any, Role] = {
     **dict.fromkeys((Tensor.stride, Tensor.is_contiguous, Tensor.item, Tensor.tolist), Role.FRESH),
     **dict.fromkeys((Tensor.contiguous, Tensor.cpu, Tensor.cuda), Role.VIEW),
     **dict.fromkeys((id, torch.finfo, torch.iinfo, torch.Size, torch.device), Role.QUIET),
+    # Not entering these is quicker, and lets the report name the line that calls them.
+    **dict.fromkeys((F.pad, F.interpolate, F.max_pool1d, F.max_pool2d, F.max_pool3d), Role.FRESH),
     torch.einsum: Role.ALIASING,
     **dict.fromkeys((torch.is_grad_enabled, torch.is_autocast_enabled, torch.get_autocast_dtype), Role.QUIET),
     **dict.fromkeys((torch.jit.is_tracing, torch.jit.is_scripting, torch.get_default_dtype), Role.QUIET),
     **dict.fromkeys((torch.compiler.is_compiling, torch.compiler.is_exporting, *QUIET_FUNCTIONS), Role.QUIET),
+    **dict.fromkeys((torch.are_deterministic_algorithms_enabled, torch.is_inference_mode_enabled), Role.QUIET),
+    **dict.fromkeys((torch.broadcast_shapes, torch.promote_types, torch.cuda.is_available), Role.QUIET),
+    **dict.fromkeys((torch.compiler.is_dynamo_compiling, torch.amp.is_autocast_available), Role.QUIET),
     **dict.fromkeys((gelu_form, checked_number), Role.QUIET),
     torch.utils.checkpoint.checkpoint: Role.CHECKPOINT,
 }

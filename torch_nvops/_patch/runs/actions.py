@@ -15,7 +15,7 @@ from ..._ir.derivatives import Gradient
 from ..._ir.graph import picker
 from ..._ir.value import Refusal, Value
 from ..._ops.reshaping import PENDING, View
-from ..._record.handles import Handle
+from ..._record.handles import Handle, bytes_of
 from ..._record.launches import Launch
 from ..._record.modes import Modes
 from ..._record.recordings import EMPTY, INPUT, Recording, Step, recording_of, with_operands
@@ -27,8 +27,9 @@ from ..._runtime.plan import Needs, Plan
 from ..._runtime.run import run_as_operator
 from .. import dropping
 from ..claims import ANY, PUBLIC, private_handle
-from .costs import Unfused
+from .costs import LOSS_SHRINKS, Unfused
 from .frozen import expand_with_copies
+from .snapshots import SMALLEST, can_take_snapshot, has_never_left, with_snapshots
 
 if TYPE_CHECKING:
     from ..recorder import Recorder
@@ -231,6 +232,8 @@ class TorchCall:
 def mark_if_aliased(view: Handle, base: Handle, base_tensor: Tensor) -> None:
     """Two ways to one memory are both public: a claim on one says nothing of the other."""
     if shares_storage(view.tensor, base_tensor):
+        if base.origin is None and base.claims < PUBLIC and base_tensor.nbytes >= SMALLEST:
+            view.origin = base.origin = dropping.Origin.unknown(base_tensor)  # it tells both if other code gets either
         view.claims |= PUBLIC
         base.claims |= PUBLIC
 
@@ -240,6 +243,7 @@ class Copies(NamedTuple):
 
     inputs: Sequence[int]  # slots; the launch gets copies
     results: Sequence[int]  # the program gets copies
+    snapshots: Sequence[int] = ()  # those of the slots for which a copy-on-write clone may do
 
 
 class RunLaunch(Launch):
@@ -267,9 +271,9 @@ class RunLaunch(Launch):
     ) -> Sequence[Tensor]:
         """The results, perhaps with more after them. `plan` is the direct route's, for the tensors as they are."""
         if copies and copies.inputs:
-            tensors = [_copy(each) if slot in copies.inputs else each for slot, each in enumerate(tensors)]
-            plan = self.direct_plan(modes, tensors)
-        results = run_directly(plan, tensors, numbers) if plan else run_as_operator(self.program, tensors, numbers)
+            results = self._call_with_copies(modes, numbers, copies, tensors)
+        else:
+            results = run_directly(plan, tensors, numbers) if plan else run_as_operator(self.program, tensors, numbers)
         if not (copies or self.last_views):
             return results
         results = [*results[: len(self.program.results)]]
@@ -278,6 +282,15 @@ class RunLaunch(Launch):
         for view in self.last_views:
             results[-1] = view.of(results[-1])
         return results
+
+    def _call_with_copies(
+        self, modes: Modes, numbers: Sequence[Any], copies: Copies, tensors: Sequence[Tensor]
+    ) -> Sequence[Tensor]:
+        lazy = {slot: tensors[slot] for slot in copies.snapshots if can_take_snapshot(tensors[slot])}
+        tensors = [_copy(t) if slot in copies.inputs and slot not in lazy else t for slot, t in enumerate(tensors)]
+        plan = self.direct_plan(modes, tensors)
+        call = partial(run_directly, plan) if plan else partial(run_as_operator, self.program)
+        return with_snapshots([*lazy.values()], call, tensors, numbers) if lazy else call(tensors, numbers)
 
     def direct_plan(self, modes: Modes, tensors: Sequence[Tensor]) -> Plan | None:
         return None if is_watched() else site_of(self.program, modes.backend, modes.is_grad_enabled).plan(tensors)
@@ -301,6 +314,14 @@ def _copies_in_this_call(copies: Copies, launch: RunLaunch, gradient: Gradient, 
     slots = [slot for slot in copies.inputs if id(inputs[slot]) not in recorder.kept_anyway]
     slots += [slot for slot, tensor in enumerate(inputs) if slot in gradient.saved and tensor.is_inference()]
     return Copies(slots, copies.results)
+
+
+def _with_snapshots(copies: Copies, launch: RunLaunch, handles: Sequence[Handle], result: Signature) -> Copies:
+    """For the large inputs of a loss or a statistic. Those of other runs are soon read again, which would copy them."""
+    inputs = {slot: handles[launch.sources[slot].position] for slot in copies.inputs}
+    least = max(SMALLEST, LOSS_SHRINKS * bytes_of(result.type))
+    slots = [slot for slot, handle in inputs.items() if has_never_left(handle) and handle.tensor.nbytes >= least]
+    return copies._replace(snapshots=slots)
 
 
 class Fusion:
@@ -380,10 +401,13 @@ class Fusion:
             copies = launch.copies[plan.gradient]
             if (copies and recorder.kept_anyway) or recorder.has_inference_tensors:
                 copies = _copies_in_this_call(copies or Copies((), ()), launch, plan.gradient, recorder)
+            # Each of several results may get a backward pass of its own, with a write in between.
+            if copies and copies.inputs and len(self.results) == 1:
+                copies = _with_snapshots(copies, launch, handles, signatures[-1])
 
         log = recorder.log
         first_save = log and log.position()
-        if recorder.is_dropping and plan.gradient is not None:
+        if recorder.is_dropping and plan.gradient is not None and not (copies and copies.snapshots):
             origins = [handles[source.position].origin for source in launch.sources]
             call = partial(launch.call, modes, numbers, copies, tensors, direct)
             results, made = dropping.run_launch(recorder, call, plan, tensors, origins, numbers)

@@ -17,6 +17,8 @@ from ..._record.signatures import Signature, StepKind
 from ..._runtime.plan import Plan
 
 _SEED: TensorType = (torch.Size(), torch.int64, torch.device("cpu"), torch.strided)
+LOSS_SHRINKS = 16  # a loss or a statistic is at least so many times smaller than its input
+_NEGLIGIBLE = 128  # times smaller
 
 
 def main_op(kind: StepKind) -> Op:
@@ -136,4 +138,7 @@ def estimate_savings(
     freed_inputs = {position for position in freed if steps[position].kind is None}
     intermediate_bytes_freed = unfused.size(freed - freed_inputs - {*results}) + unfused.hidden_bytes
     kept = unfused.size(freed_inputs) + intermediate_bytes_freed - unfused.size(saved_only_by_us) - extra_bytes
-    return Savings(moved, kept, kept < 0 or unfused.size(saved_only_by_us) > intermediate_bytes_freed)
+    # A loss keeps its logits in the place of their log-probabilities. A few numbers a row do not outweigh its traffic.
+    is_loss = LOSS_SHRINKS * unfused.size(results) <= unfused.size(saved)
+    allowance = extra_bytes if is_loss and _NEGLIGIBLE * extra_bytes <= unfused.size(saved) else 0
+    return Savings(moved, kept, kept < -allowance or unfused.size(saved_only_by_us) > intermediate_bytes_freed)

@@ -26,7 +26,7 @@ from ..._record.tape import Tape
 from ..._runtime.lookup import plan_for
 from ..claims import ANY, OPERAND
 from .actions import Action, CopyInput, DropDeadSteps, Fusion, TorchCall, alias_readers, may_share_launch
-from .costs import Savings, Unfused, estimate_savings, is_exact, name_of, saved_positions
+from .costs import LOSS_SHRINKS, Savings, Unfused, estimate_savings, is_exact, name_of, saved_positions
 
 _READ = 12  # the load of a full-sized tensor that a pending value holds on to, where a step's is 1
 _MAX_LOAD = 6 * _READ - 1  # so a sum in a loop holds at most five of its terms
@@ -155,6 +155,8 @@ class _Run:
             if self._repeats_a_reduction():
                 views = [p for p in self.positions if self.steps[p].kind.aliases and self._has_reduction(p)]
                 return _Cut(views or [p for p in operands if self._has_reduction(p)] or operands)
+            if sums := self._large_sums_reduced_again():
+                return _Cut(sums)
             whole = self._fusion([*shared, self.last])
         except (Refusal, ValueError):  # such as a view that cannot be moved to the inputs, or too many steps
             failed = next((p for p in self.positions if p not in self.values), self.last)
@@ -184,6 +186,19 @@ class _Run:
         rows = last.shape[:-1].numel()
         by_rows = [each for each in upstream([last]) if each.op.kind is Kind.REDUCTION]
         return any(each.shape[:-1].numel() < rows and each.operands[0].shape[-1:] > last.shape[-1:] for each in by_rows)
+
+    def _large_sums_reduced_again(self) -> list[int]:
+        """Such as a sum over two experts before a norm. Stages would pass it on in float32, and its gradient too."""
+        reductions = [p for p in self.positions if any(op.kind is Kind.REDUCTION for op in self.steps[p].kind.ops)]
+        found = []
+        for position in reductions[:-1]:
+            signature = self.signatures[position]
+            count, before = signature.type[SHAPE].numel(), signature.operand_types[0][SHAPE].numel()
+            is_large = count < before < LOSS_SHRINKS * count
+            is_over_rows = signature.type[SHAPE][-1:] == signature.operand_types[0][SHAPE][-1:]
+            if is_large and is_over_rows and any(position in self._run_of(later)[:-1] for later in reductions):
+                found.append(position)
+        return found
 
     def _may_be_seen(self, position: int) -> bool:
         """Whether the program may get at this intermediate itself, and not only compute with it."""
@@ -226,8 +241,10 @@ class _Run:
             return max(gaining, key=lambda choice: choice[1].bytes_kept)
         # A slice of an input costs less than the whole of it.
         slices = [view for view, base in unfused.bases.items() if self.steps[base].kind is None]
+        if slices:
+            return _Cut(slices), None
         operands = self._pending(self.steps[self.last].operands)
-        return _Cut(slices or first_kept or operands, f"{names}: backward would keep more"), None
+        return _Cut(first_kept or operands, f"{names}: backward would keep more"), None
 
     def _to_freeze(self, fusion: Fusion, unfused: Unfused, saved: set[int]) -> set[int]:
         """The small inputs that may change, and from which backward would compute what torch keeps instead."""
