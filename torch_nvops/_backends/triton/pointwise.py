@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 
 from ..._ir.dtypes import computed_in
-from ..._ir.shapes import Strides, reach
+from ..._ir.shapes import Strides, dense, expanded, reach
 from ..._ops.reductions import centre_over, max_over, sum_over, variance_over
 from ...triton_kernels.pointwise import Operand, Pointwise, pointwise
 from ..task import Buffer, Launcher, Sizer, Task
@@ -40,6 +40,8 @@ class Tuning:
 
 TUNING = Tuning()
 _FOLDS = {sum_over: "sum", max_over: "max", centre_over: "moments", variance_over: "moments"}
+_MOST_BY_LANE = 4  # with more, as in a group norm's backward, too few blocks would fit an SM
+_NEAR = 64  # elements. What changes within so few is read for each lane.
 _NEGLIGIBLE = 64  # an input that is so many times smaller than the task
 _WITH_COORDINATES = ("aligned", "uniform", "gather")  # the accesses that need those of the columns
 
@@ -56,6 +58,14 @@ class _Block(NamedTuple):
     elements: int
 
 
+def _count_by_lane(task: Task, small: Sequence[Buffer]) -> int:
+    """Those that differ from lane to lane. All along a loop, each holds a register for each of a thread's elements."""
+    steps = dense(task.shape, task.order)
+    near = [dim for dim, step in enumerate(steps) if step < _NEAR]
+    strides = [expanded(each.shape, each.strides, len(task.shape)) for each in small]
+    return sum(any(own[dim] for dim in near) for own in strides)
+
+
 def _usual_elements(task: Task, inputs: Sequence[Input]) -> int:
     """For each thread, from the types of the tensors."""
     buffers = [*(each.buffer for each in inputs), *task.outputs]
@@ -66,6 +76,8 @@ def _usual_elements(task: Task, inputs: Sequence[Input]) -> int:
     if any(output.dtype.itemsize == 1 and not output.packed for output in task.outputs):
         return 2 * GROUP  # a one-byte type needs so many for a wide access
     elements = TUNING.bytes_per_thread // max(widest, 2)
+    if _count_by_lane(task, [each for each in buffers if each not in whole]) > _MOST_BY_LANE:
+        return min(elements, GROUP)
     shaped = [each for each in inputs if each.buffer.shape]
     is_a_fill = bool(shaped) and all(each.is_index for each in shaped)
     return 2 * elements if is_a_fill else elements  # it reads nothing, so moves as many bytes with twice the elements
