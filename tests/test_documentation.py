@@ -38,13 +38,28 @@ def test_docstring(docstring):
     assert doctest.DocTestRunner(verbose=False).run(examples).failed == 0
 
 
+def save_a_tiny_model_as(name):
+    """A folder of that name is found before the hub's model, so nothing is downloaded."""
+    transformers, tokenizers, _ = map(pytest.importorskip, ["transformers", "tokenizers", "accelerate"])
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=16, **sizes)).save_pretrained(name)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"unknown": 0, "texts": 1}, "unknown"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(name)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_code_on_a_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = tmp_path / "page.py"
     blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
     script.write_text(runnable("\n".join(blocks)))
-    runpy.run_path(str(script), NAMES)
+    if page.name != "README.md":
+        runpy.run_path(str(script), NAMES)
+        return
+    save_a_tiny_model_as(re.search(r'name = "(.*)"', blocks[0])[1])
+    fused = runpy.run_path(str(script))["report"].fused
+    assert fused["model.layers.0.mlp"] == ["silu(x) * y"]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
