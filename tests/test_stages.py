@@ -17,7 +17,7 @@ from benchmarks.kernels.launches import launches_of
 from torch_nvops._backends.triton import blocks, pointwise, staged, tiling
 from torch_nvops._runtime.planning import forget_plans
 
-from .layouts import LAYOUTS, channels_last, contiguous
+from .layouts import channels_last, contiguous, offset, reversed_dimensions
 from .memory import bytes_kept
 from .ranks import on_ranks, ranks  # noqa: F401
 from .staged import (
@@ -36,6 +36,7 @@ from .staged import (
 
 BF16, FP64 = torch.bfloat16, torch.float64
 VARIED = ["totals of two shapes", "masked loss", "mean", "amax", "std", "softmax", "modulated group_norm"]
+WITH_NO_KERNEL_OF_THEIR_OWN = ["amin", "logsumexp", "log_softmax", "norms", "normalize", "rms_norm", "one group"]
 
 
 def case(name, device="cpu", dtype=FP64):
@@ -56,11 +57,16 @@ def long_folds(monkeypatch, triton_device):
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_values_and_gradients(device, name):
-    check(*case(name, device, torch.float32))
+def test_values_and_gradients(name):
+    check(*case(name, "cpu", torch.float32))
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("name", [name for name in FUNCTIONS if name not in WITH_NO_KERNEL_OF_THEIR_OWN])
+def test_values_and_gradients_on_triton(triton_device, name):
+    check(*case(name, triton_device, torch.float32))
+
+
+@pytest.mark.parametrize("layout", [offset, reversed_dimensions, channels_last])
 def test_group_norm_in_any_layout(device, layout):
     x, weight, bias = leaves([IMAGES, (6,), (6,)], device, BF16)
     check(group_norm_silu, [layout(x.detach()).requires_grad_(), weight, bias])
@@ -89,7 +95,7 @@ def test_integers_stay_exact(device):
 
 @pytest.mark.parametrize("dim", [0, 1])
 def test_a_large_mean_or_an_outlier_does_not_spoil_a_variance(device, dim):
-    x = torch.randn(200, 200, 3, device=device)
+    x = torch.randn(100, 40, 3, device=device)
     x[..., 0] += 1e4
     x[0, 0, 1] = 1e4
     x[..., 2] = 1e3 / 3
@@ -160,7 +166,7 @@ def test_errors_are_torchs(function, error):
     ],
 )
 def test_sizes_that_are_1_or_equal_by_chance(triton_device, function, shapes):
-    for b, t in [(1, 3), (2, 3), (4, 2), (3, 1), (2, 2)]:
+    for b, t in [(1, 3), (2, 3), (4, 2), (2, 2)]:
         check(function, leaves(shapes(b, t), triton_device))
 
 

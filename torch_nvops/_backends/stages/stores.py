@@ -9,9 +9,10 @@ that finishes the fold. Whatever leaves an epilogue is stored:
 """
 
 from enum import Enum, auto
+from typing import NamedTuple
 
 from ..._ir.frames import Frame
-from ..._ir.graph import Code, Graph, Node
+from ..._ir.graph import Code, Graph, Instruction, Node
 from ..._ir.op import Kind
 from ..._ir.shapes import Shape
 from ..._ops.reductions import sum_over
@@ -28,60 +29,80 @@ class _Needs(Enum):
     ROWS = auto()  # a reduction or a view along them
 
 
-def with_stores(sized: Sized) -> Code:
-    """The results become `WRITTEN` instructions."""
-    code = sized.code
-    graph = Graph()
-    nodes: list[Node] = []
-    needs: list[_Needs] = []
+class _User(NamedTuple):
+    """An instruction or a result, as its operands see it."""
 
-    def is_epilogue(position: int) -> bool:
-        each = code.instructions[position]
+    shape: Shape
+    finishes: bool  # it runs in a finishing launch, if its operand does
+    is_flat: bool  # only the pointwise kernel can run it
+
+
+class _Marker:
+    def __init__(self, sized: Sized) -> None:
+        self.sized = sized
+        self.code = sized.code
+        self.graph = Graph()
+        self.nodes: list[Node] = []  # by old position
+        self.needs: list[_Needs] = []
+
+    def _shape_at(self, position: int) -> Shape:
+        return self.sized.shape(self.code.frames[position])
+
+    def _is_flat(self, frame: Frame) -> bool:
+        """Whether its last dimension is no row."""
+        return self.sized.domain(frame)[-1] != 1
+
+    def _is_epilogue(self, position: int) -> bool:
+        each = self.code.instructions[position]
         if each.op.kind is not Kind.ELEMENTWISE:
             return False
-        shape = sized.shape(code.frames[position])
-        folded = [operand for operand in each.operands if needs[operand] is _Needs.A_FINISH]
-        is_plain = all(needs[operand] in (_Needs.ANY_KERNEL, _Needs.A_FINISH) for operand in each.operands)
-        return is_plain and any(sized.shape(code.frames[operand]) == shape for operand in folded)
+        if any(self.needs[operand] in (_Needs.AN_INDEX, _Needs.ROWS) for operand in each.operands):
+            return False
+        folded = [operand for operand in each.operands if self.needs[operand] is _Needs.A_FINISH]
+        return any(self._shape_at(operand) == self._shape_at(position) for operand in folded)
 
-    def must_be_stored(operand: int, user_shape: Shape, user_is_flat: bool, user_finishes: bool) -> bool:
-        if needs[operand] is _Needs.A_FINISH:
-            return not user_finishes or sized.shape(code.frames[operand]) != user_shape
-        return needs[operand] is _Needs.ROWS and user_is_flat
+    def _must_be_stored(self, operand: int, user: _User) -> bool:
+        if self.needs[operand] is _Needs.A_FINISH:
+            return not user.finishes or self._shape_at(operand) != user.shape
+        return self.needs[operand] is _Needs.ROWS and user.is_flat
 
-    def is_flat(frame: Frame) -> bool:
-        """Whether its last dimension is no row, so that the row kernel cannot walk it."""
-        return sized.domain(frame)[-1] != 1
+    def _given_to(self, operand: int, user: _User) -> Node:
+        return stored(self.nodes[operand]) if self._must_be_stored(operand, user) else self.nodes[operand]
 
-    for position, each in enumerate(code.instructions):
-        frame = each.detail.source if is_fold(each.op) else code.frames[position]
-        finishes = is_epilogue(position)
+    def add_instruction(self, position: int) -> None:
+        each = self.code.instructions[position]
+        frame = each.detail.source if is_fold(each.op) else self.code.frames[position]
         # The row kernel can only sum what it writes. Other folds need the pointwise one.
-        flat = is_flat(frame) or (is_fold(each.op) and each.op is not sum_over)
-        operands, inherited = [], set()
-        for operand in each.operands:
-            if must_be_stored(operand, sized.shape(frame), flat, finishes):
-                operands.append(stored(nodes[operand]))
-            else:
-                operands.append(nodes[operand])
-                inherited.add(needs[operand])
-        nodes.append(graph.copy(each, operands))
+        is_flat = self._is_flat(frame) or (is_fold(each.op) and each.op is not sum_over)
+        user = _User(self.sized.shape(frame), self._is_epilogue(position), is_flat)
 
-        if finishes or is_fold(each.op):
-            needs.append(_Needs.A_FINISH)
-        elif ends_a_stage(each.op):
-            needs.append(_Needs.ANY_KERNEL)
-        elif each.op.kind.is_by_rows or each.op in (CHUNK_SUM, CHUNK_MAX) or _Needs.ROWS in inherited:
-            needs.append(_Needs.ROWS)
-        elif each.op.kind is Kind.RANDOM:
-            needs.append(_Needs.AN_INDEX if each.width == 1 else _Needs.ROWS)
-        else:
-            needs.append(_Needs.AN_INDEX if _Needs.AN_INDEX in inherited else _Needs.ANY_KERNEL)
+        self.nodes.append(self.graph.copy(each, [self._given_to(operand, user) for operand in each.operands]))
+        inherited = {self.needs[operand] for operand in each.operands if not self._must_be_stored(operand, user)}
+        self.needs.append(_needs_of(each, inherited))
 
-    results = []
-    for position, slot in zip(code.results, sized.outputs, strict=True):
-        frame = Frame.of_input(slot, nodes[position].width)
-        is_apart = must_be_stored(position, sized.shape(frame), is_flat(frame), user_finishes=True)
-        value = stored(nodes[position]) if is_apart else nodes[position]
-        results.append(graph.add(WRITTEN, [value], value.dtype, slot).position)
-    return graph.extract(results, is_exact=code.is_exact)
+    def written(self, position: int, slot: int) -> Node:
+        frame = Frame.of_input(slot, self.nodes[position].width)
+        value = self._given_to(position, _User(self.sized.shape(frame), True, self._is_flat(frame)))
+        return self.graph.add(WRITTEN, [value], value.dtype, slot)
+
+
+def _needs_of(each: Instruction, inherited: set[_Needs]) -> _Needs:
+    """`inherited` is what its operands need, but for those that are stored."""
+    if is_fold(each.op) or _Needs.A_FINISH in inherited:
+        return _Needs.A_FINISH
+    if ends_a_stage(each.op):
+        return _Needs.ANY_KERNEL
+    if each.op.kind.is_by_rows or each.op in (CHUNK_SUM, CHUNK_MAX) or _Needs.ROWS in inherited:
+        return _Needs.ROWS
+    if each.op.kind is Kind.RANDOM:
+        return _Needs.AN_INDEX if each.width == 1 else _Needs.ROWS
+    return _Needs.AN_INDEX if _Needs.AN_INDEX in inherited else _Needs.ANY_KERNEL
+
+
+def with_stores(sized: Sized) -> Code:
+    """The results become `WRITTEN` instructions."""
+    marker = _Marker(sized)
+    for position in range(len(sized.code.instructions)):
+        marker.add_instruction(position)
+    results = map(marker.written, sized.code.results, sized.outputs)
+    return marker.graph.extract([each.position for each in results], is_exact=sized.code.is_exact)
