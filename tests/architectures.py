@@ -21,7 +21,19 @@ IMAGES = """beit_base_patch16_224 convnextv2_atto efficientnet_b0 eva02_tiny_pat
     mobilenetv3_small_050 mobilevit_xxs nf_regnet_b0 poolformer_s12 regnety_002 test_vit xcit_nano_12_p16_224"""
 DIFFUSION = "dit flux pixart unet vae"
 NAMES = f"{TEXT} {PAIRS} {IMAGES} {DIFFUSION}".split()
-SAMPLE = ["bloom", "falcon", "gpt_oss", "gptj", "mamba", "qwen3", "t5", "convnextv2_atto", "flux", "unet"]
+# What their code has to fuse. The steps in one string must be in one run.
+SAMPLE = {
+    "bloom": ["+ layer_norm"],
+    "falcon": ["cat neg *", "+ layer_norm"],
+    "gpt_oss": ["sigmoid clamp", "+ rsqrt"],
+    "gptj": ["tanh **", "+ layer_norm"],
+    "mamba": ["silu *", "rsqrt"],
+    "qwen3": ["silu *", "rsqrt cat", "+ rsqrt"],
+    "t5": ["+ rsqrt"],
+    "convnextv2_atto": ["gelu"],
+    "flux": ["layer_norm *"],
+    "unet": ["group_norm silu", "gelu *"],
+}
 
 _SIZES = {
     32: "hidden_size d_model n_embd dim embedding_size word_embed_proj_dim",
@@ -91,22 +103,37 @@ def _output(model, inputs):
     return output if isinstance(output, torch.Tensor) else output[0]
 
 
+def gradients_of(model):
+    return {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
+
+
+def assert_each_gradient_close(actual, expected):
+    """Some gradients are 0 but for rounding, as that of a key's bias is. The largest one sets the scale of that."""
+    assert actual.keys() == expected.keys()
+    rounding = 1e-6 * max(gradient.norm() for gradient in expected.values())
+    for name, gradient in expected.items():
+        assert (actual[name] - gradient).norm() <= 1e-4 * gradient.norm() + rounding, name
+
+
 def check(name):
-    """Output and gradients match; the output does not depend on the grad mode; no more is kept."""
+    """Output and gradients match; the output does not depend on the grad mode; no more is kept; it is fused."""
     torch.manual_seed(0)
     plain, inputs = build(name)
     report, results = nv.patch(patched := copy.deepcopy(plain)), []
     for model in (plain, patched):
         output = _output(model, inputs)
         (output * torch.linspace(-1, 1, output.numel()).sin().view(output.shape)).sum().backward()
-        results.append((output, torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])))
-    for expected, actual in zip(*results, strict=True):
-        assert (actual - expected).norm() <= 1e-4 * expected.norm()
+        results.append((output, gradients_of(model)))
+    (expected, expected_gradients), (actual, gradients) = results
+    assert (actual - expected).norm() <= 1e-4 * expected.norm()
+    assert_each_gradient_close(gradients, expected_gradients)
     with torch.no_grad():
-        if torch.equal(_output(plain, inputs), results[0][0]):  # torch's attention may choose another kernel
-            assert torch.equal(_output(patched, inputs), results[1][0])
+        if torch.equal(_output(plain, inputs), expected):  # torch's attention may choose another kernel
+            assert torch.equal(_output(patched, inputs), actual)
     assert bytes_kept(patched, *inputs) <= bytes_kept(plain, *inputs)
     assert report.fused
+    for steps in SAMPLE.get(name, ()):
+        assert any(all(step in run.expression for step in steps.split()) for run in report.runs), steps
     return report
 
 

@@ -1,4 +1,4 @@
-"""`nv.patch` on real architectures, with random weights. `python -m tests.test_patch_models` prints the table."""
+"""`nv.patch` on real architectures, with random weights."""
 
 import copy
 import json
@@ -122,12 +122,12 @@ def loss_and_gradient(model, loss):
     value = loss(model)
     model.zero_grad()
     value.backward()
-    return value, torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+    return value, architectures.gradients_of(model)
 
 
 def assert_same(actual, expected):
     assert_close(actual[0], expected[0])
-    assert (actual[1] - expected[1]).norm() < 1e-4 * expected[1].norm()
+    architectures.assert_each_gradient_close(actual[1], expected[1])
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -235,24 +235,3 @@ def test_offloading_leaves_the_runs_as_they_are(patched_first):
     for name in ("model.layers.0.mlp", "model.layers.0.self_attn", "model.layers.0.input_layernorm"):
         assert report.fused[name] == usual_report.fused[name]
     assert model.lm_head.weight.is_meta
-
-
-def checkpointed(model):
-    model.gradient_checkpointing_enable()
-    return model
-
-
-if __name__ == "__main__":
-    rows = {name: row[:2] for name, row in MODELS.items()} | {
-        'GPT-2 with nn.GELU("tanh")': (lambda: gpt2(activation_function="gelu_pytorch_tanh"), text_loss),
-        "GPT-2, no dropout": (lambda: without_dropout(gpt2()), text_loss),
-        'GPT-2 with nn.GELU("tanh"), no dropout': (
-            lambda: without_dropout(gpt2(activation_function="gelu_pytorch_tanh")),
-            text_loss,
-        ),
-        "T5 v1.1, no dropout": (lambda: without_dropout(t5()), text_loss),
-        "GPT-2, checkpointed": (lambda: checkpointed(gpt2(use_cache=False)), text_loss),
-    }
-    for name, (build, loss) in rows.items():
-        before, after = kept_before_and_after(build(), loss)
-        print(f"| {name} | {before / 1e6:.1f} | {after / 1e6:.1f} | {1 - after / before:.1%} |")

@@ -4,7 +4,8 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -48,7 +49,8 @@ def _forcing(name: str | None) -> Iterator[None]:
         _forced.name, _forced.backward_pass = before
 
 
-class _Pinned(NamedTuple):
+@dataclass(frozen=True)
+class _Pinned:
     """A checkpoint's function, with what was forced when the checkpoint began."""
 
     function: Callable[..., Any]

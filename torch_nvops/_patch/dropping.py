@@ -39,7 +39,7 @@ class Origin:
 
     def __init__(self, tensor: Tensor, source: Callable[[], Saved | None], depth: int, remake_bytes: int = 0) -> None:
         self.base = id(base_of(tensor))  # only compared while a handle holds the tensor
-        self.offset = tensor.storage_offset()
+        self.offset: Any = tensor.storage_offset()  # torch types it as a SymInt
         self.source = source
         self.depth = depth  # the most launches that lead up to it. With none, it is kept anyway.
         self.remake_bytes = remake_bytes  # that making it again moves

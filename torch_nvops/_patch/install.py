@@ -63,7 +63,7 @@ class CallDispatch:
         if self.function is not None:
             call = self.function.__get__(instance, owner)
         else:
-            call = super(self.owner, owner if instance is None else instance).__call__  # type: ignore[misc]
+            call = super(self.owner, owner if instance is None else instance).__call__  # type: ignore[arg-type]
         if instance is None or is_compiling():
             return call
         state = instance.__dict__
@@ -91,7 +91,7 @@ def _dispatch_forward(module_class: type) -> None:
 def _dispatch_call(module_class: type) -> None:
     function = vars(module_class).get("__call__")
     if module_class is not nn.Module and (function is None or type(function) is FunctionType):
-        module_class.__call__ = CallDispatch(module_class, function)  # type: ignore[method-assign]
+        module_class.__call__ = CallDispatch(module_class, function)  # type: ignore[assignment]
 
 
 def install(module: nn.Module, options: Options, is_root: bool) -> None:

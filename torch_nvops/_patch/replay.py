@@ -19,6 +19,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -100,7 +101,8 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-class _WithLogs(NamedTuple):
+@dataclass(frozen=True)
+class _WithLogs:
     """A checkpoint's function, for its recomputation."""
 
     function: Callable[..., Any]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Final
 
 import torch
 from torch import Tensor
@@ -12,7 +12,10 @@ if TYPE_CHECKING:
 
 # A plain tuple, since one is made for every operand of every call: shape, dtype, device and layout.
 TensorType = tuple[torch.Size, torch.dtype, torch.device, torch.layout]
-SHAPE, DTYPE, DEVICE, LAYOUT = range(4)
+SHAPE: Final = 0
+DTYPE: Final = 1
+DEVICE: Final = 2
+LAYOUT: Final = 3
 
 
 def type_of(tensor: Tensor) -> TensorType:

@@ -95,7 +95,7 @@ def _remember_backward(plan: Plan, given: Sequence[Tensor], backward: Plan | Non
     if gradient.has_bits:
         order.append(len(given))  # the anchor
     gradients = itemgetter(0, *[0 if place is None else 1 + place for place in places])
-    repeat = _Repeat(matcher(given, {}), itemgetter(*order), backward and backward.forward, gradients)
+    repeat = _Repeat(matcher(given, {}), itemgetter(*order), backward.forward if backward else None, gradients)
     remember(plan.backward_repeats, repeat)
 
 

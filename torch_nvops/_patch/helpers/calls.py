@@ -199,7 +199,8 @@ class CallSite:
         return True if function is hasattr else value
 
     def _bound_method(self, has_handles: bool, method: MethodType) -> Handler:
-        owner, function = method.__self__, method.__func__
+        owner: Any = method.__self__
+        function = method.__func__
         if function is MODULE_CALL:
             return self._module(has_handles, owner)
         if isinstance(owner, nn.Module) and owner.__dict__.get(STATE) is EXCLUDED:

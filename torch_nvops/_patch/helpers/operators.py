@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -61,13 +62,13 @@ def _either_way(name: str) -> Spelling | None:
     direct, reflected = (SPELLINGS.get(getattr(Tensor, each, None)) for each in methods)  # type: ignore[arg-type]
     if direct is None or reflected is None:
         return None
-    return Spelling(direct.name, lambda a, b: direct(a, b) if type(a) is Value else reflected(b, a))
+    return replace(direct, record=lambda a, b: direct(a, b) if type(a) is Value else reflected(b, a))
 
 
 def binary(name: str, line: Line, left_claim: int, right_claim: int) -> Callable[[Any, Any], Any]:
     function = getattr(operator, f"__{name}__")
     spelling = _either_way(name)
-    callee = spelling and PatchedCallee(function, spelling, line)
+    callee = PatchedCallee(function, spelling, line) if spelling else None
     at_once = fresh_handler(function, name, line)
 
     def in_general(left: Any, right: Any) -> Any:
@@ -166,7 +167,7 @@ def augmented(name: str, line: Line, claim: int) -> Callable[[Any, Any], Any]:
     """`target += other`. It has an ANY claim on the target, and the given one on the other."""
     function = getattr(operator, f"__i{name}__")
     spelling = SPELLINGS.get(getattr(Tensor, f"__i{name}__", None))  # type: ignore[arg-type]
-    callee = spelling and PatchedCallee(function, spelling, line)
+    callee = PatchedCallee(function, spelling, line) if spelling else None
     out_of_place = binary(name, line, ANY, claim)
 
     def helper(target: Any, other: Any) -> Any:

@@ -205,7 +205,7 @@ class ExpressionRewriter:
             case ast.comprehension(_, items, tests):
                 return changed(node, ifs=[*map(self.condition, tests)], iter=self.iterated(items))
             case _ if isinstance(node, UNTOUCHED):
-                return self.after_flush(node) if runs_code_at_once(node) else node
+                return self.after_flush(node) if runs_code_at_once(node) else node  # type: ignore[arg-type]
         return self.children(node)
 
     def after_flush(self, node: ast.expr) -> ast.expr:

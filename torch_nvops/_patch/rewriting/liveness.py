@@ -32,7 +32,7 @@ def parameters(code: CodeType) -> tuple[str, ...]:
 
 def unassigned_keywords(function: Function) -> str | None:
     """The name of its `**kwargs`, if that always stays what it came as."""
-    name = function.args.kwarg and function.args.kwarg.arg
+    name = function.args.kwarg.arg if function.args.kwarg else None
     stored = {each.id for each in ast.walk(function) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
     return None if name in stored else name
 
