@@ -201,6 +201,43 @@ def test_a_sum_over_experts_is_written_before_it_is_normalised():
     assert any("sum" in run.expression for run in report.runs)
 
 
+def test_a_tensor_that_passes_through_a_dict_of_keywords_is_not_copied():
+    def width_of(hidden, scale):
+        return scale * hidden.shape[-1]
+
+    def forward(self, x):
+        hidden = self.first(x)
+        options = {"hidden": hidden, "scale": 2}
+        width = width_of(**options)
+        return torch.tanh(hidden * width) * torch.sigmoid(hidden * 2)
+
+    plain, patched, _ = twins(module_of(forward, first=nn.Linear(8, 8)))
+    x = torch.randn(16, 8)
+    with profile(activities=[ProfilerActivity.CPU]) as profiler:
+        patched(x).sum().backward()
+    plain(x).sum().backward()
+    assert_close(gradients(patched), gradients(plain), rtol=1e-4, atol=1e-4)
+    assert "aten::clone" not in {event.name for event in profiler.events()}
+
+
+def test_a_dict_of_keywords_is_still_a_dict():
+    def forward(self, x):
+        hidden = self.first(x) * 2
+        options = {"hidden": hidden, "scale": 2}
+        result = torch.tanh(hidden + 1) * torch.sigmoid(hidden + 2)
+        options["hidden"].zero_()
+        options["more"] = isinstance(options, dict), len(options), [*options]
+        return result, options
+
+    plain, patched, _ = twins(module_of(forward, first=nn.Linear(8, 8)))
+    x = torch.randn(16, 8)
+    (expected, options), (actual, patched_options) = plain(x), patched(x)
+    expected.sum().backward()
+    actual.sum().backward()
+    assert patched_options.pop("more") == options.pop("more")
+    assert_close((actual, patched_options, gradients(patched)), (expected, options, gradients(plain)))
+
+
 # The report
 
 

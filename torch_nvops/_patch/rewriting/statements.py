@@ -97,6 +97,14 @@ class StatementRewriter(ExpressionRewriter):
             *after,
         ]
 
+    def _holds_keywords(self, display: ast.Dict) -> bool:
+        """As in `options = {"hidden": hidden}`, before `f(**options)`. That need not make the tensor public."""
+        are_names = all(isinstance(key, ast.Constant) and isinstance(key.value, str) for key in display.keys)
+        return are_names and any(isinstance(each, ast.Name) and each.id in self.holders for each in display.values)
+
+    def _keywords(self, display: ast.Dict) -> ast.expr:
+        return self.call(bundled_keywords, changed(display, values=backwards(self.value, display.values)))
+
     def update(self, node: ast.AugAssign) -> list[ast.stmt]:
         """`target op= value`, which evaluates the parts of its target once."""
         parts = {field: part for field in ("value", "slice") if (part := getattr(node.target, field, None))}
@@ -198,6 +206,8 @@ class StatementRewriter(ExpressionRewriter):
 
     def statement(self, node: ast.stmt) -> list[ast.stmt]:
         match node:
+            case ast.Assign([ast.Name()] as targets, ast.Dict() as display) if self._holds_keywords(display):
+                return self.assignment(targets, lambda: self._keywords(display))
             case ast.Assign(targets, value):
                 return self.assignment(targets, lambda: self.value(value))
             case ast.AnnAssign(target, _, ast.expr() as given):
