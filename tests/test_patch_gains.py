@@ -238,6 +238,77 @@ def test_a_dict_of_keywords_is_still_a_dict():
     assert_close((actual, patched_options, gradients(patched)), (expected, options, gradients(plain)))
 
 
+# Recomputing torch's own norms and activations
+
+
+def convolutions(*between):
+    first, second, third = (nn.Conv2d(8, 8, 3, padding=1) for _ in range(3))
+    return nn.Sequential(first, *between, second, *copy.deepcopy(between), third)
+
+
+def batch_norm_and_silu_in_place():
+    return convolutions(nn.BatchNorm2d(8), nn.SiLU(inplace=True))
+
+
+def batch_norm_and_relu_in_place():
+    return convolutions(nn.BatchNorm2d(8, momentum=None), nn.ReLU(inplace=True))
+
+
+def frozen_batch_norm_and_hardswish():
+    return convolutions(nn.BatchNorm2d(8), nn.Hardswish(inplace=True)).eval()
+
+
+def instance_norm_with_statistics():
+    return convolutions(nn.InstanceNorm2d(8, affine=True, track_running_stats=True), nn.LeakyReLU(inplace=True))
+
+
+def group_norm_and_silu():
+    return convolutions(nn.GroupNorm(2, 8), nn.SiLU())
+
+
+def layer_norm_and_gelu():
+    return nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 16))
+
+
+def residual_block():
+    def forward(self, x):
+        out = self.body(x)
+        out += x
+        return self.head(F.relu(out, inplace=True))
+
+    body = nn.Sequential(*batch_norm_and_relu_in_place(), nn.BatchNorm2d(8))
+    return module_of(forward, body=body, head=nn.Conv2d(8, 8, 1))
+
+
+@pytest.mark.parametrize("is_mixed", [False, True], ids=["float32", "autocast-channels_last"])
+@each_of(
+    "make",
+    *(batch_norm_and_silu_in_place, batch_norm_and_relu_in_place, frozen_batch_norm_and_hardswish),
+    *(instance_norm_with_statistics, group_norm_and_silu, layer_norm_and_gelu, residual_block),
+)
+def test_recomputation_keeps_less_and_changes_no_bit(make, is_mixed):
+    torch.manual_seed(0)
+    plain, kept, _ = twins(make())
+    _, recomputed, _ = twins(plain, recompute=True)
+    x = torch.randn(4, 8, 16, 16).contiguous(memory_format=torch.channels_last if is_mixed else torch.contiguous_format)
+
+    def forward(model):
+        with torch.autocast("cpu", enabled=is_mixed):
+            return model(x)
+
+    for model in (plain, kept, recomputed):
+        loss = forward(model).float().square().mean()
+        loss.backward(retain_graph=True)
+        loss.backward()
+    assert_close(gradients(recomputed), gradients(kept), rtol=0, atol=0)
+    assert_close([*recomputed.buffers()], [*kept.buffers()], rtol=0, atol=0)
+    if not is_mixed:
+        assert_close((gradients(kept), [*kept.buffers()]), (gradients(plain), [*plain.buffers()]))
+    if is_mixed and make is instance_norm_with_statistics:
+        return  # torch keeps a copy of the input in another layout, which is no ingredient
+    assert bytes_held(partial(forward, recomputed)) < 0.85 * bytes_held(partial(forward, plain))
+
+
 # The report
 
 

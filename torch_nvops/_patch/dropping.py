@@ -129,6 +129,15 @@ class _Call:
                 return slot
         return None
 
+    def _slot_of_a_reshaping(self, tensor: Tensor) -> _Slot | None:
+        """`instance_norm` saves its input as a batch of one."""
+        for slot in self.slots:
+            saved = slot.tensor
+            is_all_of_it = saved.numel() == tensor.numel() and saved.storage_offset() == tensor.storage_offset()
+            if base_of(saved) is base_of(tensor) and is_all_of_it and saved.is_contiguous() and tensor.is_contiguous():
+                return slot
+        return None
+
     def ingredients(self, tensors: Sequence[Tensor], result: Tensor, updates: bool = False) -> _Ingredients | None:
         """How backward gets the inputs of a recipe. None if that would keep more than is kept anyway.
 
@@ -139,10 +148,11 @@ class _Call:
         for tensor in tensors:
             # A parameter is not kept anyway: FSDP and ZeRO free it until backward reaches its own module.
             is_copied = type(base_of(tensor)) is Parameter or (updates and bool(found))
-            slot = None if is_copied else self.slot_of(tensor)
+            slot = None if is_copied else self.slot_of(tensor) or self._slot_of_a_reshaping(tensor)
             if slot is not None:
                 self.settle(slot)
-                found.append(slot.saved.share())
+                shared = slot.saved.share()
+                found.append(shared if slot.tensor is tensor else _Reshaped(shared, tensor.shape))
                 depth = max(depth, slot.depth)
                 continue
             origin = next((each for each in self.origins if each.base == id(base_of(tensor))), None)
@@ -171,6 +181,14 @@ class _Ingredients(NamedTuple):
     saved: Sequence[Saved]
     depth: int
     nbytes: int
+
+
+class _Reshaped(NamedTuple):
+    saved: Saved
+    shape: torch.Size
+
+    def read(self) -> Tensor:
+        return self.saved.read().reshape(self.shape)
 
 
 class _Copy(NamedTuple):
