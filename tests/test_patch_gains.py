@@ -190,14 +190,15 @@ def test_logits_that_other_code_has_a_pointer_to_stay_where_they_are():
 
 def test_a_sum_over_experts_is_written_before_it_is_normalised():
     def forward(self, x, shares):
-        return F.rms_norm((self.experts(x).view(64, 2, 32) * shares).sum(1), (32,))
+        total = (self.experts(x).view(64, 2, 32) * shares).sum(1).float()
+        return (total * torch.rsqrt(total.square().mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
 
     plain, patched, report = twins(module_of(forward, experts=nn.Linear(8, 64)))
-    inputs = torch.randn(64, 8), torch.rand(64, 2, 1)
+    inputs = torch.randn(64, 8), torch.rand(64, 2, 1, requires_grad=True)
     for model in (plain, patched):
         model(*inputs)[:, 0].sum().backward()
     assert_close(gradients(patched), gradients(plain), rtol=1e-4, atol=1e-4)
-    assert not any("sum" in run.expression and "norm" in run.expression for run in report.runs)
+    assert not any("sum" in run.expression and "rsqrt" in run.expression for run in report.runs)
     assert any("sum" in run.expression for run in report.runs)
 
 

@@ -189,14 +189,14 @@ class _Run:
 
     def _large_sums_reduced_again(self) -> list[int]:
         """Such as a sum over two experts before a norm. Stages would pass it on in float32, and its gradient too."""
-        reductions = [p for p in self.positions if any(op.kind is Kind.REDUCTION for op in self.steps[p].kind.ops)]
+        kinds = {position: {op.kind for op in self.steps[position].kind.ops} for position in self.positions}
+        reductions = [position for position in self.positions if kinds[position] & {Kind.REDUCTION, Kind.STAGED}]
         found = []
         for position in reductions[:-1]:
             signature = self.signatures[position]
             count, before = signature.type[SHAPE].numel(), signature.operand_types[0][SHAPE].numel()
-            is_large = count < before < LOSS_SHRINKS * count
-            is_over_rows = signature.type[SHAPE][-1:] == signature.operand_types[0][SHAPE][-1:]
-            if is_large and is_over_rows and any(position in self._run_of(later)[:-1] for later in reductions):
+            is_large = Kind.STAGED in kinds[position] and 1 < count < before < LOSS_SHRINKS * count
+            if is_large and any(position in self._run_of(later)[:-1] for later in reductions):
                 found.append(position)
         return found
 
