@@ -10,7 +10,7 @@ from .._compat import is_watched
 from .._ir.value import Refusal
 from .._record.launches import Launch, Source, source_of
 from .._runtime.autograd import run_directly
-from .._runtime.lookup import site_of
+from .._runtime.lookup import router_of
 from .._runtime.run import run_as_operator
 from .evaluate import evaluate, launches_of
 from .proxy import Proxy
@@ -73,7 +73,7 @@ def compute(trace: Trace, proxies: Sequence[Proxy]) -> Sequence[Tensor]:
     tensors, modes = trace.tensors, trace.modes
     for launch in evaluation.launches:
         program, inputs, numbers = launch.program, launch.tensors(tensors), launch.numbers_for(trace.handles)
-        plan = None if is_watched() else site_of(program, modes.backend, modes.is_grad_enabled).plan(inputs)
+        plan = None if is_watched() else router_of(program, modes.backend, modes.is_grad_enabled).plan(inputs)
         results = run_directly(plan, inputs, numbers) if plan else run_as_operator(program, inputs, numbers)
         tensors = [*tensors, *results[: len(program.results)]]
     return [source.tensor(tensors) for source in evaluation.outputs]

@@ -56,13 +56,14 @@ class Gradient:
         bits = self._conditions(gradients) if with_bits else []
         self.has_bits = bool(bits)
         winners = self._winners(gradients) if with_winners and not bits else []
+        # Bits exclude winners and statistics, so each list may start at the first extra slot.
         self._read_back |= self._as_extras(BITS, bits) | self._as_extras(TENSOR, winners)
 
         # Forward's statistics would not fit a result that was rounded afterwards: exp(x − max) could overflow.
         is_rounded = not all(forward.stores_exactly(i, dtypes[i]) for i in saved_results)
-        self._has_statistics = with_statistics and not bits and not is_rounded
-        statistics = self._statistics(self._factored(self._graph, gradients)) if self._has_statistics else []
-        self._read_back_finally = self._as_extras(TENSOR, winners + statistics) | self._read_back
+        self._may_save_statistics = with_statistics and not bits and not is_rounded
+        statistics = self._statistics(self._factored(self._graph, gradients)) if self._may_save_statistics else []
+        self._read_back_with_statistics = self._as_extras(TENSOR, winners + statistics) | self._read_back
 
         extras = bits + winners + statistics
         self.extra_dtypes = [self._graph.instructions[extra].dtype for extra in extras]
@@ -73,7 +74,7 @@ class Gradient:
         read = _reading_back(self._graph, gradients, self._read_back).slots
         inputs = [slot for slot in read if slot < len(needs)]
         results = [i for i in saved_results if self.first_output + i in read]
-        outputs = [*results, *range(len(dtypes), len(dtypes) + len(extras))]
+        outputs = [*results, *range(len(dtypes), len(dtypes) + len(extras))]  # the extras follow the results
         self.saves_results = bool(results)
         self.saved = [*inputs, *(self.first_output + i for i in outputs)]  # by backward's slots
         self.pick_inputs = picker(inputs)
@@ -89,9 +90,9 @@ class Gradient:
             graph = Graph(self._graph.instructions)
             gradients = self._derive(graph, present)
             results = list(gradients.values())
-            if is_final and self._has_statistics:
+            if is_final and self._may_save_statistics:
                 results = self._factored(graph, results)
-            code = _reading_back(graph, results, self._read_back_finally if is_final else self._read_back)
+            code = _reading_back(graph, results, self._read_back_with_statistics if is_final else self._read_back)
             self._codes[present, is_final] = code, list(gradients)
         return self._codes[present, is_final]
 
@@ -172,9 +173,9 @@ class Gradient:
     def _statistics(self, gradients: list[int]) -> list[int]:
         """The reductions of forward that backward needs. Saving them spares it a pass for each."""
         instructions = self._graph.instructions
-        compared = _compared(instructions)
+        compared = _unsafe_to_save(instructions)
         of_incoming = depends_on(instructions, self._is_incoming)
-        staged, wide, narrower = [], [], []
+        staged, wide, medium = [], [], []
         for position, (op, operands, *_) in enumerate(instructions):
             if position in compared or position in of_incoming:
                 continue
@@ -182,12 +183,12 @@ class Gradient:
             if op.kind is Kind.REDUCTION and instructions[operands[0]].width > _WIDE:
                 wide.append(position)
             elif is_forwards and op.kind is Kind.REDUCTION and instructions[operands[0]].width > _NARROW:
-                narrower.append(position)
+                medium.append(position)
             elif is_forwards and op.kind is Kind.STAGED and op is not OPS["repeat_over"]:
                 staged.append(position)
-        needed = self._needed(gradients, staged + wide + narrower)
-        # Of rows that a kernel holds whole, two at most are saved, which is what torch keeps for a layer norm.
-        left_out = [position for position in needed if position in narrower][1:-1]
+        needed = self._needed(gradients, staged + wide + medium)
+        # Of rows that a kernel holds whole, only the first and the last are saved: two, as for torch's layer norm.
+        left_out = [position for position in needed if position in medium][1:-1]
         return [position for position in needed if position not in left_out]
 
 
@@ -198,16 +199,16 @@ def _is_condition(instruction: Instruction) -> bool:
     return instruction.dtype == torch.bool and bool(instruction.operands)
 
 
-def _compared(instructions: list[Instruction]) -> set[int]:
-    """The reductions that elements are compared with, and that must therefore not be saved.
+def _unsafe_to_save(instructions: list[Instruction]) -> set[int]:
+    """The reductions that elements are compared with, and all that depends on them.
 
     A maximum is found by equality, which a value from another back end or kernel may miss by a rounding.
     """
     conditions = [each for each in instructions if _is_condition(each)]
-    in_rows = [operand for each in conditions if each.width != 1 for operand in each.operands]
-    per_row = reachable([each.operands if each.width == 1 else () for each in instructions], in_rows)
-    in_pairs = [operand for each in conditions if len(each.operands) > 1 for operand in each.operands]
-    upstream = reachable([each.operands for each in instructions], in_pairs)
+    compared_with_elements = [operand for each in conditions if each.width != 1 for operand in each.operands]
+    per_row = reachable([each.operands if each.width == 1 else () for each in instructions], compared_with_elements)
+    compared_in_pairs = [operand for each in conditions if len(each.operands) > 1 for operand in each.operands]
+    upstream = reachable([each.operands for each in instructions], compared_in_pairs)
     found = {position for position in per_row if instructions[position].op.kind is Kind.REDUCTION}
     found |= {position for position in upstream if instructions[position].op is OPS["max_over"]}
     compared = {instructions[position] for position in found}

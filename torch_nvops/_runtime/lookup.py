@@ -1,8 +1,10 @@
 """Finds a call's plan, in three steps from the quickest:
 
-1. The program's *site* has guards for its recent calls. One of them recognises the tensors, in a single C++ call.
+1. The program's *router* has a matcher for each recent call. One of them recognises the tensors, in a single C++ call.
 2. A family of plans serves these tensors at other leading sizes, and only a few numbers have to be worked out.
 3. A new family is made.
+
+Only a *direct* call has a plan: one on plain tensors, which no mode, transform or tracer needs to see.
 """
 
 import math
@@ -29,6 +31,7 @@ _MISALIGNED = 15  # the bits of an address that keep it from being a multiple of
 
 @plan_cache
 def _recent_families(program: Program, forced: str, needs: Needs) -> list[Family]:
+    """One list for each key, which `_cached_plan` fills."""
     return []
 
 
@@ -37,7 +40,7 @@ def _cached_plan(program: Program, forced: str, needs: Needs, out: Geometry | No
     recent = _recent_families(program, forced, needs)
     given = (*tensors, out) if out else tensors
     for family in recent:
-        slot = family.varying[0][0]
+        slot, _ = family.varying[0]  # the first tensor whose leading sizes vary gives the sizes to try
         if slot < len(given) and (plan := family.plan_for(tuple(given[slot][1])[: family.leading.rank], given)):
             return plan
     device, inputs = tensors[0][-1], [*map(buffer_of, tensors)]
@@ -78,14 +81,15 @@ class _Route(NamedTuple):
     matches: Callable[..., bool]  # all but the leading sizes and their strides
     slot: int  # of the tensor whose shape keys `plans`
     plans: Cache[Shape, Plan]
-    unchecked: list[tuple[int, int]]  # the slots whose layouts neither of those settles, and their places in a plan's
+    unchecked: list[tuple[int, int]]  # (slot, place in `plan.layouts`) of what neither `matches` nor the key checks
     family: Family
 
 
-class ProgramSite:
+class Router:
     """The recent direct calls of one program, under one back end and grad mode."""
 
     def __init__(self, program: Program, forced: str, is_grad_enabled: bool) -> None:
+        """The last two only key the cache of `router_of`."""
         self.program = program
         self.routes: list[_Route] = []
 
@@ -123,15 +127,15 @@ class ProgramSite:
         slot = varying[0][0] if varying else 0
         plans: Cache[Shape, Plan] = Cache(_SHAPES_OF_A_ROUTE)
         plans.put(tensors[slot].shape, plan)
-        # With one leading size, the guard has checked every stride, and the key the first tensor's shape.
+        # With one leading size, `matches` checks every stride, and the key the first varying tensor's shape.
         unchecked = varying[1:] if rank == 1 else varying
         matches = matcher(tensors, {slot: rank for slot, _ in varying})
         remember(self.routes, _Route(matches, slot, plans, unchecked, plan.family))
         return plan
 
 
-site_of = plan_cache(ProgramSite)
+router_of = plan_cache(Router)
 
 
 def direct_plan(program: Program, tensors: Sequence[Tensor]) -> Plan | None:
-    return site_of(program, forced_backend(), torch.is_grad_enabled()).plan(tensors)
+    return router_of(program, forced_backend(), torch.is_grad_enabled()).plan(tensors)

@@ -1,4 +1,8 @@
-"""Rewrites statements, from the last to the first, and keeps each variable's claim at what its later uses need."""
+"""Rewrites statements, from the last to the first, and keeps each variable's claim at what its later uses need.
+
+A *holder* is a variable that may hold a handle. Its *claim* is a number that says how it will still be used: OPERAND for
+arithmetic alone, and the larger ANY for anything else. `claims.py` has an example.
+"""
 
 import ast
 from collections.abc import Callable, Iterable
@@ -76,7 +80,7 @@ class StatementRewriter(ExpressionRewriter):
             return [ast.Assign(targets, self.call(self.operators.iterated, value) if is_unpacked else value)]
 
         names = list(dict.fromkeys(each.id for each in stored))
-        # Of several names for one value, only the first inherits its claim. It comes last, so the sum never touches 0.
+        # The first name inherits the value's claim. It is adjusted last, so the sum of claims never touches 0.
         inherited = {name: ANY if is_unpacked or name == names[0] else 0 for name in names}
         after = [each for name in names[::-1] for each in self.adjust(name, self.later_claim(name) - inherited[name])]
         targets = backwards(self.target, targets)
@@ -84,14 +88,14 @@ class StatementRewriter(ExpressionRewriter):
         if is_unpacked:
             value = self.call(self.operators.unpacked, value)
 
-        # An old value that an exception could have brought to light has kept its claim until now.
-        old = [each for name in names for each in self.adjust(name, -self.live_on_error.get(name, 0))]
-        if not old:
+        # An exception's handler could read the old value, so that is released only once the new one is computed.
+        release_old = [each for name in names for each in self.adjust(name, -self.live_on_error.get(name, 0))]
+        if not release_old:
             return [ast.Assign(targets, value), *after]
         forget = ast.Delete([ast.Name(".value", ast.Del())])
         return [
             _assign(".value", value),
-            *self.if_bound(old),
+            *self.if_bound(release_old),
             ast.Assign(targets, ast.Name(".value", LOAD)),
             forget,
             *after,
@@ -105,7 +109,7 @@ class StatementRewriter(ExpressionRewriter):
     def _keywords(self, display: ast.Dict) -> ast.expr:
         return self.call(bundled_keywords, changed(display, values=backwards(self.value, display.values)))
 
-    def update(self, node: ast.AugAssign) -> list[ast.stmt]:
+    def augmented_assignment(self, node: ast.AugAssign) -> list[ast.stmt]:
         """`target op= value`, which evaluates the parts of its target once."""
         parts = {field: part for field in ("value", "slice") if (part := getattr(node.target, field, None))}
         target = changed(node.target, **{field: ast.Name(f".{field} of target", LOAD) for field in parts})
@@ -130,7 +134,8 @@ class StatementRewriter(ExpressionRewriter):
             rewritten.append((self.block(block), self.live))
         before = merged(*(live for _, live in rewritten))
         results = []
-        for block, self.live in rewritten:
+        for block, live in rewritten:
+            self.live = live  # which `released` reads
             is_error = bool(block) and isinstance(block[-1], ast.Raise)
             results.append(block if is_error else self.released(before) + block)
         self.live = before
@@ -164,7 +169,7 @@ class StatementRewriter(ExpressionRewriter):
             return ast.While(test, body, orelse)  # type: ignore[arg-type]
         return ast.For(target, self.iterated(node.iter), body, orelse)  # type: ignore[arg-type]
 
-    def while_guarded(self, needed: Live, rewrite: Callable[[], Result]) -> Result:
+    def live_on_error_during(self, needed: Live, rewrite: Callable[[], Result]) -> Result:
         """Rewrites code from any point of which control may pass to something that needs these variables."""
         outer = self.live_on_error
         self.live_on_error = merged(outer, needed)
@@ -173,7 +178,7 @@ class StatementRewriter(ExpressionRewriter):
         self.live = merged(self.live, needed)
         return result
 
-    def attempt(self, node: ast.Try | ast.TryStar) -> list[ast.stmt]:
+    def try_statement(self, node: ast.Try | ast.TryStar) -> list[ast.stmt]:
         def handler(each: ast.ExceptHandler) -> ast.ExceptHandler:
             return changed(each, body=self.block(each.body), type=self.real(each.type))
 
@@ -185,19 +190,22 @@ class StatementRewriter(ExpressionRewriter):
 
         needed = merged(self.live, names_in([*node.handlers, *node.orelse, *node.finalbody]), *self.jumps)
         afterwards = self.released(needed)
-        return [self.while_guarded(needed, parts), *afterwards]
+        return [self.live_on_error_during(needed, parts), *afterwards]
 
     def _boundary(self, claimed: Iterable[str]) -> Any:
-        """What to call at an end of a `with` block. A caller's values may wait across it, but not this function's."""
+        """What to call at an end of a `with` block.
+
+        A flush lets values wait that are only operands. The caller's may, but those of this function must not.
+        """
         has_own_values = any(name in self.holders and self.later_claim(name) < ANY for name in claimed)
         return self.operators.computed_all if has_own_values else self.operators.flushed
 
-    def managed(self, items: list[ast.withitem], body: list[ast.stmt]) -> list[ast.stmt]:
-        """A context may set the grad mode, autocast, the stream or the device, so nothing pending crosses its ends."""
+    def with_statement(self, items: list[ast.withitem], body: list[ast.stmt]) -> list[ast.stmt]:
+        """A context may set the grad mode, autocast, the stream or the device, so its steps must not cross its ends."""
         if not items:
             return self.block(body)
         at_end = ast.Expr(self.call(self._boundary(self.live), ast.Constant(None)))
-        inner = self.while_guarded(dict(self.live), lambda: self.managed(items[1:], body))
+        inner = self.live_on_error_during(dict(self.live), lambda: self.with_statement(items[1:], body))
         target = items[0].optional_vars and self.target(items[0].optional_vars)
         context = self.call(self._boundary(self.live), self.real(items[0].context_expr))
         # Making the context may already record an event or wait for one.
@@ -213,7 +221,7 @@ class StatementRewriter(ExpressionRewriter):
             case ast.AnnAssign(target, _, ast.expr() as given):
                 return self.assignment([target], lambda: self.value(given))
             case ast.AugAssign():
-                return self.update(node)
+                return self.augmented_assignment(node)
             case ast.Delete(targets):
                 return [ast.Delete(backwards(self.target, targets))]
             case ast.Expr(ast.Constant()):
@@ -233,9 +241,9 @@ class StatementRewriter(ExpressionRewriter):
             case ast.For() | ast.While():
                 return [self.loop(node)]
             case ast.Try() | ast.TryStar():
-                return self.attempt(node)
+                return self.try_statement(node)
             case ast.With(items, body):
-                return self.managed(items, body)
+                return self.with_statement(items, body)
             case ast.Match(subject, cases):
                 *bodies, _ = self.branches(*(each.body for each in cases), [])
                 cases = backwards(lambda each: changed(each, guard=self.real(each.guard), body=bodies.pop()), cases)

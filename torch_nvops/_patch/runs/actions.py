@@ -22,7 +22,7 @@ from ..._record.recordings import EMPTY, INPUT, Recording, Step, recording_of, w
 from ..._record.signatures import Signature
 from ..._record.tape import Tape
 from ..._runtime.autograd import run_directly
-from ..._runtime.lookup import needs_of, plan_for, site_of
+from ..._runtime.lookup import needs_of, plan_for, router_of
 from ..._runtime.plan import Needs, Plan
 from ..._runtime.run import run_as_operator
 from .. import dropping
@@ -293,7 +293,7 @@ class RunLaunch(Launch):
         return with_snapshots([*lazy.values()], call, tensors, numbers) if lazy else call(tensors, numbers)
 
     def direct_plan(self, modes: Modes, tensors: Sequence[Tensor]) -> Plan | None:
-        return None if is_watched() else site_of(self.program, modes.backend, modes.is_grad_enabled).plan(tensors)
+        return None if is_watched() else router_of(self.program, modes.backend, modes.is_grad_enabled).plan(tensors)
 
     def call_again(self, modes: Modes, numbers: Sequence[Any], copies: Copies | None, inputs: Any) -> Sequence[Tensor]:
         """In a checkpoint's recomputation. `inputs` go by their positions on forward's tape."""
