@@ -1,6 +1,6 @@
 """Rewrites statements, from the last to the first, and keeps each variable's claim at what its later uses need.
 
-A *holder* is a variable that may hold a handle. Its *claim* is a number that says how it will still be used: OPERAND for
+A *holder* is a variable that may hold a handle. Its *claim* is a number for how it will still be used: OPERAND for
 arithmetic alone, and the larger ANY for anything else. `claims.py` has an example.
 """
 
