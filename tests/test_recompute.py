@@ -676,3 +676,17 @@ def test_data_parallel(wrapper):
         return [each.grad if wrapper == "DDP" else each.grad.to_local() for each in parameters]
 
     assert compare(forward, [*model.parameters()], backward) == [False]
+
+
+def test_a_norm_of_a_joined_row_is_made_again_with_forwards_bits(device):
+    def joined_norm(a, b, weight):
+        joined = torch.cat([a[..., 4:], b[..., :4]], -1)
+        return joined, F.rms_norm(joined, (8,), weight, 0.1)
+
+    shapes = [(16, 8), (16, 8), (8,), (16, 8)]
+    *inputs, factor = (torch.randn(each, dtype=torch.float64, device=device, requires_grad=True) for each in shapes)
+    with nv.recompute():
+        _, normed = nv.fuse(joined_norm, rounding="torch")(*inputs)
+        expected, total = normed.detach().clone(), (normed * factor).sum()
+        del normed
+    assert torch.equal(torch.autograd.grad(total, factor)[0], expected)

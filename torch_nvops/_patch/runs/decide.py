@@ -26,7 +26,16 @@ from ..._record.tape import Tape
 from ..._runtime.lookup import plan_for
 from ..claims import ANY, OPERAND
 from .actions import Action, CopyInput, DropDeadSteps, Fusion, TorchCall, alias_readers, may_share_launch
-from .costs import LOSS_SHRINKS, Savings, Unfused, estimate_savings, is_exact, name_of, saved_positions
+from .costs import (
+    LOSS_SHRINKS,
+    Savings,
+    Unfused,
+    estimate_savings,
+    is_exact,
+    is_many_operators,
+    name_of,
+    saved_positions,
+)
 
 _READ = 12  # the load of a full-sized tensor that a pending value holds on to, where a step's is 1
 _MAX_LOAD = 6 * _READ - 1  # so a sum in a loop holds at most five of its terms
@@ -140,7 +149,7 @@ class _Run:
         is_committed = any(self.steps[position].is_committed for position in self.positions)
         exact = all(map(is_exact, kinds))
         needs_gradient = any(self.needs[position] for position in with_operands(self.steps, [self.last]))
-        is_alone = len(kinds) == 1 and not (is_committed or last.kind.is_random or _is_many_operators(last))
+        is_alone = len(kinds) == 1 and not (is_committed or last.kind.is_random or is_many_operators(last.kind))
         alone = _Cut(operands, f"{names}: alone, and backward would keep no less")
         if is_alone and not (exact and needs_gradient):
             return alone
@@ -269,8 +278,3 @@ class _Run:
                 is_widened = name_of(kind) == "cast" and unfused.size([position]) > unfused.size(operands)
                 first.append(operands[0] if is_widened and self.steps[operands[0]].kind else position)
         return self._pending(first)
-
-
-def _is_many_operators(step: Step) -> bool:
-    """Torch runs some single calls as several passes."""
-    return step.kind.callee.spelling.name in ("cross_entropy", "kl_div", "group_norm", "instance_norm")

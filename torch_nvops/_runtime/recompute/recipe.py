@@ -12,9 +12,10 @@ from ..._backends.task import Buffer
 from ..._backends.triton.precision import shortened
 from ..._ir.derivatives import Gradient
 from ..._ir.graph import Code, Graph, Instruction, reachable
-from ..._ir.op import TENSOR
+from ..._ir.op import TENSOR, Kind
 from ..._ir.shapes import Strides
 from ..._ops.casts import convert
+from ..._ops.views import place, take
 from ..plan import Plan, plan_of
 from ..planning import plan_cache
 from .saved import Dropped, Original, Reader, Saved, Shared, View
@@ -36,6 +37,12 @@ def _stored(instructions: Sequence[Instruction], position: int, dtype: torch.dty
     return each.operands[0] if each.op is convert and instructions[each.operands[0]].dtype == dtype else None
 
 
+def _sums_in_other_pieces(code: Code, rest: Code) -> bool:
+    """A row is summed piece by piece, and its pieces come from slices and joins. Some of those may be gone."""
+    before, after = ([each.op for each in part.instructions if each.op in (take, place)] for part in (code, rest))
+    return before != after and any(each.op.kind is Kind.REDUCTION for each in rest.instructions)
+
+
 @lru_cache(maxsize=1024)
 def _starting_from(gradient: Gradient, kept: tuple[int, ...], wanted: tuple[int, ...]) -> Code | None:
     """Forward's code for the wanted results, which reads the kept ones. None if its bits could differ."""
@@ -47,6 +54,8 @@ def _starting_from(gradient: Gradient, kept: tuple[int, ...], wanted: tuple[int,
     }
     results = [code.results[i] for i in wanted]
     rest = Graph(code.instructions).extract(results, read_back, is_exact=code.is_exact)
+    if _sums_in_other_pieces(code, rest):
+        return None
     # Whether a step takes its short kernel depends on all of its uses, and some are gone.
     moved = reachable([read_back.get(p, each).operands for p, each in enumerate(code.instructions)], results)
     before, after = shortened(code, dtypes), shortened(rest, tuple(dtypes[i] for i in wanted))
@@ -63,7 +72,7 @@ def rerun_of(plan: Plan, kept: tuple[int, ...]) -> Rerun:
     wanted = tuple(i for i, output in enumerate(plan.outputs) if output.shape and i not in kept)
     if kept and wanted and plan.gradient and (code := _starting_from(plan.gradient, kept, wanted)):
         rest = plan_of(code, plan.site, [*plan.inputs, *plan.outputs], [plan.outputs[i] for i in wanted])
-        return Rerun(rest, {i: place for place, i in enumerate(wanted)})
+        return Rerun(rest, {i: output for output, i in enumerate(wanted)})
     return Rerun(plan, {i: i for i in wanted})
 
 
