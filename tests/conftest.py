@@ -16,10 +16,10 @@ gc.set_threshold(50_000)  # by default, collecting among torch's objects takes a
 import torch_nvops as nv  # noqa: E402
 from torch_nvops._backends.triton import launch as triton_launch  # noqa: E402
 
-from . import gpu_sample  # noqa: E402
+from .support import gpu_sample  # noqa: E402
 
 if INTERPRETED:
-    from . import interpreter
+    from .support import interpreter
 
     interpreter.mend()
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -38,7 +38,7 @@ TRITON_DEVICE = torch.device("cuda" if GPU else "cpu")
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "gpu_sample: a first check on a GPU, chosen by tests/gpu_sample.py")
+    config.addinivalue_line("markers", "gpu_sample: a first check on a GPU, chosen by tests/support/gpu_sample.py")
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
