@@ -202,6 +202,19 @@ def test_a_sum_over_experts_is_written_before_it_is_normalised():
     assert any("sum" in run.expression for run in report.runs)
 
 
+def test_slices_of_a_broadcast_operand_are_left_to_torch():
+    def forward(self, x, condition):
+        shift, scale = self.modulation(condition).chunk(2, dim=1)
+        return F.layer_norm(self.first(x), (8,)) * (1 + scale[:, None]) + shift[:, None]
+
+    plain, patched, report = twins(module_of(forward, first=nn.Linear(8, 8), modulation=nn.Linear(4, 16)))
+    inputs = torch.randn(2, 32, 8), torch.randn(2, 4)
+    for model in (plain, patched):
+        model(*inputs).square().mean().backward()
+    assert_close(gradients(patched), gradients(plain))
+    assert report.fused == {"": ["(layer_norm(x, 1e-05) * (1 + y)) + z"]}
+
+
 def test_a_tensor_that_passes_through_a_dict_of_keywords_is_not_copied():
     def width_of(hidden, scale):
         return scale * hidden.shape[-1]

@@ -38,6 +38,7 @@ from .costs import (
 )
 
 _READ = 12  # the load of a full-sized tensor that a pending value holds on to, where a step's is 1
+_MANY_TIMES = 16  # that a row is broadcast
 _MAX_LOAD = 6 * _READ - 1  # so a sum in a loop holds at most five of its terms
 
 
@@ -125,9 +126,15 @@ class _Run:
         return sorted({position for position in positions if self.steps[position].kind is not None})
 
     def _is_view_of_an_input(self, position: int) -> bool:
-        """Torch can take it at no cost. Slices of rows stay in the run, which writes their gradients side by side."""
+        """Torch can take it at no cost. Slices of rows stay in the run, which writes their gradients side by side.
+
+        Those of a broadcast operand do not: each block's partial sums would be as wide as the whole of it.
+        """
         kind, operands, _ = self.steps[position]
-        return kind.aliases and self.steps[operands[0]].kind is None and kind.ops != (take,)
+        if not kind.aliases or self.steps[operands[0]].kind is not None:
+            return False
+        rows, all_rows = (self.signatures[each].type[SHAPE][:-1].numel() for each in (position, self.last))
+        return kind.ops != (take,) or _MANY_TIMES * rows <= all_rows
 
     def _shared(self) -> list[int]:
         """The intermediates that something outside the run will read."""
