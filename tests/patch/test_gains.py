@@ -202,6 +202,20 @@ def test_a_sum_over_experts_is_written_before_it_is_normalised():
     assert any("sum" in run.expression for run in report.runs)
 
 
+def test_a_sum_whose_halves_gate_each_other_is_kept_in_the_place_of_its_terms():
+    def forward(self, x):
+        hidden = self.first(x) + self.second(x)
+        gate, up = hidden[..., ::2].clamp(max=7), hidden[..., 1::2].clamp(-7, 7)
+        return (up + 1) * gate * torch.sigmoid(gate * 1.702)
+
+    plain, patched, _ = twins(module_of(forward, first=nn.Linear(8, 64), second=nn.Linear(8, 64)))
+    x = torch.randn(64, 8)
+    for model in (plain, patched):
+        model(x).square().mean().backward()
+    assert_close(gradients(patched), gradients(plain))
+    assert bytes_held(partial(patched, x)) == 4 * 64 * (64 + 32)  # the sum and the result
+
+
 def test_slices_of_a_broadcast_operand_are_left_to_torch():
     def forward(self, x, condition):
         shift, scale = self.modulation(condition).chunk(2, dim=1)
@@ -321,6 +335,22 @@ def test_recomputation_keeps_less_and_changes_no_bit(make, is_mixed):
     if is_mixed and make is instance_norm_with_statistics:
         return  # torch keeps a copy of the input in another layout, which is no ingredient
     assert bytes_held(partial(forward, recomputed)) < 0.85 * bytes_held(partial(forward, plain))
+
+
+def test_an_activation_before_a_grouped_product_is_recomputed():
+    def forward(self, x):
+        hidden = self.first(x)
+        return F.grouped_mm(F.silu(hidden) * hidden, self.experts, offs=torch.tensor([24, 64], dtype=torch.int32))
+
+    model = module_of(forward, first=nn.Linear(8, 64), experts=nn.Parameter(torch.randn(2, 64, 8)))
+    plain, kept, _ = twins(model)
+    _, recomputed, _ = twins(model, recompute=True)
+    x = torch.randn(64, 8)
+    for each in (plain, kept, recomputed):
+        each(x).square().mean().backward()
+    assert_close(gradients(kept), gradients(plain))
+    assert_close(gradients(recomputed), gradients(kept), rtol=0, atol=0)
+    assert bytes_held(partial(recomputed, x)) < 0.6 * bytes_held(partial(kept, x))
 
 
 # The report

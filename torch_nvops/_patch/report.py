@@ -23,7 +23,7 @@ _TORCH_FOLDER = torch.__path__[0]
 _INPUT_NAMES = "xyzuvwabcdefgh"
 _MOST_PRINTED = 20  # kinds of things that were left
 _WORTH_PRINTING = 1000  # times less than the plain step moves in all that the report tells of
-_ONLY_ALLOCATE = "empty", "new_empty"
+_NOT_LISTED = "empty", "new_empty", "grouped_mm"  # they only allocate, or are products
 
 
 class Run(NamedTuple):
@@ -152,7 +152,7 @@ class _Reading:
                 moved = source.unfused(event.sizes[0]).moved
                 for place, reason in enumerate(source.reasons):
                     yield Unfused(module, reason, *line, 0 if place else moved)
-            elif type(source) is LeftToTorch and not source.name.startswith(_ONLY_ALLOCATE):
+            elif type(source) is LeftToTorch and not source.name.startswith(_NOT_LISTED):
                 reason = f"{source.name}: there is no fused form of this call"
                 yield Unfused(module, reason, *_line_of(event, [source.line]), event.sizes)
             elif type(source) is str and source is not DROPPED:

@@ -94,6 +94,7 @@ _BY_FUNCTION: dict[Any, Role] = {
     **dict.fromkeys((id, torch.finfo, torch.iinfo, torch.Size, torch.device), Role.QUIET),
     # Not entering these is quicker, and lets the report name the line that calls them.
     **dict.fromkeys((F.pad, F.interpolate, F.max_pool1d, F.max_pool2d, F.max_pool3d), Role.FRESH),
+    F.grouped_mm: Role.FRESH,  # of a mixture of experts
     torch.einsum: Role.ALIASING,
     **dict.fromkeys((torch.is_grad_enabled, torch.is_autocast_enabled, torch.get_autocast_dtype), Role.QUIET),
     **dict.fromkeys((torch.jit.is_tracing, torch.jit.is_scripting, torch.get_default_dtype), Role.QUIET),

@@ -251,7 +251,10 @@ class _Run:
             plan = plan_for(launch.program, launch.tensors(self.tape.tensors), own_needs) if own_needs else None
             savings = estimate_savings(unfused, self.steps, launch, fusion.results, plan)
             if not savings.keeps_more:
-                fusion.frozen = self._to_freeze(fusion, unfused, saved_positions(launch, fusion.results, plan))
+                saved = saved_positions(launch, fusion.results, plan)
+                if narrow := self._smaller_than_their_inputs(first_kept, unfused, saved):
+                    return _Cut(narrow), None
+                fusion.frozen = self._to_freeze(fusion, unfused, saved)
                 gaining.append((fusion, savings))
         if gaining:
             return max(gaining, key=lambda choice: choice[1].bytes_kept)
@@ -261,6 +264,15 @@ class _Run:
             return _Cut(slices), None
         operands = self._pending(self.steps[self.last].operands)
         return _Cut(first_kept or operands, f"{names}: backward would keep more"), None
+
+    def _smaller_than_their_inputs(self, first_kept: Sequence[int], unfused: Unfused, saved: set[int]) -> list[int]:
+        """Such as `x + y` before a gate that takes its halves. The launch cannot write it, and would keep both terms."""
+        found = []
+        for position in first_kept:
+            inputs = saved.intersection(with_operands(self.steps, [position])) - unfused.kept
+            if not self._may_be_result(position) and unfused.size(inputs) >= 2 * unfused.size([position]):
+                found.append(position)
+        return found
 
     def _to_freeze(self, fusion: Fusion, unfused: Unfused, saved: set[int]) -> set[int]:
         """The small inputs that may change, and from which backward would compute what torch keeps instead."""
