@@ -266,7 +266,7 @@ class _Run:
         return _Cut(first_kept or operands, f"{names}: backward would keep more"), None
 
     def _smaller_than_their_inputs(self, first_kept: Sequence[int], unfused: Unfused, saved: set[int]) -> list[int]:
-        """Such as `x + y` before a gate that takes its halves. The launch cannot write it, and would keep both terms."""
+        """Such as `x + y` before a gate that takes its halves. A launch cannot write it, and keeps both terms."""
         found = []
         for position in first_kept:
             inputs = saved.intersection(with_operands(self.steps, [position])) - unfused.kept
