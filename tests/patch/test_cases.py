@@ -1025,3 +1025,26 @@ def test_a_fused_function_takes_tensors_in_a_deque_of_named_tuples(launches, tri
 def test_an_exclusion_that_matches_nothing_is_pointed_out(exclude):
     with pytest.warns(UserWarning, match="ruoter"):
         nv.patch(block(gated, router=nn.Linear(8, 2)), exclude=exclude)
+
+
+def loss_of_transposed_labels(self, x):
+    return F.cross_entropy((x * 2).view(2, 3, 4).transpose(1, 2), torch.zeros(3, 2).long().T, reduction="none")
+
+
+def picked_by_transposed_labels(self, x):
+    return (x * 2).view(2, 3, 4).log_softmax(-1).gather(-1, torch.zeros(1, 3, 2).long().permute(2, 1, 0))
+
+
+def group_norm_of_rows(self, x):
+    return F.group_norm(x.view(6, 4) * 2, 2)
+
+
+@pytest.mark.parametrize("forward", [loss_of_transposed_labels, picked_by_transposed_labels, group_norm_of_rows])
+def test_a_new_result_has_torchs_strides_and_is_no_view(forward):
+    x = torch.randn(24, dtype=torch.float64, requires_grad=True)
+    report = nv.patch(model := module_of(forward))
+    actual, expected = model(x), forward(None, x)
+    assert report.fused
+    assert_close(actual, expected, check_stride=True)
+    assert actual._base is None
+    assert_close(*(torch.autograd.grad(each.square().sum(), x) for each in (actual, expected)))

@@ -97,7 +97,37 @@ def cast_written_afterwards(self, x):
     return y + self.v(first) + self.v(second)
 
 
+def source_written_after_a_round_trip(self, x):
+    h = self.base(x.bfloat16())
+    h += self.q(h.float())
+    return h * h
+
+
+def one_of_two_casts_written(self, x):
+    h = self.base(x.bfloat16())
+    first, second = h.float(), h.float()
+    y = F.linear(first, self.q.weight.detach()) + self.k(second)
+    first.mul_(2)
+    return y + first + second
+
+
+def hooked_through_a_view(self, x):
+    h = (x * self.scale + x * x).bfloat16()
+    y = self.q(h.float()) * self.k(h.float())
+    h.view(-1)._base.register_hook(lambda gradient: gradient * 3)
+    return y
+
+
+def with_a_pass_inside_backward(self, x):
+    h = x * self.scale + x * x
+    first, second = self.q(h), self.k(h)
+    total = second.sum()
+    first.register_hook(lambda _: torch.autograd.grad(total, x, retain_graph=True) and None)
+    return first + total
+
+
 FORWARDS = [
+    *(source_written_after_a_round_trip, one_of_two_casts_written, hooked_through_a_view),
     *(three_readers, adapters, of_a_product, attention, hooked_afterwards, cast_hooked_afterwards),
     *(source_hooked_afterwards, differentiated_afterwards, used_afterwards, written_between, cast_written_afterwards),
 ]
@@ -140,6 +170,32 @@ def test_forward_has_torchs_bits_and_backward_its_gradients(forward, is_autocast
                 assert_close(own, torchs, rtol=0, atol=0.02 * scale)
 
 
+def test_a_backward_pass_inside_another_loses_no_gradient():
+    plain, x = block(with_a_pass_inside_backward, device := torch.device("cpu"))
+    nv.patch(patched := copy.deepcopy(plain))
+    for model in (plain, patched):
+        with autocast(device):
+            model(x).float().sum().backward(retain_graph=True)
+    assert_close(patched.scale.grad, plain.scale.grad, rtol=0, atol=0.02 * plain.scale.grad.abs().max().item())
+
+
+def read_and_returned(self, x):
+    h = x * x + self.scale
+    return self.q(h), h
+
+
+@pytest.mark.parametrize(
+    ("dtype", "factor"), [(torch.float16, 65536.0), (torch.float16, 1e-8), (torch.bfloat16, 1.003)]
+)
+def test_a_values_own_gradient_is_not_rounded_to_its_readers_type(dtype, factor):
+    model, x = block(read_and_returned, torch.device("cpu"))
+    nv.patch(model)
+    with torch.autocast("cpu", dtype):
+        _, h = model(x)
+    (h * factor).sum().backward()
+    assert_close(model.scale.grad, torch.full((WIDTH,), ROWS * factor), rtol=1e-6, atol=0)
+
+
 @pytest.mark.parametrize(("forward", "is_autocast"), [(three_readers, True), (adapters, False), (adapters, True)])
 def test_the_gradients_of_several_readers_are_added_in_our_kernel(launches, triton_device, forward, is_autocast):
     plain, x = block(forward, triton_device)
@@ -154,7 +210,7 @@ def test_the_gradients_of_several_readers_are_added_in_our_kernel(launches, trit
 
 @pytest.mark.parametrize(
     ("forward", "is_autocast", "copies_saved"),
-    [(three_readers, True, [2, 2]), (adapters, False, [4, 4]), (adapters, True, [2, 2, 2])],
+    [(three_readers, True, [2, 2]), (adapters, False, [4, 4]), (adapters, True, [2, 2])],
 )
 def test_equal_casts_are_kept_once(forward, is_autocast, copies_saved):
     """`copies_saved` has the bytes of an element in each."""

@@ -17,7 +17,7 @@ from .._ir.keeping import Kept, UnfusedCall, keeps_operands
 from .._ir.op import of_first, promoted
 from .._ir.value import Value, leaf, record, refuse
 from .arithmetic import add, div, mul, ne, neg
-from .casts import to_dtype
+from .casts import contiguous, to_dtype
 from .gather import before_flattening, column_of, gather, log_normaliser, log_probability, moved_last
 from .losses import reduction_named
 from .records import composition
@@ -124,7 +124,7 @@ def _reduced_by_labels(given: _Labelled, losses: Value, reduction: str) -> Value
     """An ignored row is left out by selection, so it may hold anything. With no other, the mean is NaN."""
     losses = record(where, given.is_counted, losses, 0.0)
     if reduction == "none":
-        return reshaped(retyped(losses, given.dtype), given.shape)
+        return reshaped(record(contiguous, retyped(losses, given.dtype)), given.shape)
     result = sum_of_all(losses)
     if reduction == "mean":
         weights = record(where, given.is_counted, given.weight_of_label or 1, 0)

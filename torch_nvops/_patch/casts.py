@@ -2,7 +2,7 @@
 
     h = norm(x); q(h); k(h); v(h)      Autocast's cast is the last step of h's run, and is made once for the three.
     a(x.float()); b(x.float())         Equal casts are one tensor.
-    a(x.float())                       Under autocast, a reads the 16-bit x itself.
+    a(x.float())                       Under autocast, a reads the 16-bit x, or one copy of it.
 
 So a value may be read without ever being computed. The program can still hook it or differentiate by it afterwards. It
 therefore gets a *stand-in*: a tensor without memory that has its place in autograd's graph, and that takes its values
@@ -90,14 +90,18 @@ def _origin_of_alias(origin: Origin, tensor: Tensor) -> Origin:
     return own
 
 
-def _cast_of_tensor(recorder: Recorder, handle: Handle, tensor: Tensor, dtype: torch.dtype) -> SharedCast:
+def _cast_of_tensor(
+    recorder: Recorder, handle: Handle, tensor: Tensor, dtype: torch.dtype, is_round_trip: bool = False
+) -> SharedCast:
     """`handle` is the tensor's, or the tape's NO_HANDLE."""
-    if dtype == tensor.dtype:
+    # After a round trip torch keeps a copy, so the program may still write to the original.
+    is_harmless = not (is_round_trip and torch.is_grad_enabled()) or recorder.is_out_of_reach(handle)
+    if dtype == tensor.dtype and is_harmless:
         return SharedCast(tensor, tensor, tensor, _mailbox(handle, tensor), handle.origin)
     shared = recorder.shared_casts.get((id(tensor), dtype))
     if shared is not None:
         return shared
-    values = recorder.hidden(lambda: tensor.detach().to(dtype))
+    values = recorder.hidden(lambda: tensor.detach().to(dtype, copy=True))
     origin = _origin_of_cast(handle.origin, tensor, values)
     return _remember(recorder, dtype, SharedCast(tensor, tensor, values, _mailbox(handle, tensor), origin))
 
@@ -112,7 +116,8 @@ def _fused_cast(recorder: Recorder, handle: Handle, dtype: torch.dtype) -> Handl
         handle.claims = 0
         return narrowed
     narrowed.claims = 0
-    tensor = recorder.force_past(handle, narrowed)
+    # A stand-in's gradient may have to pass through the cast's type, and float16 lacks the range for that.
+    tensor = recorder.force(narrowed) if dtype == torch.float16 else recorder.force_past(handle, narrowed)
     if handle.tensor is not None:  # the run was cut there after all
         shared = SharedCast(handle.tensor, handle.tensor, tensor, _mailbox(handle, handle.tensor), narrowed.origin)
     else:
@@ -121,13 +126,14 @@ def _fused_cast(recorder: Recorder, handle: Handle, dtype: torch.dtype) -> Handl
 
 
 def _stand_in(recorder: Recorder, handle: Handle, shared: SharedCast) -> tuple[Tensor, Mailbox]:
-    """With a mailbox that nothing is posted to. It is closed if the program gets the value."""
+    """With a mailbox that nothing is posted to. Readers skip the stand-in until that is closed."""
     if id(handle) not in recorder.stand_ins:
         is_cast_itself = shared.values.dtype == handle.dtype and shared.values is not shared.source
         no_memory = shared.values.new_empty_strided(handle.shape, (0,) * handle.ndim, dtype=handle.dtype)
         handle.mailbox = Mailbox()
-        mailboxes = (handle.mailbox, shared.mailbox) if shared.mailbox else ()
-        tensor = alias(shared.source, shared.values if is_cast_itself else no_memory, mailboxes)
+        mailboxes = (shared.mailbox,) if shared.mailbox else ()
+        # With `data`, each has a version of its own, as the casts would.
+        tensor = alias(shared.source, shared.values.data if is_cast_itself else no_memory, mailboxes)
         recorder.add_stand_in(handle, tensor)
     return recorder.stand_ins[id(handle)][1], handle.mailbox
 
@@ -180,7 +186,9 @@ def as_read_by_product(value: Any, narrowing_devices: tuple[str, ...]) -> Any:
         handle, tensor = source
         is_exact = tensor.is_floating_point() and (dtype == own or torch.promote_types(tensor.dtype, own) == own)
         if is_exact:
-            return _for_one_reader(recorder, value, _cast_of_tensor(recorder, handle, tensor, dtype))
+            return _for_one_reader(
+                recorder, value, _cast_of_tensor(recorder, handle, tensor, dtype, is_round_trip=True)
+            )
     if dtype == own:
         return value
     shared = recorder.shared_casts.get((id(value), dtype)) or _fused_cast(recorder, value, dtype)

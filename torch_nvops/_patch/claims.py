@@ -97,6 +97,13 @@ def private_handle(tensor: Tensor, claims: int = ANY) -> Handle:
     return handle
 
 
+def close_mailbox(handle: Handle) -> None:
+    """The program may come to see this value's gradient, so its readers must hand theirs to autograd."""
+    mailbox = getattr(handle, "mailbox", None)
+    if mailbox is not None:
+        mailbox.is_open = False
+
+
 def real(value: Any) -> Any:
     """The value as any code may have it."""
     kind = type(value)
@@ -107,9 +114,7 @@ def real(value: Any) -> Any:
             tensor = thread.recorder.force(value)
         if value.origin is not None:
             value.origin.is_lost = True
-        mailbox = getattr(value, "mailbox", None)
-        if mailbox is not None:
-            mailbox.is_open = False
+        close_mailbox(value)
         return tensor
     if kind is not Bundle:
         return value

@@ -217,6 +217,14 @@ class Recorder(Tape):
             self.log.add_write(signature)
         return is_possible
 
+    def is_out_of_reach(self, handle: Handle) -> bool:
+        """Whether the program can no longer write to this computed value."""
+        if handle.claims >= ANY or self.parked:
+            return False
+        position = self.input_positions.get(id(handle.tensor))
+        steps = self.recording.steps
+        return not any(kind and (kind.aliases or kind.writes) and each[0] == position for kind, each, _ in steps)
+
     def _has_no_aliases(self, target: Handle) -> bool:
         if self.parked:
             self._resume([target])

@@ -27,23 +27,20 @@ _MOST_POSTED = 6  # each is alive until the launch's backward runs
 class Mailbox:
     def __init__(self) -> None:
         self.is_open = True
-        self._backward_pass = -1
-        self._gradients: list[Tensor] = []
+        self._by_pass: dict[int, list[Tensor]] = {}  # a hook may start a backward pass inside another
 
     def post(self, gradient: Tensor) -> bool:
         """False if autograd has to take it."""
         if not self.is_open or torch.is_grad_enabled() or torch.compiler.is_compiling():
             return False
-        if self._backward_pass != backward_pass_id():  # an earlier pass may have ended with an error
-            self._backward_pass, self._gradients = backward_pass_id(), []
-        if len(self._gradients) >= _MOST_POSTED:
+        posted = self._by_pass.setdefault(backward_pass_id(), [])
+        if len(posted) >= _MOST_POSTED:
             return False
-        self._gradients.append(gradient)
+        posted.append(gradient)
         return True
 
     def collect(self) -> list[Tensor]:
-        gradients, self._gradients = self._gradients, []
-        return gradients if self._backward_pass == backward_pass_id() else []
+        return self._by_pass.pop(backward_pass_id(), [])
 
 
 def mailbox_of(result: Tensor) -> Mailbox | None:

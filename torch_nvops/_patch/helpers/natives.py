@@ -12,7 +12,7 @@ from ..._record.handles import Handle
 from ..._record.signatures import Line
 from .. import dropping
 from ..casts import as_read_by_product, devices_that_narrow, may_be_cast
-from ..claims import ANY, DEFERRED, borrowed, look_alike, private_handle, real, thread
+from ..claims import ANY, DEFERRED, borrowed, close_mailbox, look_alike, private_handle, real, thread
 from ..runs.actions import mark_if_aliased
 from .known import IS_INERT, NORMS, PRODUCTS, Role
 
@@ -94,6 +94,8 @@ def view_handler(function: Any, if_pending: Handler | None = None) -> Handler:
         if type(result) is not Tensor:
             real(first)
             return result
+        if hasattr(first, "mailbox"):  # a view leads back to its base
+            close_mailbox(first)
         view = Handle()
         view.tensor = result
         view.claims = ANY

@@ -24,9 +24,10 @@ from ..._record.tape import Tape
 from ..._runtime.autograd import run_directly
 from ..._runtime.lookup import needs_of, plan_for, router_of
 from ..._runtime.plan import Needs, Plan
+from ..._runtime.readers import alias
 from ..._runtime.run import run_as_operator
 from .. import dropping
-from ..claims import ANY, PUBLIC, private_handle
+from ..claims import ANY, PUBLIC, close_mailbox, private_handle
 from .costs import LOSS_SHRINKS, Unfused
 from .frozen import expand_with_copies
 from .snapshots import SMALLEST, can_take_snapshot, has_never_left, with_snapshots
@@ -209,6 +210,7 @@ class TorchCall:
             if self.is_view:
                 base = handles[self.operands[0]]
                 handles[position].origin = base.origin
+                close_mailbox(base)
                 if not self.is_sole_view or result.numel() != operands[0].numel():
                     mark_if_aliased(handles[position], base, operands[0])
         if self.reasons:
@@ -281,6 +283,8 @@ class RunLaunch(Launch):
             results[index] = results[index].clone()
         for view in self.last_views:
             results[-1] = view.of(results[-1])
+        if self.last_views:  # torch's result is no view, and autograd has other rules for those
+            results[-1] = alias(results[-1], results[-1].detach())
         return results
 
     def _call_with_copies(
