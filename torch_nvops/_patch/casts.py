@@ -94,13 +94,14 @@ def _cast_of_tensor(
     recorder: Recorder, handle: Handle, tensor: Tensor, dtype: torch.dtype, is_round_trip: bool = False
 ) -> SharedCast:
     """`handle` is the tensor's, or the tape's NO_HANDLE."""
-    # After a round trip torch keeps a copy, so the program may still write to the original.
-    is_harmless = not (is_round_trip and torch.is_grad_enabled()) or recorder.is_out_of_reach(handle)
-    if dtype == tensor.dtype and is_harmless:
-        return SharedCast(tensor, tensor, tensor, _mailbox(handle, tensor), handle.origin)
+    is_same_type = dtype == tensor.dtype
     shared = recorder.shared_casts.get((id(tensor), dtype))
-    if shared is not None:
+    if shared is not None and (is_round_trip or not is_same_type):
         return shared
+    # After a round trip torch keeps a copy, so the program may still write to the original.
+    needs_copy = is_round_trip and torch.is_grad_enabled() and not recorder.is_out_of_reach(handle)
+    if is_same_type and not needs_copy:
+        return SharedCast(tensor, tensor, tensor, _mailbox(handle, tensor), handle.origin)
     values = recorder.hidden(lambda: tensor.detach().to(dtype, copy=True))
     origin = _origin_of_cast(handle.origin, tensor, values)
     return _remember(recorder, dtype, SharedCast(tensor, tensor, values, _mailbox(handle, tensor), origin))
