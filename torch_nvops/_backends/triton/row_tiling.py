@@ -173,8 +173,7 @@ def blocks_sharing(tiles: Tiling, rows: int, *, groups: int, sums: int, multipro
     """How many blocks share the rows of each group. A group has partial sums of its own, or is a chunk."""
     if not sums and not tiles.keeps_weights:
         return ceil_div(rows, tiles.rows)
-    in_small_block = max(tiles.small_rows // tiles.rows, 1) * tiles.rows
-    small_blocks = ceil_div(rows, in_small_block)
+    small_blocks = ceil_div(rows, max(tiles.small_rows, tiles.rows))  # on average: they take turns at the tiles
     usual_wave = multiprocessors * max(BLOCKS.resident_threads // (WARP * tiles.warps), 1)
     if not sums:
         by_weights = rows // max(TUNING.rows_per_weight, tiles.rows)
