@@ -1,13 +1,16 @@
 PYTHON ?= python3
 VENV ?= .venv
 
-.PHONY: demo test test-gpu lint benchmark
+.PHONY: demo test test-quick test-gpu lint benchmark
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/python examples/quickstart.py
 
 test: $(VENV)/.installed-dev
 	$(VENV)/bin/python -m pytest -n auto --maxprocesses 8 --dist worksteal
+
+test-quick: $(VENV)/.installed-dev
+	$(VENV)/bin/python -m pytest -m "not slow" -n auto --maxprocesses 8 --dist worksteal
 
 test-gpu: $(VENV)/.installed-dev
 	$(VENV)/bin/python -m pytest -m gpu_sample -n auto --maxprocesses 16 --dist worksteal

@@ -37,10 +37,6 @@ needs_gpu = pytest.mark.skipif(not GPU, reason=gpu_sample.NEEDS_A_GPU)
 TRITON_DEVICE = torch.device("cuda" if GPU else "cpu")
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "gpu_sample: a first check on a GPU, chosen by tests/support/gpu_sample.py")
-
-
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
     for test in gpu_sample.sample_of(items):

@@ -10,7 +10,8 @@ from torch.testing import assert_close
 import torch_nvops as nv
 
 from ..support.layouts import LAYOUTS
-from ..support.staged import assert_fills_a_gpu, both_ways, bytes_moved, check, leaves
+from ..support.launch_sizes import assert_fills_a_gpu
+from ..support.staged import both_ways, bytes_moved, check, leaves
 
 BF16 = torch.bfloat16
 WIDTH = 8200  # two whole chunks and a short one

@@ -9,6 +9,7 @@ def bytes_of(launch):
 
 
 def assert_fills_a_gpu(launches):
+    """Each has two blocks for each of an H100's SMs, or so little work that all of its blocks finish at once."""
     assert launches
     for launch in launches:
         assert launch.blocks >= 264 or bytes_of(launch) <= launch.blocks * 32 * 1024, (launch.blocks, launch.kernel)

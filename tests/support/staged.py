@@ -112,10 +112,3 @@ def bytes_moved(launches):
     """Each launch counts each of its tensors once."""
     of_each = ({id(t): t.nbytes for t in tree_leaves(each.arguments) if torch.is_tensor(t)} for each in launches)
     return sum(sum(sizes.values()) for sizes in of_each)
-
-
-def assert_fills_a_gpu(launches):
-    """Each has two blocks for each of an H100's SMs, or so little work that all of its blocks finish at once."""
-    assert launches
-    for launch in launches:
-        assert launch.blocks >= 264 or bytes_moved([launch]) <= launch.blocks * 32 * 1024, launch.kernel
