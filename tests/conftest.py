@@ -17,6 +17,7 @@ import torch_nvops as nv  # noqa: E402
 from torch_nvops._backends.triton import launch as triton_launch  # noqa: E402
 
 from .support import gpu_sample  # noqa: E402
+from .support.ranks import Ranks  # noqa: E402
 
 if INTERPRETED:
     from .support import interpreter
@@ -41,6 +42,12 @@ TRITON_DEVICE = torch.device("cuda" if GPU else "cpu")
 def pytest_collection_modifyitems(items):
     for test in gpu_sample.sample_of(items):
         test.add_marker("gpu_sample")
+
+
+@pytest.fixture(scope="session")
+def ranks(tmp_path_factory):
+    yield (started := Ranks(tmp_path_factory))
+    started.stop()
 
 
 @pytest.fixture(autouse=True)

@@ -19,7 +19,7 @@ from torch_nvops._runtime.planning import forget_plans
 
 from ..support.layouts import channels_last, contiguous, offset, reversed_dimensions
 from ..support.memory import bytes_kept
-from ..support.ranks import on_ranks, ranks  # noqa: F401
+from ..support.ranks import on_ranks
 from ..support.staged import (
     FUNCTIONS,
     IMAGES,

@@ -9,8 +9,8 @@ from torch.testing import assert_close
 
 import torch_nvops as nv
 
-from ..support.layouts import LAYOUTS
 from ..support.launch_sizes import assert_fills_a_gpu
+from ..support.layouts import LAYOUTS
 from ..support.staged import both_ways, bytes_moved, check, leaves
 
 BF16 = torch.bfloat16

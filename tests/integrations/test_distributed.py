@@ -22,10 +22,11 @@ from torch.utils.checkpoint import checkpoint
 import torch_nvops as nv
 from torch_nvops._backends.eager import noise as eager_noise
 
-from ..support import architectures, conftest
+from .. import conftest
+from ..support import architectures
 from ..support.dtensors import check, mesh, placed
 from ..support.operators import OPERATORS
-from ..support.ranks import SIZE, on_ranks, ranks  # noqa: F401
+from ..support.ranks import SIZE, on_ranks
 from ..support.seeded_draws import INITIALISERS, normal_draw
 
 PLACEMENTS = (Shard(0), Shard(1), Replicate(), Partial())

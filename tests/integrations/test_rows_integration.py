@@ -17,7 +17,7 @@ import torch_nvops as nv
 
 from ..support import recipes
 from ..support.dtensors import check, placed
-from ..support.ranks import on_ranks, ranks  # noqa: F401
+from ..support.ranks import on_ranks
 from ..support.recipes import RECIPES
 from ..support.row_cases import FP64, REDUCTIONS, VIEWS, as_tuple, each_recipe, leaves
 

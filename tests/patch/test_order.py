@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 import torch_nvops as nv
 from benchmarks.kernels.launches import launches_of
 
-from ..support.ranks import SIZE, on_ranks, ranks  # noqa: F401
+from ..support.ranks import SIZE, on_ranks
 
 hf, peft, accelerate = map(pytest.importorskip, ("transformers", "peft", "accelerate"))
 pytest.importorskip("kernels")  # with it, transformers resets the forwards of its norms in `train` and `eval`

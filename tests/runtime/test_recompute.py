@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 import torch_nvops as nv
 
 from ..support.memory import bytes_kept
-from ..support.ranks import on_ranks, ranks  # noqa: F401
+from ..support.ranks import on_ranks
 
 ROWS, WIDTH = 16, 24
 CHANGED = "modified by an inplace operation"

@@ -8,7 +8,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.testing import assert_close
 
-from .ranks import SIZE, on_ranks, ranks  # noqa: F401
+from .ranks import SIZE
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import importlib
 import inspect
 import multiprocessing.connection
 import os
@@ -18,6 +19,7 @@ PATIENCE = datetime.timedelta(minutes=5)
 
 def _serve(rank, store, connection):
     torch.set_num_threads(1)
+    importlib.import_module("tests.conftest")  # which sets up Triton's interpreter
     dist.init_process_group("gloo", f"file://{store}", PATIENCE, SIZE, rank)
     while True:
         name, arguments = connection.recv()
@@ -77,12 +79,6 @@ class Ranks:
             process.kill()
             process.join()
         self.processes, self.connections = [], []
-
-
-@pytest.fixture(scope="session")
-def ranks(tmp_path_factory):
-    yield (started := Ranks(tmp_path_factory))
-    started.stop()
 
 
 def on_ranks(test):
