@@ -301,3 +301,25 @@ def test_torchscript_sees_the_original(x):
         assert_close(scripted(x), twins.plain(x))
         assert not nv.patch(scripted).pending
     assert is_fused(twins.patched, x)
+
+
+class Gated(nn.Module):
+    def forward(self, x, factor=2):
+        return torch.sigmoid(x) * x * factor
+
+
+class GatedBySuper(Gated):
+    def __call__(self, x):
+        return super().__call__(x) + 1
+
+    def forward(self, x):
+        return super().forward(x, 3)
+
+
+def test_a_forward_that_calls_a_patched_class_by_super_compiles_whole():
+    x = torch.randn(3)
+    nv.patch(Gated())
+    nv.patch(patched := GatedBySuper())
+    for model in (patched, GatedBySuper()):
+        compiled = torch.compile(nn.Sequential(model), fullgraph=True, backend="eager")
+        assert_close(compiled(x), torch.sigmoid(x) * x * 3 + 1)

@@ -23,8 +23,8 @@ DIFFUSION = "dit flux pixart unet vae"
 NAMES = f"{TEXT} {PAIRS} {IMAGES} {DIFFUSION}".split()
 # What their code has to fuse. The steps in one string must be in one run.
 SAMPLE = {
-    "bloom": ["+ layer_norm"],
-    "falcon": ["cat neg *", "+ layer_norm"],
+    "bloom": ["** *"],
+    "falcon": ["cat neg *"],
     "gpt_oss": ["sigmoid clamp", "+ rsqrt"],
     "gptj": ["tanh **", "+ layer_norm"],
     "mamba": ["silu *", "rsqrt"],

@@ -10,7 +10,6 @@ import os
 import sys
 import tempfile
 import warnings
-from operator import attrgetter
 from pathlib import Path
 
 import torch
@@ -20,13 +19,13 @@ NAMES_FILE = Path(importlib.util.find_spec("torch_nvops").origin).parent / "_com
 
 
 def import_without(is_hidden):
-    def getter(path):
-        return attrgetter("no_such_name" if is_hidden(path) else path)
+    def has(path):
+        return torch_has(path) and not is_hidden(path)
 
     spec = importlib.util.spec_from_file_location("torch_nvops._compat.names", NAMES_FILE)
     names = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(names)
-    names.attrgetter = getter
+    torch_has, names.has = names.has, has
     return importlib.import_module("torch_nvops")
 
 
@@ -68,7 +67,7 @@ def in_a_fork(function, *args):
         os._exit(0)
     os.close(writer)
     with open(reader) as pipe:
-        return json.load(pipe)
+        return json.loads(pipe.read() or '"aborted"')
 
 
 if __name__ == "__main__":

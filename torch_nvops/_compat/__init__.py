@@ -29,7 +29,7 @@ from .checkpoints import (
     is_under_checkpoint_hooks,
     reentrant_checkpoints,
 )
-from .dynamo import dynamo_callback, hidden_from_dynamo, skipped_by_dynamo
+from .dynamo import dynamo_callback, hidden_from_dynamo, show_functions_to_dynamo, skipped_by_dynamo
 from .memory import address_of, can_clone_lazily, is_graph_retained, lazy_clone, quick_allocator
 from .modes import (
     FakeTensorMode,

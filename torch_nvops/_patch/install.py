@@ -17,13 +17,19 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
-from .._compat import is_asked_by_torchscript, skipped_by_dynamo
+from .._compat import is_asked_by_torchscript, show_functions_to_dynamo, skipped_by_dynamo
 from .entry import call_module, entry_for, is_traced
 from .journal import STATE, Notes, Options, notes_in
 
 _GAIN_ALONE = nn.Dropout, nn.Hardtanh, nn.LeakyReLU
+
+
+@skipped_by_dynamo
+def _bound(function: FunctionType, instance: Any) -> Callable[..., Any]:
+    """The Dynamo of torch 2.11 cannot trace the binding of a method."""
+    return partial(function, instance) if is_dynamo_compiling() else MethodType(function, instance)
 
 
 class Dispatch:
@@ -40,7 +46,7 @@ class Dispatch:
         if instance is None:
             return self.function
         if is_compiling() or not instance.__dict__.get(STATE) or is_traced() or is_asked_by_torchscript():
-            return self.function.__get__(instance, owner)
+            return _bound(self.function, instance)
         return MethodType(self.entry, instance)
 
     def __reduce__(self) -> Any:
@@ -61,7 +67,7 @@ class CallDispatch:
     @skipped_by_dynamo
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         if self.function is not None:
-            call = self.function.__get__(instance, owner)
+            call = self.function if instance is None else _bound(self.function, instance)
         else:
             call = super(self.owner, owner if instance is None else instance).__call__  # type: ignore[arg-type]
         if instance is None or is_compiling():
@@ -85,12 +91,14 @@ def _dispatch_forward(module_class: type) -> None:
     owner = next(base for base in module_class.__mro__ if "forward" in vars(base))
     function = vars(owner)["forward"]
     if type(function) is FunctionType and owner is not nn.Module:
+        show_functions_to_dynamo(Dispatch, CallDispatch)
         owner.forward = Dispatch(function)  # type: ignore[attr-defined]
 
 
 def _dispatch_call(module_class: type) -> None:
     function = vars(module_class).get("__call__")
     if module_class is not nn.Module and (function is None or type(function) is FunctionType):
+        show_functions_to_dynamo(Dispatch, CallDispatch)
         module_class.__call__ = CallDispatch(module_class, function)  # type: ignore[assignment]
 
 

@@ -25,7 +25,7 @@ from .layouts import results_of
 from .plan import Family, Needs, Plan, Site, remember
 from .planning import Geometry, buffer_of, geometry, plan_cache
 
-_SHAPES_OF_A_ROUTE = 128
+_SHAPES_OF_A_ROUTE = 64
 _MISALIGNED = 15  # the bits of an address that keep it from being a multiple of 16
 
 
