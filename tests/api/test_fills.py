@@ -30,6 +30,7 @@ def test_linspace_steps(device):
     assert nv.fill_linspace((0, 3), 7, (1, 2), device=device).shape == (0, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.int32, torch.int64], ids=str)
 @pytest.mark.parametrize("shape", [(3, 1, 1001), (5, 3, 200)], ids=str)
 def test_linspace_in_every_type(device, shape, dtype):
@@ -51,6 +52,7 @@ def test_an_infinite_step_adds_nothing_at_index_0(device, dtype):
     assert nv.fill_linspace((2,), 2, math.nan, **place).isnan().all()
 
 
+@pytest.mark.slow
 def test_an_infinite_step_in_a_compiled_function():
     function = torch.compile(lambda step: nv.fill_linspace((3,), 2, step), backend="aot_eager", fullgraph=True)
     assert [function(step).tolist() for step in (1.0, math.inf)] == [[2, 3, 4], [2, math.inf, math.inf]]
@@ -68,6 +70,7 @@ def test_linspace_is_right_beyond_index_2_to_the_24():
     assert tail.tolist() == [0, 1, 2, 3]
 
 
+@pytest.mark.slow
 def test_parameters_may_be_tensors_of_any_type(device):
     alpha, steps = torch.tensor([1], dtype=torch.uint8, device=device), torch.tensor([100, 0, 10.0], device=device)[::2]
     assert nv.fill_linspace(torch.tensor([2, 2]), alpha, steps).tolist() == [[1, 11], [101, 111]]
@@ -78,6 +81,7 @@ def test_parameters_may_be_tensors_of_any_type(device):
         assert fill((50,), torch.tensor(math.nan), 2, device=device).isnan().all()
 
 
+@pytest.mark.slow
 @each_float
 @pytest.mark.parametrize(
     ("alpha", "beta"), [(0, 1), (0.1, 0.7), (-1.0001, -0.99), (-1e-7, 0), (1000, 1005), (1, 1 + 1e-7)]
@@ -96,6 +100,7 @@ def test_uniform_without_room_gives_alpha(device, dtype):
         assert torch.equal(values, torch.full_like(values, alpha))
 
 
+@pytest.mark.slow
 @each_float
 def test_distributions(dtype):
     """On the host. The other tests tie the kernels' values to these."""
@@ -122,6 +127,7 @@ def test_neighbours_are_jointly_uniform(dtype):
         assert scipy.stats.chisquare(cells.ravel()).pvalue > 1e-3
 
 
+@pytest.mark.slow
 @each_float
 @each_random
 def test_the_back_ends_agree(triton_device, fill, dtype):
@@ -133,6 +139,7 @@ def test_the_back_ends_agree(triton_device, fill, dtype):
     torch.testing.assert_close(values, expected, rtol=torch.finfo(dtype).eps, atol=floor)
 
 
+@pytest.mark.slow
 @each_random
 def test_a_value_depends_on_the_seed_and_the_index_alone(device, fill):
     long = fill((5000,), seed=1, device=device)
@@ -143,6 +150,7 @@ def test_a_value_depends_on_the_seed_and_the_index_alone(device, fill):
     assert not torch.equal(fill((9,), seed=1 + 2**32, device=device), long[:9])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(("shape", "dtype"), [((2, 3, 5, 7), torch.float32), ((3, 2, 16), torch.bfloat16)], ids=str)
 def test_in_place_in_any_layout(device, layout, shape, dtype):
@@ -184,6 +192,7 @@ def test_a_parameter_may_lie_in_the_tensor_that_is_written(device):
     assert torch.equal(nv.normal_(tensor, tensor[0], seed=1), nv.fill_normal((5000,), 1, seed=1, device=device))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "dtype"), [("fill_uniform", torch.float32), ("fill_normal", torch.bfloat16)], ids=str)
 @pytest.mark.parametrize(
     "box",
@@ -197,6 +206,7 @@ def test_a_shard_has_the_values_of_the_whole(device, name, dtype, box, monkeypat
     assert torch.equal(shard, whole[box])
 
 
+@pytest.mark.slow
 @each_random
 def test_generators(device, fill):
     def generator():

@@ -54,6 +54,7 @@ def test_small_cases(device):
     assert x.grad.tolist() == [1, 0, 1, 0]
 
 
+@pytest.mark.slow
 @each_grouping
 @pytest.mark.parametrize("pieces", [1, 2, 3, 4, 9])
 def test_values_and_gradients(device, pieces, grouping):
@@ -121,6 +122,7 @@ def test_broadcast_and_empty_inputs(device):
         check(torch.ones(shape), 2, device=device)
 
 
+@pytest.mark.slow
 def test_many_rows(device):
     assert torch.equal(nv.maxout(torch.ones(65536, 2, 1, device=device), 2, 1).cpu(), torch.ones(65536, 1, 1))
 
@@ -182,6 +184,7 @@ def test_the_module():
     assert_same(torch.fx.symbolic_trace(torch.nn.Sequential(layer))(x), layer(x))
 
 
+@pytest.mark.slow
 def test_derivatives_of_two_orders(device):
     x = torch.randn(2, 6, dtype=torch.float64, device=device, requires_grad=True)
     assert torch.autograd.gradcheck(nv.maxout, (x, 3), check_forward_ad=True, fast_mode=True)
@@ -210,12 +213,14 @@ def test_transforms(function, arguments):
     torch.testing.assert_close(results(function), results(reference))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arguments", [(2,), (2, 1, "strided")])
 def test_opcheck(arguments):
     x = channels_last(torch.randn(2, 4, 3, 6)).requires_grad_()
     torch.library.opcheck(torch.ops.nvops.maxout.default, (x, *arguments))
 
 
+@pytest.mark.slow
 def test_a_new_length_is_no_recompile():
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(nv.nn.Maxout(3, grouping="strided"), backend=counter, fullgraph=True, dynamic=True)
@@ -224,6 +229,7 @@ def test_a_new_length_is_no_recompile():
     assert counter.frame_count == 1
 
 
+@pytest.mark.slow
 def test_inductor_keeps_ties_nan_strides_and_one_byte():
     def both(maxout):
         return lambda x: torch.cat([maxout(x, pieces, 1).movedim(1, -1).view(-1) for pieces in (2, 12)])

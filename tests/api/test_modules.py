@@ -24,6 +24,7 @@ def assert_same(actual, expected):
     assert_close(actual, expected, rtol=1e-7, atol=1e-7)  # torch's Hardsigmoid takes its slope from float32
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DROP_INS)
 def test_a_drop_in_means_what_torchs_class_does(name, device):
     x = with_kinks(device)

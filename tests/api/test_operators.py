@@ -46,6 +46,7 @@ def exactly(actual, expected):
 # Forms
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", OPERATORS, ids=repr)
 def test_every_form_gives_the_value(op, device):
     x, named = sample(op, device), op.parameter_sets[min(1, len(op.parameter_sets) - 1)]
@@ -99,6 +100,7 @@ def test_a_number_beside_a_tensor_is_rounded_as_it_is_alone(shape):
     exactly(y, torch.full_like(x, 0.5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sin", "selu", "leaky_relu", "floor", "isnan"])
 def test_opcheck(name):
     """All are registered alike, so one of each kind: smooth, with parameters, with a bit mask, flat, and bool."""
@@ -108,6 +110,7 @@ def test_opcheck(name):
     torch.library.opcheck(getattr(ops, op.name).default, (x, *op.parameters.values()), test_utils=checks)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overload", "arguments", "keywords"),
     [
@@ -433,6 +436,7 @@ def test_backend_is_local_to_its_thread(launches, triton_device):
         thread.submit(inside.close).result()
 
 
+@pytest.mark.slow
 def test_the_package_works_without_triton():
     run_python(
         """
@@ -507,6 +511,7 @@ def test_function_modes_and_the_profiler_see_the_operator(name):
     assert f"nvops::{name.partition('.')[0]}" in [event.name for event in profile.events()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ours", [nv.sin, ops.sin, nv.fuse(torch.sin)], ids=["function", "operator", "fused"])
 def test_a_repeated_call_notices_every_change(ours, device):
     def warm():
@@ -584,6 +589,7 @@ def test_lazily_negated_and_zero_tensors(device):
     exactly(nv.cos(torch._efficientzerotensor(3, device=device)), torch.ones(3))
 
 
+@pytest.mark.slow
 @each_subject
 @pytest.mark.parametrize("mode", ["real", "symbolic"])
 def test_make_fx(subject, mode):

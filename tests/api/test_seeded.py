@@ -32,6 +32,7 @@ def generator_stands_still(seeded):
     assert torch.equal(torch.get_rng_state(), state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("seed", [*SEEDS[::2], -5, 2**70 + 1])
 def test_the_stream(seed, dtype, device):
@@ -91,6 +92,7 @@ def test_any_layout(layout):
     assert_close([tensor.flatten(), like.flatten()], [uniform_draw(1, n, 24) for n in (0, 1)], rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", INITIALISERS)
 def test_an_initialiser_depends_on_the_seed_alone(name, triton_device):
     def weights(seed, tensor):

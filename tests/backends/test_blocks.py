@@ -74,6 +74,7 @@ def both_ways(function, shapes, dtype, layout="contiguous"):
     return launches_of(lambda: torch.autograd.grad(y := function(*inputs), inputs, torch.empty_like(y)))
 
 
+@pytest.mark.slow
 @each_dtype
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("name", FUNCTIONS)
@@ -101,6 +102,7 @@ def random_shapes(generator, elements, operands):
     return [shape, *([generator.choice([1, size]) for size in shape] for _ in range(operands))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("operands", [1, 3])
 def test_random_broadcasts(operands):
     generator = random.Random(operands)
@@ -116,6 +118,7 @@ def test_random_broadcasts(operands):
             assert elements < 2**26 or 2 * partials <= 0.04 * (bytes_of(launches[1]) - partials), (shapes, layout)
 
 
+@pytest.mark.slow
 @each_dtype
 @pytest.mark.parametrize("grouping", ["adjacent", "strided"])
 def test_maxout(grouping, dtype):
@@ -162,6 +165,7 @@ def small_gpu(monkeypatch):
     forget_plans()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(24))
 def test_loops_give_the_right_sums(small_gpu, triton_device, seed):
     """Small integers, whose sums are exact in any order."""

@@ -22,6 +22,8 @@ from torch_nvops.triton_kernels.steps import Statement
 from ..support import recipes
 from ..support.subjects import ACTIVATIONS, long_program
 
+pytestmark = pytest.mark.slow
+
 BF16, FP32, FP64 = torch.bfloat16, torch.float32, torch.float64
 ROWS = (512, 1024)
 

@@ -73,6 +73,7 @@ def both_ways(function, *inputs):
     return result.detach(), *grad(result, inputs, inputs[0].detach().nan_to_num(1, 2, 3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("op", DIFFERENTIABLE, ids=repr)
 def test_an_element_does_not_depend_on_its_place(op, dtype):
@@ -87,6 +88,7 @@ def test_an_element_does_not_depend_on_its_place(op, dtype):
     assert_equal(function(x), whole[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rounding", ["once", "torch"])
 @pytest.mark.parametrize("dtype", TYPES[:3], ids=str)
 @pytest.mark.parametrize("name", EXPRESSIONS)
@@ -100,6 +102,7 @@ def test_blocks_and_tables_change_no_bit(name, dtype, rounding):
     assert_close(actual_sum, summed, rtol=max(torch.finfo(dtype).eps, 1e-5), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [9, 100, 2**15 + 5])
 @pytest.mark.parametrize("name", ["softmax", "norm", "halves"])
 def test_a_row_depends_neither_on_the_others_nor_on_the_threads(name, width):
@@ -121,11 +124,13 @@ def test_kernels_on_16_bits_round_as_torch_does(dtype):
     assert_equal(nv.fuse(function, rounding="torch")(a, b), function(a, b))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", [op for op in ACTIVATIONS if not op.piecewise_linear], ids=repr)
 def test_shortcuts_are_accurate_on_a_fine_grid(op):
     check(errors_against_float64, op, op.parameters, torch.linspace(-20, 20, 2**18))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_mkl_fast", [False, True])
 @pytest.mark.parametrize(("name", "slopes"), [("gelu_erf", [0, 1]), ("tanh", [0, 0])])
 def test_the_shortcuts_for_either_kind_of_processor(name, slopes, is_mkl_fast):

@@ -18,6 +18,8 @@ from torch_nvops._backends.triton import launch as triton_launch
 
 from ..conftest import GPU
 
+pytestmark = pytest.mark.slow
+
 FORMATS = {torch.float32: "f", torch.float64: "d", torch.int32: "i", torch.int64: "q", torch.bool: "?"}
 
 

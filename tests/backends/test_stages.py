@@ -56,22 +56,26 @@ def long_folds(monkeypatch, triton_device):
     forget_plans()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_values_and_gradients(name):
     check(*case(name, "cpu", torch.float32))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in FUNCTIONS if name not in WITH_NO_KERNEL_OF_THEIR_OWN])
 def test_values_and_gradients_on_triton(triton_device, name):
     check(*case(name, triton_device, torch.float32))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [offset, reversed_dimensions, channels_last])
 def test_group_norm_in_any_layout(device, layout):
     x, weight, bias = leaves([IMAGES, (6,), (6,)], device, BF16)
     check(group_norm_silu, [layout(x.detach()).requires_grad_(), weight, bias])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [contiguous, channels_last])
 @pytest.mark.parametrize("shape", [(2, 8, 16, 24), (3, 6, 13, 11)], ids=str)
 def test_folds_that_many_blocks_share(long_folds, shape, layout):
@@ -93,6 +97,7 @@ def test_integers_stay_exact(device):
     assert_close(nv.fuse(function)(x), function(x), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dim", [0, 1])
 def test_a_large_mean_or_an_outlier_does_not_spoil_a_variance(device, dim):
     x = torch.randn(100, 40, 3, device=device)
@@ -108,6 +113,7 @@ def test_std_has_the_range_of_its_result(device, scale):
     assert_close(nv.fuse(lambda x: x.std(0))(x).double(), x.double().std(0), rtol=1e-5, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 @pytest.mark.parametrize("name", ["sum", "mean", "amax", "var", "logsumexp", "softmax", "log_softmax"])
 def test_nan_infinite_single_and_empty(device, name):
@@ -155,6 +161,7 @@ def test_errors_are_torchs(function, error):
 # Sizes, launches and memory
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "shapes"),
     [
@@ -192,6 +199,7 @@ def test_a_new_leading_size_is_not_split_again(function, shapes):
     assert counts[0] == counts[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
 @pytest.mark.parametrize("shape", [(1, 128, 512, 512), (16, 320, 64, 64), (2, 1280, 8, 8), (64, 512, 7, 7)], ids=str)
 def test_group_norm_fills_a_gpu_and_takes_two_passes_each_way(shape, memory_format):
@@ -232,6 +240,7 @@ def test_a_residuals_gradient_is_not_copied():
     assert torch.autograd.grad(y, residual, upstream)[0].data_ptr() == upstream.data_ptr()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rounding", ["once", "torch"])
 def test_the_same_bits_with_and_without_gradients(triton_device, rounding):
     function = nv.fuse(lambda x: F.silu(x) * F.silu(x).mean(0) * F.group_norm(x, 2), rounding=rounding)
@@ -265,12 +274,14 @@ def derivatives(function, inputs, order):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", VARIED)
 def test_second_derivatives(name):
     function, inputs = case(name)
     assert_close(derivatives(nv.fuse(function), inputs, 2), derivatives(written_out(function), inputs, 2))
 
 
+@pytest.mark.slow
 def test_second_derivatives_on_triton(triton_device):
     function, inputs = case("group_norm", triton_device)
     assert_close(derivatives(nv.fuse(function), inputs, 2), derivatives(written_out(function), inputs, 2))
@@ -290,6 +301,7 @@ TRANSFORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", VARIED)
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_transforms(transform, name):
@@ -297,6 +309,7 @@ def test_transforms(transform, name):
     assert_close(*(TRANSFORMS[transform](f)(*inputs) for f in (nv.fuse(function), written_out(function))))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", VARIED)
 def test_either_pass_under_a_mode(name):
     function, inputs = case(name)
@@ -322,6 +335,7 @@ def test_compile_and_export():
     )
 
 
+@pytest.mark.slow
 @on_ranks
 def test_dtensors():
     mesh = init_device_mesh("cpu", (2,))

@@ -100,6 +100,7 @@ def test_fast_instructions_are_approximate_and_flush_subnormals(triton_device, f
     assert 0.5 < ((result - exact).abs() / exact.log2().floor().exp2())[1:].max() * 2**23 <= ulps
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("fill", [nv.fill_uniform, nv.fill_normal], ids=["uniform", "normal"])
 def test_noise_is_the_fill(triton_device, fill, dtype):

@@ -47,15 +47,18 @@ def divergence(x, y):
 LOSSES = [capped_loss, entropy, entropy_from_logits]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", LOSSES)
 def test_losses(triton_device, function):
     check(function, leaves([(2, WIDTH)], triton_device))
 
 
+@pytest.mark.slow
 def test_two_softmaxes_in_one_sum(triton_device):
     check(divergence, leaves([(2, WIDTH)] * 2, triton_device))
 
 
+@pytest.mark.slow
 def test_a_narrow_reduction_beside_a_wide_row(triton_device):
     check(lambda x: x * x[:, :5].softmax(-1).amax(-1, keepdim=True), leaves([(2, WIDTH)], triton_device))
 
@@ -66,6 +69,7 @@ def test_a_variance_is_not_made_a_difference_that_cancels(triton_device):
     assert_close(variance.double(), x.double().var(-1, correction=0), rtol=1e-5, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", [lambda x: x.logsumexp(-1), lambda x: x.softmax(-1), entropy_from_logits])
 def test_whole_chunks_may_be_masked_or_far_apart(triton_device, function):
     x = torch.randn(7, WIDTH, device=triton_device)
@@ -78,6 +82,7 @@ def test_whole_chunks_may_be_masked_or_far_apart(triton_device, function):
     assert_close(nv.fuse(function)(x), function(x), equal_nan=True, rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_wide_rows_bits_are_its_own(triton_device):
     function = nv.fuse(lambda x: F.rms_norm(x, x.shape[-1:]).softmax(-1))
     x, upstream = torch.randn(2, 3, WIDTH + 1, device=triton_device)
@@ -90,12 +95,14 @@ def test_a_wide_rows_bits_are_its_own(triton_device):
     assert torch.equal(bits(slice(1, 2), LAYOUTS[1]), bits(slice(None), LAYOUTS[0])[:, 1:2])
 
 
+@pytest.mark.slow
 def test_what_is_saved_changes_no_bits(triton_device):
     function = nv.fuse(lambda x: entropy(torch.tanh(x)).half())
     (x,) = leaves([(2, WIDTH)], triton_device, torch.float16)
     assert torch.equal(function(x), function(x.detach()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [32000, 50257, 151936])
 @pytest.mark.parametrize("function", [*LOSSES, lambda x: x.logsumexp(-1)])
 def test_a_loss_reads_its_logits_once_each_way(function, width):
@@ -105,6 +112,7 @@ def test_a_loss_reads_its_logits_once_each_way(function, width):
     assert bytes_moved(backward) <= 2.01 * logits.nbytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(1, 2**22), (4, 151936), (100, 50257), (2048, 16384)], ids=str)
 def test_few_rows_fill_a_gpu(shape):
     x, weight = torch.empty(shape, dtype=BF16), torch.empty(shape[-1], dtype=BF16)

@@ -34,6 +34,7 @@ FILLED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FILLED)
 def test_a_fill_has_the_values_that_it_has_alone(device, name):
     assert_same_as_unfused(FILLED[name], torch.randn(2, 3, 11, device=device, requires_grad=True))
@@ -150,6 +151,7 @@ class Maxout(torch.nn.Module):
         return nv.maxout(x + bias, 3) * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Wave, Maxout])
 def test_in_a_patched_model(launches, triton_device, kind):
     model, x, bias = kind(), with_ties(64, 48, device=triton_device), with_ties(48, device=triton_device)
@@ -170,6 +172,7 @@ def with_ties(*shape, device):
     return torch.randint(3, shape, device=device).float().requires_grad_()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("grouping", ["adjacent", "strided"])
 @pytest.mark.parametrize("pieces", [1, 2, 3, 9, 40])
 def test_maxout_between_other_steps(device, pieces, grouping):

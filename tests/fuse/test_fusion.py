@@ -57,6 +57,7 @@ def test_launches(launches, triton_device, function, shapes, backward):
     assert len(launches) == 1 + backward
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "shapes", "per_element"),
     [
@@ -73,6 +74,7 @@ def test_bytes_kept(device, function, shapes, per_element):
     assert 0 <= kept - per_element * 256 * 64 <= seed_and_bias
 
 
+@pytest.mark.slow
 def test_a_long_program(device):
     inputs = leaves(device, (3, 20), (3, 20), (20,), (3, 1), dtype=torch.float64)
     assert_same_both_ways(nv.fuse(long_program)(*inputs), long_program(*inputs), inputs)
@@ -84,6 +86,7 @@ def test_only_needed_gradients_are_computed(launches, triton_device):
     assert [len(kernel.constants[0].outputs) for kernel in launches] == [1, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("shape", "dim"), [((256, 128), -1), ((32, 16, 8, 8), 1), ((64, 12, 7, 7), 1)], ids=str)
 def test_a_bias_needs_no_full_size_temporary(triton_device, shape, dim):
     x, bias = leaves(triton_device, shape, shape[dim], dtype=torch.bfloat16)
@@ -94,6 +97,7 @@ def test_a_bias_needs_no_full_size_temporary(triton_device, shape, dim):
     assert 0 < allocated <= x.nbytes / 4
 
 
+@pytest.mark.slow
 def test_a_broadcast_gradient_is_summed_in_float32_and_repeatably(device):
     x, bias = leaves(device, (4096, 8), (8,), dtype=torch.bfloat16)
     y, grad = nv.bias_activation(x, bias, "sigmoid"), torch.rand_like(x)
@@ -129,6 +133,7 @@ def test_gated_halves_of_a_projection(device, ours, theirs):
     assert_same_both_ways(ours(gate, up), theirs(gate) * up, projection)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [contiguous, channels_last, every_other])
 @pytest.mark.parametrize(
     ("shape", "dim"), [((4, 48), -1), ((2, 6, 5), 1), ((2, 3), 0), ((3, 2), 1), ((0, 4), 1)], ids=str
@@ -154,6 +159,7 @@ def test_bias_activation(device, dim):
     assert_same_both_ways(nv.bias_activation(x, bias, nv.ActivationType.ELU, 0.3, dim=dim), expected, (x, bias))
 
 
+@pytest.mark.slow
 def test_derivatives_of_any_order(device):
     @nv.fuse
     def several(x, bias, alpha):
@@ -223,6 +229,7 @@ def test_outside_values_are_followed(device):
     assert_close(module.eval()(x), -x)
 
 
+@pytest.mark.slow
 def test_a_fused_method_compiles_exports_and_can_be_patched():
     class Assigned(nn.Module):
         def forward(self, x):
@@ -270,6 +277,7 @@ def test_copies(duplicate):
         assert_close(twin(x), expected)
 
 
+@pytest.mark.slow
 def test_threads():
     shifted = nv.fuse(lambda x, shift: torch.tanh(x + shift) * x)
 

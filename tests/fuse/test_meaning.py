@@ -313,6 +313,7 @@ def test_the_rounding_goes_wherever_the_function_does():
     assert nv.fuse(there_and_back)(x).item() == nv.fuse(plain)(x).item() == 2**-10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize(("noise", "fill"), [(torch.rand_like, nv.fill_uniform), (torch.randn_like, nv.fill_normal)])
 def test_noise_is_our_fill_and_is_made_again_in_backward(device, noise, fill, dtype):

@@ -14,6 +14,8 @@ import torch_nvops as nv
 
 from ..support.layouts import LAYOUTS
 
+pytestmark = pytest.mark.slow
+
 # Each takes three tensors and a number. None amplifies a rounding error much, so that one tolerance serves all.
 STEPS = {
     "add": lambda a, b, c, n: a + b,

@@ -24,6 +24,8 @@ from ..support.drop_ins import DROP_INS, outcome, with_kinks
 from ..support.operators import BY_NAME, OPERATORS
 from ..support.subjects import SUBJECTS, each_subject, gated, inputs, ops, with_gradients
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def fresh():

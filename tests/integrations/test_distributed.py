@@ -29,6 +29,8 @@ from ..support.operators import OPERATORS
 from ..support.ranks import SIZE, on_ranks
 from ..support.seeded_draws import INITIALISERS, normal_draw
 
+pytestmark = pytest.mark.slow
+
 PLACEMENTS = (Shard(0), Shard(1), Replicate(), Partial())
 DROP_INS = [name for name in nv.nn.__all__ if hasattr(nn, name)]
 

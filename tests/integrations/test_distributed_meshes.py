@@ -35,6 +35,7 @@ def check_refill(tensor):
     assert torch.equal(nv.normal_(tensor, seed=5).to_local(), expected), tensor.placements
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", RANKS)
 def test_any_placements(rank):
     choices = [Replicate(), Shard(0), Shard(1), _StridedShard(0, split_factor=3), _StridedShard(1, split_factor=2)]
@@ -43,6 +44,7 @@ def test_any_placements(rank):
             check_refill(distribute_tensor(nv.fill_normal(shape, seed=5), mesh, placements, src_data_rank=None))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", RANKS)
 def test_fsdp_over_tensor_parallelism(rank):
     with as_rank(rank) as mesh:

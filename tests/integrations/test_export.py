@@ -15,6 +15,8 @@ from ..support.exporting import exported
 from ..support.operators import OPERATORS
 from ..support.subjects import SUBJECTS, inputs, with_gradients
 
+pytestmark = pytest.mark.slow
+
 
 def ours_in(program):
     return [node.target.name() for node in program.graph.nodes if str(node.target).startswith("nvops.")]

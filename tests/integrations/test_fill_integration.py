@@ -14,6 +14,8 @@ from ..conftest import TRITON_DEVICE, needs_gpu
 from ..support.memory import bytes_kept
 from ..support.subjects import Log
 
+pytestmark = pytest.mark.slow
+
 ops = torch.ops.nvops
 SHAPE, F64 = (2, 5), torch.float64
 each_fill = pytest.mark.parametrize("name", ["fill_linspace", "fill_uniform", "fill_normal"])

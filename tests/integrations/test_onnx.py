@@ -13,6 +13,8 @@ import torch_nvops as nv
 
 from ..support.operators import ACTIVATIONS, BY_NAME, OPERATORS, rounded
 
+pytestmark = pytest.mark.slow
+
 onnx, onnxruntime, onnxscript = map(pytest.importorskip, ("onnx", "onnxruntime", "onnxscript"))  # an optional extra
 
 CASES = [(op, parameters) for op in OPERATORS for parameters in op.parameter_sets]

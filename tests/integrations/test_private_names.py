@@ -9,6 +9,8 @@ import pytest
 
 from ..support import without_private_names
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it forks")
 def test_without_each_name_a_call_is_right_or_names_what_is_missing():

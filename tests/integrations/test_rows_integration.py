@@ -21,6 +21,8 @@ from ..support.ranks import on_ranks
 from ..support.recipes import RECIPES
 from ..support.row_cases import FP64, REDUCTIONS, VIEWS, as_tuple, each_recipe, leaves
 
+pytestmark = pytest.mark.slow
+
 
 def block(x, weight):
     """Several reductions, a slice, neighbouring pairs and a broadcast operand."""

@@ -40,6 +40,7 @@ def autocast_device(request):
         torch.set_autocast_enabled(request.param, False)
 
 
+@pytest.mark.slow
 def test_autocast_gives_torchs_types(autocast_device):
     x = torch.ones(3, 4, dtype=torch.bfloat16, device=autocast_device)
     for op in OPERATORS:
@@ -100,6 +101,7 @@ each_checkpoint = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.slow
 @each_subject
 @each_checkpoint
 def test_checkpointing(subject, checkpointed, device):
@@ -156,6 +158,7 @@ def test_hooks_that_give_back_another_tensor_raise(function, unpack, device):
         y.sum().backward()
 
 
+@pytest.mark.slow
 @each_subject
 def test_offloading_and_mutation_of_saved_tensors(subject, device):
     tensors = inputs(device=device)
@@ -205,6 +208,7 @@ def test_meta_results_have_the_real_types_and_strides():
             assert_close(function(meta), function(x), check_device=False, check_stride=True)
 
 
+@pytest.mark.slow
 @each_subject
 def test_deterministic_mode(subject, device):
     tensors = inputs(device=device)

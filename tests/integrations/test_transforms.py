@@ -45,6 +45,7 @@ def test_known_derivatives(silu, device):
     assert grad(grad(silu))(0 * one).item() == 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", DIFFERENTIABLE, ids=repr)
 def test_two_derivatives_of_every_operator(op):
     def function(x):
@@ -59,6 +60,7 @@ def test_two_derivatives_of_every_operator(op):
             assert_close(outer(inner(function))(x), second)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", DIFFERENTIABLE, ids=repr)
 def test_kinks_and_tails_under_transforms(op):
     def function(x):
@@ -82,6 +84,7 @@ def test_vmap_of_every_operator(op):
     assert_close(actual, op.reference(x, **op.parameters))
 
 
+@pytest.mark.slow
 @each_subject
 def test_every_nesting_of_three(subject):
     x, w = inputs(requires_grad=False)
@@ -96,6 +99,7 @@ def test_every_nesting_of_three(subject):
         torch._C._functorch._set_vmap_fallback_enabled(False)
 
 
+@pytest.mark.slow
 @each_subject
 def test_jacobians_and_hessians(subject, device):
     tensors = inputs(2, device=device, requires_grad=False)
@@ -106,6 +110,7 @@ def test_jacobians_and_hessians(subject, device):
     assert_close(hessian(lambda *t: subject.ours(*t).square().sum(), (0, 1))(*tensors), expected)
 
 
+@pytest.mark.slow
 @each_subject
 def test_operands_from_different_levels(subject):
     x, w = inputs(requires_grad=False)
@@ -130,6 +135,7 @@ def test_ordinary_autograd_around_a_transform(subject):
         assert_close(around(subject.ours, transform), around(subject.torchs, backward_derivative))
 
 
+@pytest.mark.slow
 @each_subject
 def test_dual_tensors(subject, device):
     tensors, tangents = inputs(device=device), inputs(device=device, requires_grad=False)
@@ -145,6 +151,7 @@ def test_dual_tensors(subject, device):
             assert_close(forward_ad.unpack_dual(subject.ours(*duals)).tangent, tangent)
 
 
+@pytest.mark.slow
 @each_subject
 def test_vjp_linearize_and_functionalize(subject):
     tensors, (incoming, _) = inputs(requires_grad=False), inputs(requires_grad=False)
@@ -158,6 +165,7 @@ def test_vjp_linearize_and_functionalize(subject):
         assert_close(linearize(subject.ours, *tensors)[1](*tensors), jvp(subject.torchs, tensors, tensors)[1])
 
 
+@pytest.mark.slow
 @each_subject
 @pytest.mark.parametrize("dims", [(0, None), (None, 1), (2, 0)], ids=str)
 def test_vmap_along_any_dimension(subject, dims, device):
@@ -211,6 +219,7 @@ DROPOUTS = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.slow
 @DROPOUTS
 def test_derivatives_of_dropout_use_its_mask(dropout, device):
     x = torch.ones(64, device=device)

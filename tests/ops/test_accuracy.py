@@ -109,17 +109,20 @@ def test_the_measures_count_ulps(dtype, measure, allowed):
     assert measure(BY_NAME["neg"], {}, x, three_ulps_off, slope=False).item() == 3 / allowed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", SHORT, ids=str)
 @pytest.mark.parametrize(("op", "parameters"), CASES)
 def test_every_16_bit_input(device, few_blocks, op, parameters, dtype):
     check(errors_against_float64, op, parameters, every_finite(dtype).to(device))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("op", "parameters"), CASES)
 def test_float32(device, few_blocks, op, parameters):
     check(errors_against_float64, op, parameters, wide_sample(op, torch.float32, 2048).to(device))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", SHORT, ids=str)
 @pytest.mark.parametrize("op", SMOOTH, ids=repr)
 def test_16_bit_result_of_an_unrounded_input(triton_device, few_blocks, op, dtype):
@@ -129,6 +132,7 @@ def test_16_bit_result_of_an_unrounded_input(triton_device, few_blocks, op, dtyp
     assert_accurate(errors_against_float64, op, op.parameters, x, result, slope=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize(("op", "parameters"), CASES)
 def test_against_mpmath(device, op, parameters, dtype):
@@ -136,6 +140,7 @@ def test_against_mpmath(device, op, parameters, dtype):
     check(errors_against_mpmath, op, parameters, x.to(device))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("op", "parameters"), CASES)
 def test_slope_through_torch_func(device, op, parameters):
     x = wide_sample(op, torch.float32, 128).to(device)
@@ -143,6 +148,7 @@ def test_slope_through_torch_func(device, op, parameters):
     assert_accurate(errors_against_float64, op, parameters, x, slope, slope=True)
 
 
+@pytest.mark.slow
 def test_compiled_for_the_cpu():
     """The operators whose torch namesakes Inductor gets wrong there."""
     ops = [BY_NAME[name] for name in ("elu", "asinh", "acosh", "atanh", "erf")]
@@ -152,6 +158,7 @@ def test_compiled_for_the_cpu():
         assert_accurate(errors_against_float64, op, op.parameters, x, result, slope=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize(("op", "parameters"), CASES)
 def test_infinities_and_nan(device, op, parameters, dtype):
@@ -162,6 +169,7 @@ def test_infinities_and_nan(device, op, parameters, dtype):
     assert op.piecewise_linear or slope[2].isnan()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize(("op", "parameters"), [case for case in CASES if case.values[0].kinks(**case.values[1])])
 def test_slope_at_kinks(device, op, parameters, dtype):
@@ -170,6 +178,7 @@ def test_slope_at_kinks(device, op, parameters, dtype):
     torch.testing.assert_close(value_and_slope(op, parameters, x)[1], expected, rtol=torch.finfo(dtype).eps, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("name", KEEP_ZERO)
 def test_zero_keeps_its_sign(device, name, dtype):
@@ -230,6 +239,7 @@ def test_large_inputs_pass_unchanged(device, name, dtype):
     assert torch.equal(getattr(nv, name)(x), x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", SMOOTH, ids=repr)
 def test_higher_derivatives(device, op):
     """An unused branch leaks no NaN into them, and a branch at 0 leaves no false kink."""
@@ -247,6 +257,7 @@ def test_higher_derivatives(device, op):
         assert derivative.isfinite().all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("op", "parameters"), CASES)
 def test_the_table_differentiates_its_own_values(op, parameters):
     for x in (op.sample(6, dtype=torch.float64) * (2 if op.is_activation else 1)).tolist():

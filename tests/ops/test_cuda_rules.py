@@ -49,6 +49,7 @@ def is_faked_truly(function, samples):
         return type_of(function, *wide) == type_on_cuda(function, wide)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BY_NAME)
 def test_every_spellings_type_under_cudas_autocast(name):
     departures = []

@@ -24,6 +24,7 @@ def assert_share(events, probability):
     assert abs(events.double().mean().item() - probability) < 4.5 * deviation
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("p", [0.001, 0.1, 0.5, 0.93])
 def test_elements_are_dropped_independently(device, p):
     y = nv.dropout(torch.ones(2**14, 8, device=device), p)
@@ -50,6 +51,7 @@ def test_it_follows_manual_seed(device):
     assert not torch.equal(first, seeded(nv.dropout, x, seed=2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("shape", [(2, 8, 3, 16), (3, 5, 7)], ids=str)
 def test_the_mask_depends_on_the_index_alone(device, shape, layout):
@@ -82,6 +84,7 @@ def test_fused_it_drops_what_it_would_alone(device, dropout):
     assert_close(torch.autograd.grad(y, inputs, grad), torch.autograd.grad(expected, inputs, grad))
 
 
+@pytest.mark.slow
 def test_higher_derivatives_see_the_same_mask(device):
     block = nv.fuse(lambda x, bias: nv.dropout(nv.tanh(x + bias), 0.4) * x)
     inputs = [torch.randn(shape, device=device, dtype=torch.float64, requires_grad=True) for shape in ((3, 3), (3,))]

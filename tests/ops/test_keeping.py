@@ -85,6 +85,7 @@ def calls_named(name):
                 continue
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BY_NAME)
 def test_every_spelling(name):
     found = []

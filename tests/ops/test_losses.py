@@ -41,6 +41,7 @@ def assert_as_torch(function, *inputs, rounding="once"):
     assert_close(ours, [b.to(a.dtype) for a, b in zip(ours, theirs, strict=True)], equal_nan=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 @pytest.mark.parametrize("smoothing", [0.0, 0.2])
 @pytest.mark.parametrize("is_weighted", [False, True])
@@ -145,12 +146,14 @@ def tokens(device, classes, dtype=torch.float32):
     return logits.detach().view(2, 2, classes).requires_grad_(), labels.view(2, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.__name__)
 @pytest.mark.parametrize("classes", [24, WIDE])
 def test_a_loss_with_the_steps_around_it(device, recipe, classes):
     assert_as_torch(recipe, *tokens(device, classes))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.__name__)
 def test_one_function_serves_other_sizes(recipe):
     fused = nv.fuse(recipe)
@@ -179,6 +182,7 @@ def test_autocast_gives_float32():
         assert_close(nv.fuse(loss)(logits, labels), loss(logits, labels))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
 @pytest.mark.parametrize("classes", [5, WIDE])
 def test_logits_that_are_not_finite(device, smoothing, classes):
@@ -212,6 +216,7 @@ PICKS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PICKS)
 @pytest.mark.parametrize(("width", "bad"), [(5, 5), (5, -6), (5, 2**32 + 1), (WIDE, WIDE)])
 def test_an_index_out_of_range(triton_device, name, width, bad):
@@ -231,6 +236,7 @@ def test_gather_along_any_dimension_gives_the_elements_exactly(device, dim):
         assert_as_torch(pick, x.requires_grad_(), index)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [70, WIDE])
 def test_gather_of_steps_on_rows_that_lie_apart(device, width):
     def picked(x, bias, scale, index):
@@ -246,6 +252,7 @@ def test_take_along_dim_counts_a_negative_index_from_the_end(device):
     assert nv.fuse(torch.take_along_dim)(x, index, 1).tolist() == [[x[0, 2]], [x[1, 0]]]
 
 
+@pytest.mark.slow
 def test_higher_derivatives_and_transforms():
     def loss(logits, labels):
         return F.cross_entropy(logits, labels, label_smoothing=0.1)

@@ -14,6 +14,7 @@ def value_and_gradient(function, x, upstream):
     return y.detach(), torch.autograd.grad(y, x, upstream.to(y))[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["var", "std"])
 def test_rows_whose_squares_leave_the_range_of_float32(device, name):
     def function(x):
@@ -42,6 +43,7 @@ def awkward_rows(width):
     return x
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 def test_layer_norm_of_awkward_rows(device, dtype):
     def function(x):

@@ -63,6 +63,7 @@ def test_uniform_is_the_documented_stream_bit_for_bit(device, dtype):
         assert torch.equal(values.cpu().flatten(), uniform(seed, range(201), dtype))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_normal_is_the_documented_stream(device, dtype):
     assert_normal(nv.fill_normal((2000,), seed=2**63 + 5, dtype=dtype, device=device), 2**63 + 5)

@@ -46,43 +46,51 @@ def small_chunks(monkeypatch, triton_device):
     forget_plans()
 
 
+@pytest.mark.slow
 @each_recipe
 @pytest.mark.parametrize(("width", "dtype"), [(64, BF16), (40, FP64), (301, FP32)], ids=str)
 def test_recipes(device, recipe, width, dtype):
     check(recipe, leaves(RECIPES[recipe](2, 3, width), device, dtype))
 
 
+@pytest.mark.slow
 @each_recipe
 def test_recipes_in_slabs(triton_device, recipe):
     """Three slabs of 256, of which the last is partly padding."""
     check(recipe, leaves(RECIPES[recipe](1, 3, 576), triton_device, BF16))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["amax", "std", "column", "shift", "chunk", "odds alone", "reduced after", "total"])
 def test_reductions_and_views_in_slabs(triton_device, name):
     check((REDUCTIONS | VIEWS)[name], leaves([(2, 1056)], triton_device))
 
 
+@pytest.mark.slow
 @each_recipe
 def test_recipes_in_chunks(small_chunks, recipe):
     check(recipe, leaves(RECIPES[recipe](2, 2, 40), small_chunks))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", REDUCTIONS | VIEWS)
 def test_reductions_and_views(device, name):
     check((REDUCTIONS | VIEWS)[name], leaves([(2, 3, 24)], device))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["amax", "var", *VIEWS])
 def test_reductions_and_views_in_chunks(small_chunks, name):
     check((REDUCTIONS | VIEWS)[name], leaves([(2, 24)], small_chunks))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [1, 2, 8192, 8193, 20000])
 def test_the_narrowest_and_the_widest_rows(device, width):
     check(lambda x, w: F.log_softmax(x, -1) * w + x * w, leaves([(2, width), (width,)], device))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS[1:])
 @pytest.mark.parametrize("recipe", [recipes.residual_norm, recipes.ada_layer_norm, recipes.rope, recipes.paired_gate])
 def test_layouts(device, recipe, layout):
@@ -98,12 +106,14 @@ def test_expanded_inputs_weights_and_gradients(device, dim):
     check(recipes.residual_norm, [x, expanded(residual), expanded(weight)], expanded)
 
 
+@pytest.mark.slow
 def test_each_operand_is_summed_over_its_own_dimensions(device):
     shapes = [(2, 3, 5, 8), (8,), (2, 1, 1, 8), (3, 1, 1), (5, 8), ()]
     check(lambda x, a, b, c, d, e: (x * a + b).softmax(-1) * c + d * e, leaves(shapes, device))
     check(lambda a, b: (a * b).softmax(-1), leaves([(3, 1, 8), (4, 8)], device))
 
 
+@pytest.mark.slow
 def test_a_block_sums_many_tiles(small_chunks, monkeypatch):
     monkeypatch.setattr(blocks.TUNING, "enough", 2)
     monkeypatch.setattr(blocks.TUNING, "small_bytes", 0)
@@ -128,6 +138,7 @@ def special_rows(width, device):
     return x
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 @pytest.mark.parametrize("name", REDUCTIONS)
 def test_nan_infinite_and_empty_rows(device, name):
@@ -185,6 +196,7 @@ def test_rounding_as_torch_does(device, recipe):
     assert (nv.fuse(recipe, rounding="torch")(x, *others) != recipe(x, *others)).sum() <= (recipe is not recipes.rope)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)
 def test_a_row_over_one_number_has_torchs_bits(device, dtype):
     every_value = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).to(device)
@@ -194,6 +206,7 @@ def test_a_row_over_one_number_has_torchs_bits(device, dtype):
     assert_close(quotient, x / divisors, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [72, 1001, 1152])
 def test_a_rows_bits_are_its_own(device, width):
     function = nv.fuse(lambda x, w: F.layer_norm(x, (width,), w).softmax(-1))
@@ -209,6 +222,7 @@ def test_a_rows_bits_are_its_own(device, width):
         assert torch.equal(bits(rows, layout), together[:, rows])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rounding", ["once", "torch"])
 @pytest.mark.parametrize("recipe", [recipes.residual_norm, recipes.capped_softmax])
 def test_the_same_bits_with_and_without_gradients(device, recipe, rounding):
@@ -216,6 +230,7 @@ def test_the_same_bits_with_and_without_gradients(device, recipe, rounding):
     assert_close(function(*inputs), torch.no_grad()(function)(*inputs), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", [torch.rand_like, torch.randn_like, lambda x: F.dropout(torch.ones_like(x), 0.3)])
 @pytest.mark.parametrize("width", [32, 21])
 def test_noise_is_that_of_elementwise_code_in_both_passes(device, noise, width):
@@ -240,6 +255,7 @@ def test_offsets_past_32_bits(device):
         assert nv.fuse(lambda x: x.sum(-1) + x[..., -1])(x).tolist() == [5, 17, 29]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "recipe", [recipes.llama_norm, recipes.residual_norm, recipes.ada_layer_norm, recipes.capped_softmax]
 )
@@ -270,6 +286,7 @@ def test_one_launch_each_way_and_one_for_each_sum(recipe):
     assert all(each.blocks >= 264 for each in launches if each.kernel.function.__name__ == "rows")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "shape", [(2, 256, 512), (1, 300, 1024), (4, 700, 128), (64, 1024, 1024), (3, 99, 2048)], ids=str
 )
@@ -278,6 +295,7 @@ def test_every_launch_fills_a_gpu_or_is_small(recipe, shape):
     assert_fills_a_gpu(step_of(recipe, *shape))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(1, 16384, 4096), (64, 256, 1152), (5, 4000, 768), (48, 512, 8192)], ids=str)
 @pytest.mark.parametrize("recipe", [recipes.llama_norm, recipes.ada_layer_norm])
 def test_long_lived_blocks_come_in_full_waves(recipe, shape):
@@ -300,6 +318,7 @@ def test_a_sum_has_the_same_bits_in_any_program(triton_device, width):
     assert torch.equal(nv.fuse(lambda x: x.sum(-1))(x), among_many)
 
 
+@pytest.mark.slow
 def test_row_counts_cause_no_compiles_and_widths_few():
     def kernels(rows, widths):
         launches = [each for shape in itertools.product(rows, widths) for each in step_of(recipes.llama_norm, *shape)]

@@ -110,6 +110,7 @@ def test_two_numbers_bound_integers_as_in_torch(function, dtype):
         assert [*differences(function.__name__, {}, run, [x])] == [], (low, high)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BY_NAME)
 def test_every_spelling_against_torch(name):
     """Over pairs of types, keyword arguments, numbers at the edges, ties, NaN, and the calls that torch refuses."""
@@ -122,6 +123,7 @@ def test_every_spelling_against_torch(name):
     assert found == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name, found in BY_NAME.items() if found[0][2]])
 def test_every_spelling_on_triton(triton_device, name):
     function, spelling, _ = BY_NAME[name][0]
@@ -132,6 +134,7 @@ def test_every_spelling_on_triton(triton_device, name):
     assert [*departures(name, function, spelling, calls, dtypes, triton_device)] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EXPRESSIONS)
 def test_expressions(device, name):
     assert_same_as_torch(EXPRESSIONS[name], device)
@@ -146,6 +149,7 @@ def test_nan_and_infinities(device, function):
     assert_close(nv.fuse(function)(x), function(x), equal_nan=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("shape", "slopes"), [((4, 3, 5), 3), ((4, 3), 3), ((4, 3, 2, 2), 1), ((5,), 1), ((), 1)])
 def test_prelu(device, shape, slopes):
     inputs = [torch.randn(size, device=device, requires_grad=True) for size in (shape, slopes)]
@@ -154,6 +158,7 @@ def test_prelu(device, shape, slopes):
     assert_close(torch.autograd.grad(actual.sum(), inputs), torch.autograd.grad(expected.sum(), inputs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_promotion(device, dtype):
     def mixed(x, y):

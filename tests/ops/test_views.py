@@ -73,6 +73,7 @@ def two_derivatives(results, inputs):
     return first, torch.autograd.grad(sum(each.square().sum() for each in (*first, *inputs)), inputs)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:var")
 @pytest.mark.parametrize("start", range(0, 800, 200))
 def test_values_and_two_derivatives(start):

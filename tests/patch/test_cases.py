@@ -125,6 +125,7 @@ def skips_a_check_at_first(self, x):
     return self.c(h * self.b(x))
 
 
+@pytest.mark.slow
 @with_and_without_recompute
 @pytest.mark.parametrize("use_reentrant", [False, True])
 @each_of("forward", sets_a_number, caches_a_table, logs_once, keeps_its_first_activation, skips_a_check_at_first)
@@ -217,6 +218,7 @@ def test_a_recomputed_dropout_has_forwards_mask_whatever_watches_one_pass(watche
     assert_close(x.grad, y.detach())
 
 
+@pytest.mark.slow
 @with_and_without_recompute
 @pytest.mark.parametrize("which", ["forward", "backward"])
 @each_of("watcher", PassThrough, debugger, global_hook, flop_counter)
@@ -313,6 +315,7 @@ def test_a_cut_branch_with_runs_of_its_own_gets_no_gradient(cut, dtype):
     assert [layer.weight.grad is None for layer in (model.a, model.b, model.c)] == [False, True, True]
 
 
+@pytest.mark.slow
 @each_cut
 @pytest.mark.parametrize("rounding", ["once", "torch"])
 def test_a_cut_argument_of_a_fused_function_is_no_part_of_the_graph(device, cut, rounding):
@@ -343,6 +346,7 @@ def test_an_actor_and_a_critic_each_have_their_own_backward(cut, order):
     assert_same(block(forward), program)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["patch", "fuse"])
 def test_a_detached_state_frees_the_steps_before(how):
     def update(state, drive):

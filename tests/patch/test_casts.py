@@ -153,6 +153,7 @@ def step(model, x, call):
 WAYS = {"kept": {}, "recomputed": {"recompute": True}, "checkpointed": {}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("is_autocast", [False, True])
 @pytest.mark.parametrize("forward", FORWARDS)

@@ -4,6 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 
 def test_every_spellings_type():
     command = [sys.executable, "-m", "tests.support.autocast_types"]

@@ -6,6 +6,8 @@ import pytest
 
 from ..support.differential import failures_among
 
+pytestmark = pytest.mark.slow
+
 FORWARDS_A_TEST = 20
 
 

@@ -15,6 +15,8 @@ import torch_nvops as nv
 
 from ..support.twins import module_of
 
+pytestmark = pytest.mark.slow
+
 WORDS = 4096
 with_and_without_recompute = pytest.mark.parametrize("recompute", [False, True], ids=["kept", "recomputed"])
 

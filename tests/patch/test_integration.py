@@ -102,6 +102,7 @@ def test_a_deleted_model_is_freed_at_once(x):
         gc.enable()
 
 
+@pytest.mark.slow
 def test_a_pickle_names_one_public_place_and_loads_elsewhere(tmp_path, x):
     model = nn.Sequential(nn.Linear(8, 8), nn.SiLU(), nn.Tanh())
     nv.patch(model)
@@ -174,6 +175,7 @@ DROPPING = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("forward", DROPPING)
 @pytest.mark.parametrize("options", CHECKPOINTS)
 def test_a_checkpoint_recomputes_the_same_masks_from_the_first_call(device, x, options, forward):
@@ -219,6 +221,7 @@ def test_a_function_mode_sees_torchs_own_calls(x):
         assert twins.check(x).fused
 
 
+@pytest.mark.slow
 def test_autocast(device, x):
     model = nn.Sequential(Gated(), module_of(lambda self, x: F.silu(x) * x.pow(2)))
     twins, x = Twins(model.to(device)), x.to(device)
@@ -255,6 +258,7 @@ def test_second_derivatives_and_transforms(x):
         assert_close(*map(derivative, twins))
 
 
+@pytest.mark.slow
 def test_compile_export_and_fx_see_the_original(x):
     twins = Twins(Gated(0.1).eval()).check(x)
     compiled = torch.compile(twins.patched, fullgraph=True, backend="aot_eager")
@@ -280,6 +284,7 @@ def test_fx_traces_a_root_that_takes_any_keywords(x):
     assert is_fused(graphs[1], x)
 
 
+@pytest.mark.slow
 def test_many_patched_models_compile_and_a_graph_break_runs_the_original(x):
     def forward(self, x):
         torch._dynamo.graph_break()

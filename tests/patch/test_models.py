@@ -14,6 +14,8 @@ from ..conftest import TRITON_DEVICE
 from ..support import architectures
 from ..support.memory import bytes_kept
 
+pytestmark = pytest.mark.slow
+
 hf, peft, timm = map(pytest.importorskip, ("transformers", "peft", "timm"))
 VOCABULARY = {"vocab_size": 1000, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
 SIZES = {"hidden_size": 256, "num_hidden_layers": 4, "num_attention_heads": 4}

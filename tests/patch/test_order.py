@@ -20,6 +20,8 @@ from benchmarks.kernels.launches import launches_of
 
 from ..support.ranks import SIZE, on_ranks
 
+pytestmark = pytest.mark.slow
+
 hf, peft, accelerate = map(pytest.importorskip, ("transformers", "peft", "accelerate"))
 pytest.importorskip("kernels")  # with it, transformers resets the forwards of its norms in `train` and `eval`
 

@@ -64,6 +64,7 @@ FORWARDS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("expression", FORWARDS)
 def test_runs_are_found(device, x, expression):
     parts = {"matrix": nn.Parameter(torch.randn(8, 8) / 3), "bias": nn.Parameter(torch.randn(8))}
@@ -290,6 +291,7 @@ def test_a_number_that_is_read_by_a_parent_and_by_its_child(x):
     assert twins.check(x).fused
 
 
+@pytest.mark.slow
 def test_a_number_that_changes_at_every_step_stays_fused(x):
     twins = Twins(module_of(lambda self, x: F.silu(x * self.scale) * x, scale=0.0))
     for step in range(80):
@@ -367,6 +369,7 @@ def test_values_that_are_not_tensors_behave_as_ever(x):
 # Hooks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("when", ["before", "after", "after a call"])
 @pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
 @pytest.mark.parametrize("everywhere", [False, True])
@@ -514,6 +517,7 @@ def a_buffer_that_a_layer_updates(self, x):
     return (self.norm.running_mean[:] * 2 + 1) * self.norm(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "forward",
     [
@@ -563,6 +567,7 @@ WRITES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("write", WRITES)
 @pytest.mark.parametrize("how", ["pending", "kept", "kept under hooks", "checkpointed", "returned"])
 def test_the_model_may_change_what_torch_would_not_have_kept(x, write, how):
@@ -681,6 +686,7 @@ STEPS = {
 variables = st.sampled_from("wxyz")
 
 
+@pytest.mark.slow
 @settings(max_examples=100)
 @given(st.lists(st.tuples(st.sampled_from(list(STEPS)), variables, variables, variables), min_size=3, max_size=10))
 def test_random_forwards_with_writes_and_aliases(steps):
@@ -738,6 +744,7 @@ CLOSE_CALLS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("forward", CLOSE_CALLS)
 def test_whatever_needs_a_gradient_the_bits_are_the_same_and_no_more_is_kept(forward):
     twins, inputs = Twins(module_of(forward)), torch.randn(3, 4, 1024)
@@ -768,6 +775,7 @@ UNARY = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", UNARY)
 def test_a_gain_is_never_overstated(x, function):
     """The table of what torch keeps is checked against torch."""
@@ -777,6 +785,7 @@ def test_a_gain_is_never_overstated(x, function):
     assert 0 <= sum(run.bytes_kept for run in twins.report.runs) <= before - after
 
 
+@pytest.mark.slow
 def test_a_sum_in_a_loop_holds_few_of_its_terms(x):
     def forward(self, x):
         total = 0

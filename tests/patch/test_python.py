@@ -320,6 +320,7 @@ def annotations_and_classes(self, x: "Tensor") -> Tensor:
     return Result().value * maths.pi * len(Result.__qualname__)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("forward", FORWARDS)
 def test_it_means_the_same_and_is_fused(x, forward):
     twins = Twins(module_of(forward, count=0, linear=nn.Linear(8, 8))).check(x)

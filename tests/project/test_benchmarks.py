@@ -28,6 +28,8 @@ from benchmarks.workloads.contenders import WrongResult, check, compiled, phases
 
 from ..support.operators import BY_NAME
 
+pytestmark = pytest.mark.slow
+
 TINY = Settings(CPU, True, MIB, 2, ("relu", "isnan", "fill_normal", "chain"), (), (torch.float32,), is_tiny=True)
 
 

@@ -32,6 +32,7 @@ def runnable(code):
     return code
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("docstring", list(docstrings()))
 def test_docstring(docstring):
     examples = doctest.DocTestParser().get_doctest(runnable(docstring), dict(NAMES), "docstring", None, 0)
@@ -48,6 +49,7 @@ def save_a_tiny_model_as(name):
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_code_on_a_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -69,6 +71,7 @@ def test_links_on_a_page(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+@pytest.mark.slow
 def test_the_quickstart_learns(capsys):
     runpy.run_path(str(ROOT / "examples" / "quickstart.py"), run_name="__main__")
     assert float(re.search(r"Accuracy on new points: (.*)%", capsys.readouterr().out)[1]) > 95

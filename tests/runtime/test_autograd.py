@@ -33,11 +33,13 @@ def kept_bytes(function, *arguments):
     return sum(sizes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", DIFFERENTIABLE, ids=repr)
 def test_gradcheck(op, device):
     assert gradcheck(bound(op), sample(op, 3, 4, device=device), fast_mode=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", DIFFERENTIABLE, ids=repr)
 def test_gradgradcheck_and_forward_mode(op):
     x = sample(op, 4)
@@ -45,6 +47,7 @@ def test_gradgradcheck_and_forward_mode(op):
     assert gradgradcheck(bound(op), x, check_fwd_over_rev=True, check_batched_grad=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", [op for op in ACTIVATIONS if op.parameters], ids=repr)
 def test_parameters_get_gradients(op):
     def function(x, *values):
@@ -58,6 +61,7 @@ def test_parameters_get_gradients(op):
     assert gradgradcheck(function, (x, *parameters), check_fwd_over_rev=True, fast_mode=True)
 
 
+@pytest.mark.slow
 @each_subject
 def test_first_three_derivatives(subject, device):
     def derivatives(function, x, w):

@@ -70,6 +70,7 @@ TAILS = [-80, -30, -11, -5.5, -1.75, -1e-3, 1e-5, 0.625, 4.25, 9, 20, 70]
 SMOOTH = [op for op in OPERATORS if not op.is_predicate and not op.piecewise_linear]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("op", SMOOTH, ids=str)
 def test_second_and_third_derivatives_in_the_tails(device, op, dtype):

@@ -31,6 +31,7 @@ def check_both_ways(ours, theirs, inputs, lay_out_gradient=lambda grad: grad):
         assert_close(actual.cpu().double(), exact, rtol=4 * torch.finfo(x.dtype).eps, atol=4 * noise)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gradient_layout", LAYOUTS, **by_name)
 @pytest.mark.parametrize("layout", LAYOUTS, **by_name)
 @pytest.mark.parametrize(
@@ -40,6 +41,7 @@ def test_inputs_and_gradients(device, ours, theirs, shape, layout, gradient_layo
     check_both_ways(ours, theirs, [layout(torch.randn(shape, device=device))], gradient_layout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(2, 24, 8, 17), (1, 8, 200), (3, 40, 16, 8)], ids=str)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], **by_name)
 def test_operands_that_are_transposed_against_each_other(launches, triton_device, shape, dtype):
@@ -54,6 +56,7 @@ def test_operands_that_are_transposed_against_each_other(launches, triton_device
     assert "transposed" in [each.access for each in launches[0].constants[0].inputs]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [1, 7, 8, 9, 16, 1023, 2048, 2049, 4100, 2**17 + 3])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], **by_name)
 def test_lengths(device, length, dtype):
@@ -64,6 +67,7 @@ def test_lengths(device, length, dtype):
     assert torch.equal(nv.neg(x.byte()), -x.byte())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [LAYOUTS[0], channels_last, reversed_dimensions], **by_name)
 @pytest.mark.parametrize(
     ("shape", "other"),

@@ -57,6 +57,7 @@ def results(name, leading, device):
     return [y, *torch.autograd.grad(y, inputs, torch.randn(y.shape).to(device))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CALLS)
 def test_earlier_shapes_change_nothing(device, name):
     forget_plans()
@@ -68,6 +69,7 @@ def test_earlier_shapes_change_nothing(device, name):
             assert all(n < 2 or a == b for n, a, b in zip(alone.shape, actual.stride(), alone.stride(), strict=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["elu", "bits", "in place", "chunks", "halves", "bias", "odd bias", "gate", "norm", "loss"]
 )
@@ -110,6 +112,7 @@ def test_a_saved_tensor_of_another_size_is_refused(device):
         y.sum().backward()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["bits", "bias", "norm", "halves"])
 def test_evicted_plans_are_freed_at_once(monkeypatch, name):
     alive, made = weakref.WeakSet(), plan.Plan.__init__

@@ -98,6 +98,7 @@ DROPPED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DROPPED)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_result_is_dropped(device, name, dtype):
@@ -196,6 +197,7 @@ def residual_layer_norm(x, residual, weight):
     return (total := x + residual), F.layer_norm(total, x.shape[-1:], weight, weight)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", [residual_norm, residual_layer_norm])
 @pytest.mark.parametrize("width", [WIDTH, 1000])
 @pytest.mark.parametrize(
@@ -219,6 +221,7 @@ def test_the_cpus_blocks_may_end_elsewhere_in_the_second_run(activation):
     assert compare(lambda watch: project(watch(both(x * 2, up * 2, bias)[1]), weight), inputs) == [False]
 
 
+@pytest.mark.slow
 def test_a_step_keeps_the_kernel_that_forward_chose(device):
     """Alone, the 16-bit result would take the short formula. Beside the float32 one it takes the long one."""
     x, weight = inputs = leaves((64, 256), (5, 256), device=device)
@@ -226,6 +229,7 @@ def test_a_step_keeps_the_kernel_that_forward_chose(device):
     assert compare(lambda watch: project(watch(both(x)[0]), weight.half()), inputs) == [False]
 
 
+@pytest.mark.slow
 def test_a_saved_result_is_no_start_if_a_step_would_change_its_kernel(triton_device):
     """The saved sum makes the GELU take the long formula, which the product alone would not."""
     x, up, weight = leaves((64, 256), (64, 256), (5, 256), device=triton_device)
@@ -424,6 +428,7 @@ def test_retain_graph(block):
     assert compare(*block, twice) == [False, False]
 
 
+@pytest.mark.slow
 def test_create_graph(block):
     def second(loss, inputs):
         return gradients(sum(each.square().sum() for each in gradients(loss, inputs, create_graph=True)), inputs)
@@ -442,6 +447,7 @@ def test_a_derivative_inside_the_scope(device):
     compare(forward, [*net.parameters()])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trained", [[0], [1, 2], [3], [7, 8]], ids=["input", "norm", "gate", "down"])
 def test_frozen_layers(block, trained):
     for i, each in enumerate(block[1]):
@@ -450,6 +456,7 @@ def test_frozen_layers(block, trained):
     assert held == [trained == [3], trained == [7, 8]]  # where nothing before the layer needs a gradient
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("scope_is", ["outside", "inside", "around backward"])
 def test_checkpoints(device, reentrant, scope_is):
@@ -486,6 +493,7 @@ class Offload(saved_tensors_hooks):
         return self.packed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("outer", [save_on_cpu, Offload])
 def test_outer_hooks(block, outer):
     assert compare(*block, outer=outer) == [False, False]
@@ -564,6 +572,7 @@ def test_an_observer_sees_the_saving(observer):
     assert compare(lambda watch: module(x, watch).sum(), [x, *module.parameters()], outer=observer) == [False, False]
 
 
+@pytest.mark.slow
 def test_it_does_nothing_under_compilers_and_transforms():
     x, weight = leaves((ROWS, WIDTH), (5, WIDTH))
 
@@ -648,6 +657,7 @@ class Norm(nn.LayerNorm):
         return self.watch(layer_norm(x, self.weight, self.bias))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrapper", ["DDP", "FSDP2"])
 @on_ranks
 def test_data_parallel(wrapper):

@@ -79,6 +79,7 @@ def random_call(rng, name, function, spelling, call):
     return spelled, tensors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BY_NAME)
 def test_every_spelling(name, tries=4):
     rng = random.Random(name)
@@ -126,6 +127,7 @@ STEPS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_sequences_of_steps(seed, tries=60):
     rng = random.Random(seed)
@@ -153,6 +155,7 @@ VIEWS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", ["add", "softmax", "layer_norm", "masked_fill", "contiguous", "cat", "mean"])
 def test_steps_on_views_of_a_result(step):
     """Such views are moved onto the arguments. Dimensions of size 1 may then get other strides, and are left out."""

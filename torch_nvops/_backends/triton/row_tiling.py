@@ -130,7 +130,7 @@ def tiling(pieces: Sequence[Footprint], longest: int, columns: Columns, *, trans
         warps = min(warps, rows * per_row)
 
     if sums:
-        resident: int | None = _resident(rows * held, warps)
+        resident: int | None = _resident(rows * held, warps, len(wide))
     else:  # with masks or float64, the assembler would rather spill a little than use all registers
         resident = 1 if any(each.held > 4 for each in wide) else None
     keeps_weights = columns.chunks > 1 and any(each.fixed for each in wide)
@@ -149,10 +149,11 @@ def _warps_per_row(wide: Sequence[Footprint], slabs: Slabs, held: int) -> int:
     return max(usual, _warps_to_hold(held, TUNING.most_bytes_per_thread))
 
 
-def _resident(held: int, warps: int) -> int:
+def _resident(held: int, warps: int, pieces: int) -> int:
     """How many blocks that hold so many bytes can share an SM. The kernel is then compiled to fit."""
     threads = WARP * warps
-    registers = min(TUNING.other_registers + held // (4 * threads), _MOST_REGISTERS)
+    others = max(TUNING.other_registers, 2 * pieces)  # an address takes two
+    registers = min(others + held // (4 * threads), _MOST_REGISTERS)
     resident_threads = min(_REGISTERS_PER_SM // registers, BLOCKS.resident_threads)
     return max(resident_threads // threads, 1)
 
