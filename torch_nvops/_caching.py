@@ -1,9 +1,11 @@
 """The package's one kind of table that must not grow without end."""
 
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar
+from functools import lru_cache, partial
+from typing import Any, TypeVar
 
 Key = TypeVar("Key")
 Item = TypeVar("Item")
@@ -31,3 +33,8 @@ class Cache(OrderedDict[Key, Item]):
             with suppress(KeyError):  # another thread may have emptied it meanwhile
                 self.popitem(last=False)
         return item
+
+
+def cached_method(method: Any, capacity: int = 256) -> Callable[..., Any]:
+    """A bound method's recent results, for its own instance to hold. That makes no reference cycle."""
+    return lru_cache(capacity)(partial(method.__func__, weakref.proxy(method.__self__)))

@@ -50,16 +50,17 @@ def sources_of(inputs: Sequence[Value] | Mapping[int, Value], steps: Iterable[Va
     given = {value: position for position, value in numbered}
     found: dict[int, Source] = {}
 
-    def visit(value: Value, source: Source) -> None:
-        if value.tensor is not None:
-            found[id(value.tensor)] = source
-        for view, viewed in (value.views or {}).items():
-            visit(viewed, source.viewed(view))
-
     for value in (*given, *steps):
         if source := source_of(value, given):
-            visit(value, source)
+            _add_with_views(found, value, source)
     return found
+
+
+def _add_with_views(found: dict[int, Source], value: Value, source: Source) -> None:
+    if value.tensor is not None:
+        found[id(value.tensor)] = source
+    for view, viewed in (value.views or {}).items():
+        _add_with_views(found, viewed, source.viewed(view))
 
 
 class _Scalar(NamedTuple):

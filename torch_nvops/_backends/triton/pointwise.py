@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..._caching import cached_method
 from ..._ir.dtypes import computed_in
 from ..._ir.shapes import Strides, dense, expanded, reach
 from ..._ops.reductions import centre_over, max_over, sum_over, variance_over
@@ -183,7 +184,7 @@ class _Prepared:
         self._strides = tuple(_strides(walk, use) for use in self._uses)
         self._dividers = walk.column_dividers() if has_coordinates else ()
         self._partial_sums = lru_cache(maxsize=256)(partial(partial_sums, task))
-        self._grid_of = lru_cache(maxsize=256)(self._make_grid)
+        self._grid_of = cached_method(self._make_grid)
 
         pointers = self._pointers(inputs)
         places = places_of(task, inputs)

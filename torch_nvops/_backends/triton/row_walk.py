@@ -10,9 +10,9 @@ output is summed over, and stays put in the others. For rows (B, T) of C columns
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
+from ..._caching import cached_method
 from ..._ir.dtypes import computed_in
 from ..._ir.shapes import Shape, Strides, dense
 from ..task import Buffer, Task
@@ -87,7 +87,7 @@ class RowWalk:
         self._first_output = len(inputs)
         self._inner_sizes = sizes[:-1]  # the outermost size may change
         self._multiprocessors = multiprocessors(task.device)
-        self._blocks = lru_cache(maxsize=256)(self._make_blocks)
+        self._blocks = cached_method(self._make_blocks)
 
         self.summed = [i for i, output in enumerate(task.outputs, len(inputs)) if task.is_summed(output)]
         self._group_dims = [dim for dim in range(len(sizes)) if any(strides[i][dim] for i in self.summed)]

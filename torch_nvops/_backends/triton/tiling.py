@@ -13,11 +13,11 @@ tilings are listed, each is given its number of blocks, and the cheapest wins. F
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 
+from ..._caching import cached_method
 from ..._ir.shapes import Shape, Strides
 from .blocks import GROUP, blocks_per_group, ceil_div, power_above, power_below
 from .blocks import TUNING as BLOCKS
@@ -117,8 +117,8 @@ class Walks:
         self.is_always_plain = not any(
             use.is_sum or use.crosswise or _is_narrow_broadcast(flat, use) for use in problem.uses
         )
-        self._choice = lru_cache(maxsize=256)(self._choose)
-        self._walk = lru_cache(maxsize=256)(self._make_walk)
+        self._choice = cached_method(self._choose)
+        self._walk = cached_method(self._make_walk)
 
     def of(self, elements: int) -> Walk:
         outermost = elements // self._per_outermost
