@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import torch_nvops as nv
 from benchmarks.kernels.launches import forget_plans, launches_of, replaced_loader
 from torch_nvops._backends.triton import tasks
+from torch_nvops._record import signatures
 from torch_nvops._runtime import plan
 
 from ..support.memory import bytes_kept
@@ -134,3 +135,20 @@ def test_evicted_plans_are_freed_at_once(monkeypatch, name):
         gc.set_debug(0)
         gc.garbage.clear()
         gc.enable()
+
+
+def test_steps_within_rows_are_not_expanded_again_at_a_new_length(monkeypatch):
+    def function(x, scale, weight):
+        wide = x.float()
+        return (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6) * scale).type_as(x) * weight
+
+    def check(batch, length):
+        inputs = torch.randn(batch, length, 8), torch.randn(batch, 1, 1), torch.randn(length, 8)
+        torch.testing.assert_close(fused(*inputs), function(*inputs))
+
+    fused = nv.fuse(function)
+    check(2, 3)
+    check(3, 3)  # equal sizes are another pattern
+    monkeypatch.delattr(signatures.Callee, "_expanded")
+    for batch, length in [(3, 2), (7, 300), (300, 5), (4, 4)]:
+        check(batch, length)

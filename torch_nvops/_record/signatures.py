@@ -9,10 +9,11 @@ is another signature, with the same `kind` and the same `variant`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from types import EllipsisType, NoneType
 from typing import Any, NamedTuple
 
@@ -22,9 +23,10 @@ from torch.nn import Parameter
 
 from .._caching import Cache
 from .._compat import without_modes
-from .._ir.op import Op
+from .._ir.op import Kind, Op
 from .._ir.program import program_of
 from .._ir.seeds import Draw, seeds_supplied_by
+from .._ir.shapes import broadcast
 from .._ir.value import Value, leaf, upstream
 from .._ops.reshaping import PENDING, Permute
 from .._ops.spelling import Spelling
@@ -98,6 +100,50 @@ _interned_kind = lru_cache(maxsize=8192)(StepKind)
 _variants: Cache[Hashable, object] = Cache(8192, lambda _: object())
 
 
+@lru_cache(maxsize=256)
+def _leading_pattern(*types: TensorType) -> tuple[Hashable, Sequence[int]]:
+    """The types with their leading sizes numbered, and the size that each number stands for. 0 and 1 stay.
+
+    Shapes (5, 7, 64) and (7, 1) give (2, 3, 64) and (3, 1), with the sizes 0, 1, 5 and 7.
+    """
+    numbers = {0: 0, 1: 1}
+    pattern = [
+        (*[numbers.setdefault(size, len(numbers)) for size in shape[:-1]], shape[-1:], *others)
+        for shape, *others in types
+    ]
+    return tuple(pattern), tuple(numbers)
+
+
+def _stays_within_rows(result: Value, steps: Sequence[Value], operands: Sequence[Value]) -> bool:
+    """Whether the steps read the operands as they are, and leave the leading dimensions to broadcasting."""
+    given = {*map(id, operands)}
+    for step in steps:
+        if step.tensor is not None:
+            if id(step) not in given:
+                return False
+        elif step.op is PENDING or step.op.kind not in (Kind.ELEMENTWISE, Kind.REDUCTION, Kind.VIEW):
+            return False
+    try:
+        return result.shape[:-1] == broadcast(each.shape[:-1] for each in operands)
+    except RuntimeError:  # `x.type_as(y)` takes any y
+        return False
+
+
+@lru_cache(maxsize=256)
+def _resized(type: TensorType, old_sizes: Sequence[int], new_sizes: Sequence[int]) -> TensorType:
+    shape = type[0]
+    leading = [new_sizes[old_sizes.index(size)] for size in shape[:-1]]
+    return torch.Size((*leading, *shape[-1:])), *type[1:]
+
+
+@lru_cache(maxsize=256)
+def _outlines(result: TensorType, *operands: TensorType) -> tuple[Hashable, tuple[Hashable, ...], tuple[bool, ...]]:
+    """A `StepKind`'s `result`, `operands` and `is_full`."""
+    count = result[0].numel()
+    is_full = tuple([each[0].numel() >= count for each in operands])
+    return _outline(result, result), tuple([_outline(each, result) for each in operands]), is_full
+
+
 def _outline(type: TensorType, result: TensorType) -> Hashable:
     """A type without its sizes. All but small tensors are alike, and so are fused alike."""
     shape = type[0]
@@ -124,17 +170,18 @@ class Signature:
     kind: StepKind
     variant: object  # the same for signatures that expand into the same program, with the same numbers
     parts: tuple[Signature, ...] = ()  # one for each result, if the call gives a tuple
+    stays_within_rows = False  # so other leading sizes would change nothing but its shape
 
     def __init__(
         self,
         arguments: Arguments,
         operand_types: Sequence[TensorType],
-        result: Value,
+        type: TensorType,
         draws: Sequence[Draw],
     ) -> None:
         self.arguments = arguments
         self.operand_types = operand_types  # without the seeds, which follow the others
-        self.type: TensorType = (result.shape, result.dtype, result.device, torch.strided)
+        self.type = type
         self.draws = draws
         self.is_routine = False  # the front end has nothing to do for it but to record it
 
@@ -203,18 +250,23 @@ def _gather(arguments: Iterable[Any], key: list[Any], operands: list[Any]) -> No
             raise _OtherArgument
 
 
-def _template(argument: Any, types: list[TensorType]) -> Any:
-    """The argument with gaps for its tensors, whose types are added to `types`."""
+def _template(argument: Any, indices: Iterator[int]) -> Any:
+    """The argument with gaps for its tensors."""
     kind = type(argument)
     if kind is tuple or kind is list:
-        return kind([_template(each, types) for each in argument])
-    if kind is Handle:
-        types.append(argument.signature.type if argument.tensor is None else type_of(argument.tensor))
-    elif isinstance(argument, Tensor):
-        types.append(type_of(argument))
-    else:
-        return argument
-    return _Operand(len(types) - 1)
+        return kind([_template(each, indices) for each in argument])
+    return _Operand(next(indices)) if kind is Handle or isinstance(argument, Tensor) else argument
+
+
+def _with_gaps(args: Sequence[Any], kwargs: dict[str, Any] | None) -> Arguments:
+    indices = itertools.count()
+    positional = _template(tuple(args), indices)
+    return Arguments(positional, {name: _template(each, indices) for name, each in (kwargs or {}).items()})
+
+
+def _binary_arguments(left: TensorType | None, right: TensorType | None) -> Arguments:
+    indices = itertools.count()
+    return Arguments(tuple(_SCALAR if each is None else _Operand(next(indices)) for each in (left, right)), {})
 
 
 class Callee:
@@ -227,6 +279,8 @@ class Callee:
         self.spelling = spelling
         self.line = line
         self.outcomes: Cache[tuple[Any, ...], Outcome] = Cache(self.capacity)
+        # By a key without leading sizes: one call's outcome, and its leading sizes.
+        self._families: Cache[tuple[Any, ...], tuple[Outcome, Sequence[int]]] = Cache(self.capacity)
 
     def accepts(self, signature: Signature) -> bool:
         """A front end may leave some calls to torch."""
@@ -245,11 +299,7 @@ class Callee:
             return UNKNOWN, operands
         outcome = self.outcomes.get(whole_key := tuple(key))
         if outcome is None:
-            types: list[TensorType] = []
-            positional = _template(tuple(args), types)
-            named = {name: _template(each, types) for name, each in (kwargs or {}).items()}
-            arguments = Arguments(positional, named)
-            outcome = self.outcomes.put(whole_key, self._outcome(modes, arguments, types))
+            outcome = self.outcomes.put(whole_key, self._outcome(whole_key, partial(_with_gaps, args, kwargs)))
         return outcome, operands
 
     def look_up_binary(self, modes: Modes, left: TensorType | None, right: TensorType | None) -> Outcome:
@@ -258,14 +308,39 @@ class Callee:
         None stands for any Python number, which each handle then carries as its `scalar`. If the number's value
         matters to the step, the outcome is UNKNOWN, and `look_up` knows more.
         """
-        types = [each for each in (left, right) if each is not None]
-        gaps = iter(range(len(types)))
-        arguments = Arguments(tuple(_SCALAR if each is None else _Operand(next(gaps)) for each in (left, right)), {})
-        takes_any_number = len(types) == 2 or types[0][1].is_floating_point
-        outcome = self._outcome(modes, arguments, types) if takes_any_number else UNKNOWN
-        return self.outcomes.put((modes, left, right), outcome)
+        key = modes, left, right
+        takes_any_number = (left and right) or (left or right)[1].is_floating_point  # type: ignore[index]
+        outcome = self._outcome(key, partial(_binary_arguments, left, right)) if takes_any_number else UNKNOWN
+        return self.outcomes.put(key, outcome)
 
-    def _outcome(self, modes: Modes, arguments: Arguments, types: Sequence[TensorType]) -> Outcome:
+    def _outcome(self, key: tuple[Any, ...], arguments: Callable[[], Arguments]) -> Outcome:
+        """A step within rows is expanded once for all batch sizes and lengths. In a key, only the types are tuples."""
+        types = [each for each in key if type(each) is tuple]
+        pattern, sizes = _leading_pattern(*types)
+        family = pattern, *[tuple if type(each) is tuple else each for each in key]
+        known = self._families.get(family)
+        if known is None:
+            outcome = self._expanded(key[0], arguments(), types)
+            is_cast = outcome is UNCHANGED and self.spelling.casts
+            if is_cast or (type(outcome) is Signature and outcome.stays_within_rows):
+                self._families.put(family, (outcome, sizes))
+            return outcome
+
+        example, its_sizes = known
+        if type(example) is not Signature:
+            return example
+        result = _resized(example.type, its_sizes, sizes)
+        signature = Signature(example.arguments, types, result, ())
+        kind = example.kind
+        if _outlines(result, *types) != (kind.result, kind.operands, kind.is_full):
+            kind = self._kind(key[0], signature, kind.ops, None)
+        signature.kind = kind
+        self._families[family] = signature, sizes
+        signature.variant = example.variant
+        signature.is_routine = example.is_routine
+        return signature
+
+    def _expanded(self, modes: Modes, arguments: Arguments, types: Sequence[TensorType]) -> Outcome:
         if not types or any(each[LAYOUT] is not torch.strided for each in types):
             return UNKNOWN
         draws: list[Draw] = []
@@ -295,27 +370,31 @@ class Callee:
         traced = sources_of([*operands, *seeds], steps)
         if any(each.tensor is not None and id(each.tensor) not in traced for each in steps):
             return UNKNOWN  # the spelling made a tensor of its own
-        signatures = [Signature(arguments, types, each, draws) for each in results]
+        result_types = [(each.shape, each.dtype, each.device, torch.strided) for each in results]
+        signatures = [Signature(arguments, types, each, draws) for each in result_types]
         for part, (signature, value) in enumerate(zip(signatures, results, strict=True)):
-            signature.kind = self._kind(modes, signature, value, part if results is result else None)
+            ops = tuple(each.op for each in upstream([value]) if each.tensor is None)
+            signature.kind = self._kind(modes, signature, ops, part if results is result else None)
             if not (self._set_variant(signature, value, traced) and self.accepts(signature)):
                 return UNKNOWN
         if results is result:
             signatures[0].parts = tuple(signatures)
+        elif not (self.spelling.aliases or draws):
+            signatures[0].stays_within_rows = _stays_within_rows(result, steps, operands)
         return signatures[0]
 
-    def _kind(self, modes: Modes, signature: Signature, value: Value, part: int | None) -> StepKind:
-        count = signature.type[0].numel()
+    def _kind(self, modes: Modes, signature: Signature, ops: tuple[Op, ...], part: int | None) -> StepKind:
+        result, operands, is_full = _outlines(signature.type, *signature.operand_types)
         return _interned_kind(
             self,
             modes,
-            tuple(each.op for each in upstream([value]) if each.tensor is None),
+            ops,
             part,
             self.spelling.overwrites(*signature.arguments),
             bool(signature.draws),
-            _outline(signature.type, signature.type),
-            tuple(_outline(each, signature.type) for each in signature.operand_types),
-            (*(each[0].numel() >= count for each in signature.operand_types), *[False] * len(signature.draws)),
+            result,
+            operands,
+            is_full + (False,) * len(signature.draws),
         )
 
     def _set_variant(self, signature: Signature, value: Value, traced: Mapping[int, Source]) -> bool:
