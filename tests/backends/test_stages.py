@@ -17,6 +17,7 @@ from benchmarks.kernels.launches import launches_of
 from torch_nvops._backends.triton import blocks, pointwise, staged, tiling
 from torch_nvops._runtime.planning import forget_plans
 
+from ..support.launch_sizes import assert_fills_a_gpu
 from ..support.layouts import channels_last, contiguous, offset, reversed_dimensions
 from ..support.memory import bytes_kept
 from ..support.ranks import on_ranks
@@ -24,7 +25,6 @@ from ..support.staged import (
     FUNCTIONS,
     IMAGES,
     as_tuple,
-    assert_fills_a_gpu,
     both_ways,
     bytes_moved,
     channel_norm,

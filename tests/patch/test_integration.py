@@ -308,12 +308,12 @@ def test_torchscript_sees_the_original(x):
     assert is_fused(twins.patched, x)
 
 
-class Gated(nn.Module):
+class WithFactor(nn.Module):
     def forward(self, x, factor=2):
         return torch.sigmoid(x) * x * factor
 
 
-class GatedBySuper(Gated):
+class CallsSuper(WithFactor):
     def __call__(self, x):
         return super().__call__(x) + 1
 
@@ -323,8 +323,8 @@ class GatedBySuper(Gated):
 
 def test_a_forward_that_calls_a_patched_class_by_super_compiles_whole():
     x = torch.randn(3)
-    nv.patch(Gated())
-    nv.patch(patched := GatedBySuper())
-    for model in (patched, GatedBySuper()):
+    nv.patch(WithFactor())
+    nv.patch(patched := CallsSuper())
+    for model in (patched, CallsSuper()):
         compiled = torch.compile(nn.Sequential(model), fullgraph=True, backend="eager")
         assert_close(compiled(x), torch.sigmoid(x) * x * 3 + 1)
