@@ -53,20 +53,23 @@ from .modes import (
 )
 from .modules import (
     CALL_WITH_HOOKS,
+    COMPILED_CALL,
     QUIET_FUNCTIONS,
     REGISTRIES,
     has_global_hooks,
     has_legacy_backward_hook,
-    has_own_hooks,
+    hooks_in,
 )
 from .operators import Effects, OpOverload, autocast_devices, effects_of, native_functions, written_by
 from .pytree import tree_map, tree_map_only
 from .tensors import (
+    MISALIGNED,
     PLAIN_TYPES,
     are_plain,
     as_subclass,
     base_of,
     escapes_matcher,
+    guard_for,
     is_direct,
     is_legacy_batched,
     is_stand_in,

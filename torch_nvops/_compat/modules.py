@@ -1,6 +1,6 @@
 """The insides of `nn.Module`."""
 
-from typing import Any
+from operator import itemgetter
 
 from torch import nn
 from torch.nn.modules import module as everywhere
@@ -23,15 +23,8 @@ def has_global_hooks() -> bool:
     return bool(forward or everywhere._global_backward_hooks or everywhere._global_backward_pre_hooks)
 
 
-def has_own_hooks(state: dict[str, Any]) -> object:
-    """Whether the module with this `__dict__` has hooks, or has been compiled."""
-    return (
-        state["_forward_hooks"]
-        or state["_forward_pre_hooks"]
-        or state["_backward_hooks"]
-        or state["_backward_pre_hooks"]
-        or "_compiled_call_impl" in state
-    )
+hooks_in = itemgetter("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")  # a `__dict__`
+COMPILED_CALL = "_compiled_call_impl"  # in the `__dict__` of a module that has been compiled
 
 
 def has_legacy_backward_hook(module: nn.Module) -> bool:

@@ -1,15 +1,17 @@
 """What kind of tensor this is, and whether a kernel may be launched on it directly."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .modes import count_dispatch_modes, forward_ad
+from .modes import count_dispatch_modes, forward_ad, is_watched
 from .names import FAST_ROUTE, has, never, private, warn_of_loss
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+MISALIGNED = 15  # the bits of an address that keep it from being a multiple of 16
 
 as_subclass = private("Tensor._make_subclass", FAST_ROUTE, lambda kind, tensor: tensor.as_subclass(kind))
 is_view = private("Tensor._is_view", FAST_ROUTE, lambda tensor: True)
@@ -79,13 +81,29 @@ def escapes_matcher() -> bool:
     return forward_ad._current_level >= 0 or count_dispatch_modes() > 0
 
 
+def guard_for(tensors: Sequence[Tensor] | None) -> Callable[[Sequence[Tensor]], bool]:
+    """Tests for tensors just like these, on which a kernel may be launched directly. For None, it always fails."""
+    if tensors is None or any(tensor.data_ptr() & MISALIGNED for tensor in tensors):
+        return never
+    matches = matcher(tensors, {})
+
+    def guard(others: Sequence[Tensor]) -> bool:
+        if not matches(*others) or forward_ad._current_level >= 0 or count_dispatch_modes() or is_watched():
+            return False
+        for tensor in others:  # noqa: SIM110 (a generator is slower)
+            if tensor.data_ptr() & MISALIGNED:
+                return False
+        return True
+
+    return guard
+
+
 def is_stand_in(value: object) -> bool:
     """Whether this takes a tensor's place without being one, as torch.fx's proxies do."""
     return not isinstance(value, Tensor) and torch.overrides.is_tensor_like(value)
 
 
-def version_of(tensor: Tensor) -> int:
-    return tensor._version
+version_of: Callable[[Tensor], int] = attrgetter("_version")
 
 
 def base_of(tensor: Tensor) -> Tensor:

@@ -159,7 +159,7 @@ def may_be_cast(recorder: Recorder, value: Any) -> bool:
     """A quick test of whether `as_read_by_product` has anything to do."""
     if recorder.is_autocasting or type(value) is not Handle:
         return recorder.is_autocasting
-    return value.signature.kind.ops[0] is cast if value.tensor is None else hasattr(value, "mailbox")
+    return value.signature.kind.ops[0] is cast if value.tensor is None else value.mailbox is not None
 
 
 def as_read_by_product(value: Any, narrowing_devices: tuple[str, ...]) -> Any:
@@ -176,7 +176,7 @@ def as_read_by_product(value: Any, narrowing_devices: tuple[str, ...]) -> Any:
         return value if dtype == own else _fused_cast(recorder, private_handle(value), dtype) or value
 
     if value.tensor is not None:
-        if dtype == own and not hasattr(value, "mailbox"):  # with one, this reader posts as the earlier ones do
+        if dtype == own and value.mailbox is None:  # with one, this reader posts as the earlier ones do
             return value
         if dtype != own and recorder.is_replay:  # forward may have had it pending
             return _fused_cast(recorder, private_handle(value.tensor), dtype) or value

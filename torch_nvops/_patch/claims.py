@@ -44,15 +44,9 @@ class Bundle:
     """A tuple, a list of arguments or a `**kwargs` that has handles in it. It has one ANY claim on each."""
 
     __slots__ = ("claims", "is_real", "items")
-
-    def __init__(self, items: Any) -> None:
-        self.items = items
-        self.claims = ANY
-        self.is_real = False  # its items have been replaced by their tensors
-
-    def _deferred_items(self) -> list[Any]:
-        values = self.items.values() if type(self.items) is dict else self.items
-        return [each for each in values if type(each) in DEFERRED]
+    items: Any
+    claims: int
+    is_real: bool  # its items have been replaced by their tensors
 
     def share(self, claim: int) -> Bundle:
         self.claims += claim
@@ -61,15 +55,17 @@ class Bundle:
     def release(self, claim: int) -> None:
         self.claims -= claim
         if not self.claims:
-            for each in self._deferred_items():
-                each.release(ANY)
+            for each in self.items.values() if type(self.items) is dict else self.items:
+                if type(each) in DEFERRED:
+                    each.release(ANY)
 
     def open(self, claim: int = ANY) -> Any:
         """Trades a claim on the bundle for an ANY claim on each of its items."""
         self.claims -= claim
         if self.claims:
-            for each in self._deferred_items():
-                each.claims += ANY
+            for each in self.items.values() if type(self.items) is dict else self.items:
+                if type(each) in DEFERRED:
+                    each.claims += ANY
         return self.items
 
     def __repr__(self) -> str:
@@ -80,12 +76,14 @@ DEFERRED = frozenset((Handle, Bundle))
 
 
 def bundled(items: Any) -> Any:
-    """For a tuple or a list."""
-    return items if DEFERRED.isdisjoint(map(type, items)) else Bundle(items)
-
-
-def bundled_keywords(items: dict[str, Any]) -> Any:
-    return items if DEFERRED.isdisjoint(map(type, items.values())) else Bundle(items)
+    """The tuple, list or dict, as a bundle if there is a handle in it."""
+    if not items or DEFERRED.isdisjoint(map(type, items.values() if type(items) is dict else items)):
+        return items
+    bundle = Bundle()
+    bundle.items = items
+    bundle.claims = ANY
+    bundle.is_real = False
+    return bundle
 
 
 def private_handle(tensor: Tensor, claims: int = ANY) -> Handle:
@@ -93,21 +91,21 @@ def private_handle(tensor: Tensor, claims: int = ANY) -> Handle:
     handle = Handle()
     handle.tensor = tensor
     handle.claims = claims
-    handle.origin = None
+    handle.origin = handle.mailbox = None
     return handle
 
 
 def close_mailbox(handle: Handle) -> None:
     """The program may come to see this value's gradient, so its readers must hand theirs to autograd."""
-    mailbox = getattr(handle, "mailbox", None)
-    if mailbox is not None:
-        mailbox.is_open = False
+    if handle.mailbox is not None:
+        handle.mailbox.is_open = False
 
 
 def real(value: Any) -> Any:
     """The value as any code may have it."""
-    kind = type(value)
-    if kind is Handle:
+    if type(value) not in DEFERRED:
+        return value
+    if type(value) is Handle:
         value.claims |= PUBLIC
         tensor = value.tensor
         if tensor is None:
@@ -116,8 +114,6 @@ def real(value: Any) -> Any:
             value.origin.is_lost = True
         close_mailbox(value)
         return tensor
-    if kind is not Bundle:
-        return value
     if not value.is_real:
         value.is_real = True
         items = value.items

@@ -9,8 +9,10 @@ such a result run under hooks. A result is no longer dropped once other code has
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -18,18 +20,21 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from .._compat import autocast_types, base_of, current_saved_tensor_hooks, hidden_from_dynamo, pop_hooks, push_hooks
+from .._ir.shapes import Strides
 from .._record.handles import Handle
 from .._record.modes import Modes
 from .._runtime.plan import Plan
+from .._runtime.planning import plan_cache
 from .._runtime.recompute import MAX_DEPTH, recompute_scope
-from .._runtime.recompute.recipe import laid_out_as, rerun_of, run_again
-from .._runtime.recompute.saved import Reader, Remade, Saved, Shared, View, kept_by
+from .._runtime.recompute.recipe import Rerun, laid_out_as, rerun_of, run_again
+from .._runtime.recompute.saved import Reader, Remade, Saved, Shared, kept_by
 from .claims import ANY, PUBLIC, Bundle, private_handle
 
 if TYPE_CHECKING:
     from .recorder import Recorder
 
 DROPPED = "dropped"  # the source of such an event
+_depth_of = attrgetter("depth")
 
 
 class Origin:
@@ -56,25 +61,39 @@ class Origin:
         if self.is_lost or id(base_of(tensor)) != self.base:
             return None
         whole = self.source()
-        return whole and Remade(whole, View(tensor.shape, tensor.stride(), tensor.storage_offset() - self.offset))
+        return whole and Remade(whole, tensor.shape, tensor.stride(), tensor.storage_offset() - self.offset)
+
+    def drop(self, tensor: Tensor, recorder: Recorder) -> Saved | None:
+        """The same, for a tensor that a call is saving. None unless that saves memory."""
+        saved = self.saved_as(tensor) if self.depth else None
+        if saved is not None and not self.was_dropped:
+            self.was_dropped = True
+            place = recorder.place
+            recorder.events.append((DROPPED, place, place, None, (tensor.nbytes, self.remake_bytes), None))
+        return saved
+
+
+@hidden_from_dynamo
+def _unpack(saved: Saved) -> Tensor:
+    return saved.read()
 
 
 class _Slot:
     """What the graph holds for a saved tensor. What goes into it is settled once the call has returned."""
 
     __slots__ = ("depth", "saved", "tensor")
-    tensor: Any
-    saved: Any
-    depth: int
 
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor: Any = tensor
+        self.saved: Any = None
+        self.depth = 0
 
-@hidden_from_dynamo
-def _unpack(slot: _Slot) -> Tensor:
-    return slot.saved.read()
+    def read(self) -> Tensor:
+        return self.saved.read()
 
 
 class _Call:
-    """Runs a call under our hooks, and settles what it saves."""
+    """A call whose result may get a recipe, which then shares what the call has saved."""
 
     def __init__(self, recorder: Recorder, origins: Sequence[Origin | None]) -> None:
         self.recorder = recorder
@@ -82,41 +101,35 @@ class _Call:
         self.outer = current_saved_tensor_hooks()
         self.slots: list[_Slot] = []
 
-    def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def run(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Under our hooks. `finish` must follow."""
         slots = []
 
         def pack(tensor: Tensor) -> _Slot:
-            slot = _Slot()
-            slot.tensor, slot.saved, slot.depth = tensor, None, 0
-            slots.append(slot)
-            return slot
+            slots.append(_Slot(tensor))
+            return slots[-1]
 
         push_hooks(pack, _unpack)
         try:
-            return function(*args, **kwargs)
+            return function(*args)
         finally:
             pop_hooks()
             self.slots = slots.copy()
             slots.clear()  # the graph holds the hook
 
     def drop(self, slot: _Slot, origin: Origin, like: Tensor) -> bool:
-        slot.saved = origin.saved_as(like) if origin.depth else None
-        if slot.saved is None:
-            return False
-        slot.depth = origin.depth
-        if not origin.was_dropped:
-            origin.was_dropped = True
-            place = self.recorder.place
-            self.recorder.events.append((DROPPED, place, place, None, (like.nbytes, origin.remake_bytes), None))
-        return True
+        slot.saved = origin.drop(like, self.recorder)
+        slot.depth = 0 if slot.saved is None else origin.depth
+        return slot.saved is not None
 
-    def settle(self, slot: _Slot) -> None:
-        if slot.saved is not None:
-            return
-        for origin in self.origins:
-            if self.drop(slot, origin, slot.tensor):
-                return
-        slot.saved = kept_by(self.outer, slot.tensor)
+    def settle(self, slot: _Slot) -> Any:
+        if slot.saved is None:
+            for origin in self.origins:
+                if origin.depth and self.drop(slot, origin, slot.tensor):
+                    break
+            else:
+                slot.saved = kept_by(self.outer, slot.tensor)
+        return slot.saved
 
     def finish(self) -> None:
         for slot in self.slots:
@@ -129,7 +142,7 @@ class _Call:
                 return slot
         return None
 
-    def _slot_of_a_reshaping(self, tensor: Tensor) -> _Slot | None:
+    def slot_of_a_reshaping(self, tensor: Tensor) -> _Slot | None:
         """`instance_norm` saves its input as a batch of one."""
         for slot in self.slots:
             saved = slot.tensor
@@ -138,43 +151,44 @@ class _Call:
                 return slot
         return None
 
-    def ingredients(self, tensors: Sequence[Tensor], result: Tensor, updates: bool = False) -> _Ingredients | None:
+    def ingredients(self, inputs: Iterable[tuple[Tensor, _Slot | None]], result: Tensor) -> _Ingredients | None:
         """How backward gets the inputs of a recipe. None if that would keep more than is kept anyway.
 
-        An operator that `updates` running statistics gets copies of all but its first input, so they move only once.
+        Each comes with the slot in which the call has saved it. One with `_COPIED` is always copied.
         """
         found: list[Any] = []
-        depth = copied_bytes = 0
-        for tensor in tensors:
+        to_copy = []
+        depth = nbytes = copied_bytes = 0
+        for tensor, slot in inputs:
+            nbytes += tensor.nbytes
             # A parameter is not kept anyway: FSDP and ZeRO free it until backward reaches its own module.
-            is_copied = type(base_of(tensor)) is Parameter or (updates and bool(found))
-            slot = None if is_copied else self.slot_of(tensor) or self._slot_of_a_reshaping(tensor)
-            if slot is not None:
-                self.settle(slot)
-                shared = slot.saved.share()
-                found.append(shared if slot.tensor is tensor else _Reshaped(shared, tensor.shape))
+            if slot is _COPIED or type(base_of(tensor)) is Parameter:
+                saved = None
+            elif slot is not None:
+                saved = self.settle(slot).share()
+                saved = saved if slot.tensor is tensor else _Reshaped(saved, tensor.shape)
                 depth = max(depth, slot.depth)
-                continue
-            origin = next((each for each in self.origins if each.base == id(base_of(tensor))), None)
-            saved = origin.saved_as(tensor) if origin and not is_copied else None
-            if origin and saved:
-                depth = max(depth, origin.depth)
-            elif tensor.numel() < result.numel():
-                copied_bytes += tensor.nbytes
             else:
-                return None
+                origin = next((each for each in self.origins if each.base == id(base_of(tensor))), None)
+                saved = origin and origin.saved_as(tensor)
+                depth = max(depth, origin.depth) if origin and saved else depth
+            if saved is None:
+                if tensor.numel() >= result.numel():
+                    return None
+                copied_bytes += tensor.nbytes
+                to_copy.append((len(found), tensor))
             found.append(saved)
         if depth >= MAX_DEPTH or 2 * copied_bytes >= result.nbytes:
             return None
-        found = [saved or _Copy(tensor.detach().clone()) for saved, tensor in zip(found, tensors, strict=True)]
-        return _Ingredients(found, depth + 1, sum([tensor.nbytes for tensor in tensors]))
+        for place, tensor in to_copy:
+            found[place] = _Copy(tensor.detach().clone())
+        return _Ingredients(found, depth + 1, nbytes)
 
-    def origin_if_kept(self, result: Tensor) -> Origin | None:
-        slot = self.slot_of(result)
-        if slot is None:
-            return None
-        self.settle(slot)
-        return Origin(result, slot.saved.share, depth=0)
+    def origin_of_kept(self, result: Tensor, slot: _Slot) -> Origin:
+        return Origin(result, self.settle(slot).share, depth=0)
+
+
+_COPIED: Any = object()
 
 
 class _Ingredients(NamedTuple):
@@ -200,26 +214,58 @@ class _Copy(NamedTuple):
         return self.tensor
 
 
-def _origins_in(arguments: Any) -> list[Origin | None]:
+def droppable_in(arguments: Iterable[Any]) -> list[Origin]:
+    """The origins of those arguments that backward could make again. Their handles have tensors by now."""
     found = []
     for each in arguments:
         if type(each) is Handle:
-            found.append(each.origin)
+            found += [each.origin] if each.origin is not None and each.origin.depth else []
         elif type(each) is Bundle:
-            found += _origins_in(each.items)
+            found += droppable_in(each.items)
     return found
 
 
-def run_reader(recorder: Recorder, given: Sequence[Any], function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A call whose result has no recipe. `given` are the arguments as they came, whose handles now have tensors."""
-    origins = _origins_in(given)
-    if not any(origin and origin.depth for origin in origins):
-        return function(*args, **kwargs)
-    call = _Call(recorder, origins)
+def run_reader(recorder: Recorder, origins: list[Origin], function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A call whose result has no recipe. It may drop the arguments that have these origins."""
+    outer = current_saved_tensor_hooks()
+
+    def pack(tensor: Tensor) -> Saved:
+        for origin in origins:
+            saved = origin.drop(tensor, recorder)
+            if saved is not None:
+                return saved
+        return kept_by(outer, tensor)
+
+    push_hooks(pack, _unpack)
     try:
-        return call.run(function, *args, **kwargs)
+        return function(*args, **kwargs)
     finally:
-        call.finish()
+        pop_hooks()
+        origins = recorder = None  # type: ignore[assignment] # the graph holds the hook
+
+
+class _LaunchRecipe(NamedTuple):
+    """What a plan alone says about making its results again. Slots count the inputs, then the results."""
+
+    kept: dict[int, int]  # the slots of the results that it saves, by their numbers
+    rerun: Rerun  # of the others
+    saved: dict[int, int]  # by slot, the place among what it saves
+    borrowed: list[int]  # the large inputs of the rerun that it does not save. Their origins have to serve.
+
+
+@plan_cache
+def _recipe_of(plan: Plan) -> _LaunchRecipe:
+    gradient = plan.gradient
+    assert gradient is not None
+    inputs, outputs = plan.inputs, plan.outputs
+    saved = {}
+    for place, slot in enumerate(gradient.saved):  # backward's slots have the results' gradients in between
+        saved[slot if slot < len(inputs) else slot - gradient.first_output + len(inputs)] = place
+    kept = {index: len(inputs) + index for index in range(len(outputs)) if len(inputs) + index in saved}
+    rerun = rerun_of(plan, tuple(kept))
+    count = max([0, *(math.prod(outputs[index].shape) for index in rerun.outputs)])
+    unsaved = [slot for slot in rerun.plan.code.slots if slot not in saved]
+    return _LaunchRecipe(kept, rerun, saved, [slot for slot in unsaved if math.prod(inputs[slot].shape) >= count])
 
 
 def run_launch(
@@ -229,22 +275,32 @@ def run_launch(
     tensors: Sequence[Tensor],
     origins: Sequence[Origin | None],
     numbers: Sequence[Any],
-) -> tuple[Sequence[Tensor], list[Origin | None]]:
-    """A launch of ours: its results, and their origins."""
+    saves_copies: bool,
+) -> tuple[Sequence[Tensor], dict[int, Origin]]:
+    """A launch of ours: its results, and the origins of some, by their numbers."""
+    kept, rerun, saved, borrowed = _recipe_of(plan)
     call = _Call(recorder, origins)
+    needs_hooks = saves_copies or call.outer or any(map(_depth_of, call.origins))
     try:
-        results = call.run(launch)[: len(plan.family.outputs)]
-        made = [call.origin_if_kept(result) for result in results]
-        rerun = rerun_of(plan, tuple([index for index, origin in enumerate(made) if origin]))
-        if not rerun.outputs:
+        results = call.run(launch) if needs_hooks else launch()
+        everything = [*tensors, *results]
+        slots: dict[int, _Slot] = {}
+        for slot, place in saved.items():
+            if slot < len(tensors) + len(plan.outputs) and not (needs_hooks and place >= len(call.slots)):
+                slots[slot] = call.slots[place] if needs_hooks else _Slot(everything[slot])
+
+        made = {}
+        for index, slot in kept.items():
+            if slot in slots and slots[slot].tensor is results[index]:  # and no copy
+                made[index] = call.origin_of_kept(results[index], slots[slot])
+        if not rerun.outputs or None in map(origins.__getitem__, borrowed):
             return results, made
-        slots = rerun.plan.code.slots
-        everything = (*tensors, *results)
-        # Where the launch was given a copy of an input, that is what it saved.
-        inputs = [_as_saved(call, plan, slot, everything[slot]) for slot in slots]
+
+        needed = rerun.plan.code.slots
+        inputs = [(slots[slot].tensor, slots[slot]) if slot in slots else (everything[slot], None) for slot in needed]
         ingredients = call.ingredients(inputs, results[next(iter(rerun.outputs))])
         if ingredients:
-            by_slot = dict(zip(slots, ingredients.saved, strict=True))
+            by_slot = dict(zip(needed, ingredients.saved, strict=True))
             shared = Shared(partial(run_again, rerun.plan, by_slot, numbers, False))
             for index, place in rerun.outputs.items():
                 nbytes = ingredients.nbytes + results[index].nbytes
@@ -254,21 +310,14 @@ def run_launch(
         call.finish()
 
 
-def _as_saved(call: _Call, plan: Plan, slot: int, tensor: Tensor) -> Tensor:
-    saved = plan.gradient.saved if plan.gradient else []
-    if slot >= len(plan.family.inputs) or slot not in saved or len(call.slots) < len(saved):
-        return tensor
-    return call.slots[saved.index(slot)].tensor
-
-
 def _torch_again(
     function: Callable[[list[Tensor]], Tensor],
     saved: Sequence[Saved],
-    layouts: Sequence[View],
+    layouts: Sequence[Strides],
     writes: bool,
     modes: Modes,
 ) -> list[Tensor]:
-    inputs = [laid_out_as(each.read(), layout.strides) for each, layout in zip(saved, layouts, strict=True)]
+    inputs = [laid_out_as(each.read(), layout) for each, layout in zip(saved, layouts, strict=True)]
     with torch.no_grad():
         if writes:
             inputs[0] = inputs[0].clone()
@@ -296,13 +345,18 @@ def run_remakeable(
         inputs = [*tensors]
         if writes:
             inputs[0] = _before_the_write(call, result, origins[0])
-        ingredients = None if inputs[0] is None else call.ingredients(inputs, result, updates)
+        ingredients = None
+        if inputs[0] is not None:
+            slots = [call.slot_of(each) or call.slot_of_a_reshaping(each) for each in inputs]
+            if updates:  # running statistics must move only once
+                slots[1:] = [_COPIED] * len(slots[1:])
+            ingredients = call.ingredients(zip(inputs, slots, strict=True), result)
         if writes and origins[0]:
             origins[0].is_lost = True  # that memory now holds the result
         if ingredients is None:
-            return result, call.origin_if_kept(result)
+            return result, call.origin_of_kept(result, own_slot) if own_slot else None
 
-        layouts = [View(each.shape, each.stride(), 0) for each in inputs]
+        layouts = [each.stride() for each in inputs]
         shared = Shared(partial(_torch_again, function, ingredients.saved, layouts, writes, recorder.tape_modes))
         origin = Origin(result, partial(Reader, shared), ingredients.depth, ingredients.nbytes + result.nbytes)
         if own_slot is not None:

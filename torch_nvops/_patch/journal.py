@@ -70,6 +70,13 @@ class Notes:
         self.journal: Journal | None = None  # of the latest call that reached this module
         self.place = Place(self, None)
 
+    def entered(self, line: Line | None, journal: Journal) -> Place:
+        """Notes that a call has reached the module from this line."""
+        self.journal = journal
+        if self.place.line is not line:
+            self.place = Place(self, line)
+        return self.place
+
     def __reduce__(self) -> Any:
         from .install import restore  # it imports this module
 

@@ -23,7 +23,7 @@ from .._compat import (
 from .._record.handles import Handle
 from .._record.modes import Modes, present_modes
 from .._record.recordings import EMPTY, INPUT, Recording, with_operands
-from .._record.signatures import Line, Signature
+from .._record.signatures import Line, Signature, StepKind
 from .._record.tape import Tape
 from .claims import ANY, OPERAND, PUBLIC, level_of, private_handle, real
 from .journal import Journal, Options, Place
@@ -45,6 +45,15 @@ _FLUSH = -1  # in the place of a position, in the key of a decision
 # has a table, by `(modes, recording, key_of(operand), ..., other arguments)`, of the signature and the next recording.
 Shortcut = tuple[Signature, Recording]
 Shortcuts = Cache[tuple[Any, ...], Shortcut]
+
+
+class TakenView(NamedTuple):
+    """A view of a public tensor, which torch has taken at once."""
+
+    function: Callable[..., Tensor]
+    base: Tensor
+    arguments: tuple[Any, ...]
+    result: Tensor
 
 
 class _Parked(NamedTuple):
@@ -78,6 +87,10 @@ class Recorder(Tape):
         self.parked: list[_Parked] = []
         self.shared_casts: dict[tuple[int, torch.dtype], Any] = {}  # see `casts`
         self.stand_ins: dict[int, tuple[Handle, Tensor]] = {}  # by the id of a pending handle
+
+        # By these, `helpers.repeats` sees what a call has done besides recording steps.
+        self.interruptions = 0
+        self.views_taken: list[TakenView] | None = None
 
         # Unknown code may change these, so they are read again after it. The tape is empty until then.
         self.modes: Any = None  # under which steps are recorded
@@ -129,7 +142,7 @@ class Recorder(Tape):
         handle = self.append(signature, operands, scalar)
         handle.claims = ANY
         handle.place = self.place
-        handle.origin = None
+        handle.origin = handle.mailbox = None
         if not self.recording.is_checked:
             self._keep_light(handle)
         return handle
@@ -154,11 +167,12 @@ class Recorder(Tape):
             self.handles.pop()
             del self.input_positions[id(self.tensors.pop())]
 
-    def take(self, shortcut: Shortcut) -> Handle:
+    def take(self, shortcut: Shortcut, operands: Sequence[Any], scalar: float | None = None) -> Handle:
         """`record`, for a step that has been recorded in just this situation before."""
         handle = Handle()
         handle.signature, self.recording = shortcut
-        handle.tensor = handle.origin = handle.scalar = None
+        handle.tensor = handle.origin = handle.mailbox = None
+        handle.scalar = scalar
         handle.claims = ANY
         handle.place = self.place
         handle.position = len(self.handles)
@@ -221,17 +235,19 @@ class Recorder(Tape):
         """Whether the program can no longer write to this computed value."""
         if handle.claims >= ANY or self.parked:
             return False
-        position = self.input_positions.get(id(handle.tensor))
-        steps = self.recording.steps
-        return not any(kind and (kind.aliases or kind.writes) and each[0] == position for kind, each, _ in steps)
+        readers = self._first_readers(self.input_positions.get(id(handle.tensor)))
+        return not any(kind.aliases or kind.writes for kind in readers)
+
+    def _first_readers(self, position: int | None) -> list[StepKind]:
+        """The steps that have this as their first operand, which is the one that a step may view or write."""
+        return [kind for kind, operands, _ in self.recording.steps if kind and operands[0] == position]
 
     def _has_no_aliases(self, target: Handle) -> bool:
         if self.parked:
             self._resume([target])
         tensor = target.tensor
         position = target.position if tensor is None else self.input_positions.get(id(tensor))
-        steps = self.recording.steps
-        if any(step.kind and step.kind.aliases and step.operands[0] == position for step in steps):
+        if any(kind.aliases for kind in self._first_readers(position)):
             return False
         if tensor is None:
             return not target.signature.kind.aliases
@@ -258,14 +274,8 @@ class Recorder(Tape):
             self._resume([handle])
             if handle.tensor is not None:
                 return False
-        steps = self.recording.steps
-        for position in with_operands(steps, [handle.position]):
-            kind = steps[position].kind
-            if kind is None and not self.tensors[position].is_contiguous():
-                return False
-            if kind and kind.aliases and kind.callee.spelling.name not in ("view", "reshape", "flatten", "unsqueeze"):
-                return False
-        return True
+        run, pick = self.recording.run_of(handle.position)
+        return run.keeps_order and all(map(Tensor.is_contiguous, run.pick_inputs(pick(self.tensors))))
 
     # Computing
 
@@ -341,6 +351,7 @@ class Recorder(Tape):
 
     def _before_a_write(self) -> None:
         """Shared casts go out of date, and what is shelved must come back while its inputs are as they were."""
+        self.interruptions += 1
         self.shared_casts = {}
         shelved = [each.shelved for each in self.parked if each.shelved is not None]
         self._resume([handle for handle in shelved if handle.claims])
@@ -367,6 +378,7 @@ class Recorder(Tape):
 
     def keep_only(self, remainder: Remainder) -> None:
         """Takes off the tape what an action has finished."""
+        self.interruptions += 1
         self.recording = remainder.recording
         if remainder.recording is EMPTY:
             self.handles, self.tensors, self.input_positions = [], [], {}
@@ -390,6 +402,7 @@ class Recorder(Tape):
                 pass
             if self.handles:
                 self._park()
+        self.interruptions += 1
         self.modes = None
         self.has_plain_calls = False
         if _is_inference_mode_enabled():
@@ -424,6 +437,7 @@ class Recorder(Tape):
             owners = parked.tape.handles if parked.shelved is None else [parked.shelved]
             if wanted.isdisjoint(map(id, owners)):
                 continue
+            self.interruptions += 1
             self.parked = [each for each in self.parked if each is not parked]
             if parked.shelved is not None:
                 self._append_tape(parked.tape)

@@ -18,8 +18,8 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -33,8 +33,10 @@ from .._record.recordings import Recording
 from .._record.signatures import Signature
 from .claims import ANY, PUBLIC, real
 from .journal import Journal, Options, Place
-from .recorder import Recorder
+from .recorder import Recorder, Shortcut
 from .runs.actions import Fusion, TorchCall
+
+_number_of = attrgetter("number")
 
 
 def _mismatch(what: str) -> CheckpointError:
@@ -73,17 +75,18 @@ class Log:
 
     def add_steps(self, handles: Sequence[Handle], recording: Recording) -> None:
         """Numbers the tape's steps that are new since the last action."""
+        steps = self.steps
         for handle in recording.pick_steps(handles):
             if not hasattr(handle, "number"):
-                handle.number = len(self.steps)
-                self.steps.append(handle.signature)
+                handle.number = len(steps)
+                steps.append(handle.signature)
 
     def add_write(self, signature: Signature) -> None:
         self.writes.add(len(self.steps))
         self.steps.append(signature)
 
     def add_action(self, action: Fusion | TorchCall, handles: Sequence[Handle], call: Any, first_save: Any) -> None:
-        steps = [handles[position].number for position in action.steps]
+        steps = [*map(_number_of, map(handles.__getitem__, action.steps))]
         results = [handles[position].number for position in action.results]
         logged = _LoggedAction(action, call, steps, results, range(first_save, self.position()))
         self.actions.setdefault(max(steps), []).append(logged)
@@ -147,16 +150,14 @@ def next_log(callee: int) -> Log | None:
 
 
 class _Step:
-    """A step of the recomputation. An operand is a tensor or an earlier step."""
+    """A step of the recomputation. Like a handle, it has no `__init__`."""
 
     __slots__ = ("operands", "scalar", "signature", "stand_in", "tensor")
-
-    def __init__(self, signature: Signature, operands: list[Any], scalar: float | None) -> None:
-        self.signature = signature
-        self.operands = operands
-        self.scalar = scalar
-        self.tensor: Any = None
-        self.stand_in: Tensor | None = None
+    signature: Signature
+    operands: list[Any]  # tensors or earlier steps
+    scalar: float | None
+    tensor: Any
+    stand_in: Tensor | None
 
     def needs_gradient(self) -> bool:
         if self.tensor is not None:
@@ -198,7 +199,8 @@ class _Saves:
             raise _mismatch("a step that forward took is missing")
         self.position += 1
         packed = self._hand_over(tensor)
-        self.hand_over_what_is_due()
+        if self.position in self.reserved:
+            self.hand_over_what_is_due()
         return packed
 
     def hand_over_what_is_due(self) -> None:
@@ -221,6 +223,7 @@ class Replay(Recorder):
         self._hooks = hooks
         self._saves = _Saves(hooks.pack, log)
         self._next = 0  # the number of the step that is expected
+        self._newest: _Step | None = None  # recorded since a shortcut was last looked for
         self._open: dict[int, _Step] = {}  # by number, the steps whose action has not run
         self._exposed: list[tuple[_Step, int]] = []  # the operands of those that other code could write to
         self._required: set[int] | None = None
@@ -236,15 +239,28 @@ class Replay(Recorder):
             raise _mismatch("a step that forward took is missing")
 
     def key_of(self, operand: Handle | Tensor) -> tuple[Any, ...]:
-        return ()  # no shortcut has this key
+        self._newest = None
+        if type(operand) is Handle:
+            if operand.tensor is None:
+                return (operand.signature,)
+            operand = operand.tensor
+        return operand.is_nested or operand.shape, operand.dtype, operand.device, operand.layout
+
+    def take(self, shortcut: Shortcut, operands: Sequence[Any], scalar: float | None = None) -> Handle:
+        return self.record(shortcut[0], operands, scalar)
+
+    def shortcut_to(self, result: Any, key: tuple[Any, ...]) -> Shortcut | None:
+        if type(result) is not Handle or result.tensor is not None or result.replayed is not self._newest:
+            return None
+        kind = result.signature.kind
+        is_plain = key[0] is self.modes and not (kind.writes or kind.is_random)
+        return (result.signature, self.recording) if is_plain else None
 
     # Pairing steps with forward's
 
     def _find(self, signature: Signature, step: _Step | None) -> int | None:
         """The step's number in the log. Those before it that nothing saved depends on may be missing."""
         steps = self._log.steps
-        if self._next < len(steps) and steps[self._next] is signature:
-            return self._next
         if self._required is None:
             saving = (number for each in self._log.saving_actions() for number in each.steps)
             self._required = {number for number in saving if not steps[number].kind.aliases}
@@ -262,28 +278,37 @@ class Replay(Recorder):
         return None
 
     def record(self, signature: Signature, operands: Sequence[Any], scalar: float | None = None) -> Handle:
-        step = _Step(signature, [], scalar)
-        for place, each in enumerate(operands):
-            is_handle = type(each) is Handle
-            step.operands.append(each if not is_handle else each.replayed if each.tensor is None else each.tensor)
-            if not is_handle or each.claims >= PUBLIC:
-                self._exposed.append((step, place))
-
         handle = Handle()
-        handle.tensor = None
-        handle.signature = signature
-        handle.replayed = step
+        step = self._newest = handle.replayed = _Step()
+        step.signature = handle.signature = signature
+        step.tensor = step.stand_in = handle.tensor = handle.origin = handle.mailbox = None
+        step.scalar = scalar
+        own: list[Any] = []
+        step.operands = own
         handle.claims = ANY
-        handle.origin = None
+        for each in operands:
+            if type(each) is not Handle:
+                self._exposed.append((step, len(own)))
+                own.append(each)
+            elif each.tensor is None:
+                own.append(each.replayed)
+            else:
+                if each.claims >= PUBLIC:
+                    self._exposed.append((step, len(own)))
+                own.append(each.tensor)
 
-        number = self._find(signature, step)
-        if number is None:
-            self._tensor_of(step)
-            return handle
+        log = self._log
+        number: Any = self._next
+        if number == len(log.steps) or log.steps[number] is not signature:
+            number = self._find(signature, step)
+            if number is None:
+                self._tensor_of(step)
+                return handle
         self._next = number + 1
         self._open[number] = step
-        for logged in self._log.actions.get(number, ()):
-            self._run(logged)
+        if number in log.actions:
+            for logged in log.actions[number]:
+                self._run(logged)
         return handle
 
     def may_overwrite_later(self, target: Any, signature: Signature) -> bool:
@@ -315,16 +340,21 @@ class Replay(Recorder):
         saves = self._saves
         outer, saves.collected = saves.collected, []
         try:
-            with without_modes() if self.is_hidden else nullcontext():
+            if not self.is_hidden:
+                return function(*args), saves.collected
+            with without_modes():
                 return function(*args), saves.collected
         finally:
             saves.collected = outer
 
     def _run(self, logged: _LoggedAction) -> None:
         repeated = self._log.repeated
-        steps = [self._open.get(each) if each in repeated else self._open.pop(each, None) for each in logged.steps]
+        steps = [*map(self._open.get, logged.steps)]
+        for number in logged.steps:
+            if number not in repeated:
+                self._open.pop(number, None)
         reads = logged.action.reads
-        inputs: list[Any] = [None] * (max(read.position for read in reads) + 1)
+        inputs: list[Any] = [None] * (max(reads).position + 1)
         for position, index, operand in reads:
             step = steps[index]
             if step is None:

@@ -56,7 +56,7 @@ class Handle:
     claims: int  # how the program may still use it; see `_patch/claims.py`
     place: Any  # where in the model it was recorded
     origin: Any  # how to get it again in backward, or None
-    mailbox: Any  # where its readers post their gradients. Most handles never get one.
+    mailbox: Any  # where its readers post their gradients, or None
     number: int  # among the steps of a checkpoint's forward
     replayed: Any  # its step in a checkpoint's recomputation
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
@@ -71,6 +72,14 @@ class _Scalar(NamedTuple):
     is_inverted: bool  # torch on a GPU divides by a number as a product with its reciprocal
 
 
+def _prepared(sources: Sequence[Source], cut_off: Sequence[int], on_tape: Any) -> Sequence[Tensor]:
+    tensors = [source.tensor(on_tape) for source in sources]
+    for slot in cut_off:
+        if tensors[slot].requires_grad:
+            tensors[slot] = tensors[slot].detach()
+    return tensors
+
+
 class Launch:
     def __init__(self, results: Sequence[Value], tape: Tape, values: Mapping[int, Value], rounding: Rounding) -> None:
         """`values` is the tape's expansion. It raises if one of the program's tensors is not from the tape."""
@@ -82,9 +91,11 @@ class Launch:
         if any(id(tensor) not in traced for tensor in tensors):
             raise Refusal("a step reads a tensor that is no view of an input")
         self.sources = [traced[id(tensor)] for tensor in tensors]
-        self._pick = picker([source.position for source in self.sources])
         self._cut_off = slots_without_gradient(self.program)
-        self._takes_inputs_as_they_are = not self._cut_off and not any(source.views for source in self.sources)
+        # From the tape's inputs, by position, to the program's tensors.
+        self.tensors: Callable[[Any], Sequence[Tensor]] = picker([source.position for source in self.sources])
+        if self._cut_off or any(source.views for source in self.sources):
+            self.tensors = partial(_prepared, self.sources, self._cut_off)
 
         carriers = {id(tape.handles[position].scalar): position for position in values if position not in inputs}
         as_written = program_of(results)[2] if rounding == "torch" else self.numbers
@@ -93,16 +104,6 @@ class Launch:
             for slot, number in enumerate(as_written)
             if id(number) in carriers
         ]
-
-    def tensors(self, on_tape: Any) -> Sequence[Tensor]:
-        """The program's tensors. `on_tape` has the tape's inputs by position."""
-        if self._takes_inputs_as_they_are:
-            return self._pick(on_tape)
-        tensors = [source.tensor(on_tape) for source in self.sources]
-        for slot in self._cut_off:
-            if tensors[slot].requires_grad:
-                tensors[slot] = tensors[slot].detach()
-        return tensors
 
     def numbers_for(self, handles: Sequence[Handle]) -> tuple[Any, ...]:
         if not self._scalars:

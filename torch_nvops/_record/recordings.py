@@ -61,6 +61,12 @@ class Recording:
         return self.decisions["run", position]
 
     @cached_property
+    def keeps_order(self) -> bool:
+        """Whether none of its views may put the elements in another order."""
+        views = [kind.callee.spelling.name for kind, *_ in self.steps if kind and kind.aliases]
+        return {*views} <= {"view", "reshape", "flatten", "unsqueeze"}
+
+    @cached_property
     def pick_steps(self) -> Any:
         return picker([position for position, step in enumerate(self.steps) if step.kind is not None])
 

@@ -64,17 +64,28 @@ def _filled(template: Any, operands: Sequence[Any], scalar: float | None) -> Any
     return scalar if template is _SCALAR else template
 
 
-class Arguments(NamedTuple):
+def _has_gaps(template: Any) -> bool:
+    if type(template) is tuple or type(template) is list:
+        return any(map(_has_gaps, template))
+    return type(template) is _Operand or template is _SCALAR
+
+
+class Arguments:
     """A call's arguments, with gaps for its tensors."""
 
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.args = args
+        self.kwargs = kwargs
+        self._gaps = [(place, each) for place, each in enumerate(args) if _has_gaps(each)]
+        self._named_gaps = [(name, each) for name, each in kwargs.items() if _has_gaps(each)]
 
     def call(self, function: Callable[..., Any], operands: Sequence[Any], scalar: float | None) -> Any:
-        args = _filled(self.args, operands, scalar)
-        if not self.kwargs:
-            return function(*args)
-        return function(*args, **{name: _filled(each, operands, scalar) for name, each in self.kwargs.items()})
+        args, kwargs = [*self.args], {**self.kwargs}
+        for place, gap in self._gaps:
+            args[place] = operands[gap.index] if type(gap) is _Operand else _filled(gap, operands, scalar)
+        for name, gap in self._named_gaps:
+            kwargs[name] = _filled(gap, operands, scalar)
+        return function(*args, **kwargs)
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,6 +138,14 @@ def _stays_within_rows(result: Value, steps: Sequence[Value], operands: Sequence
         return result.shape[:-1] == broadcast(each.shape[:-1] for each in operands)
     except RuntimeError:  # `x.type_as(y)` takes any y
         return False
+
+
+def _is_slice_of_rows(arguments: Arguments) -> bool:
+    """`x[..., a:b]`. What any other view's arguments mean may depend on the leading sizes."""
+    match arguments.args:
+        case _, (EllipsisType(), slice()):
+            return True
+    return False
 
 
 @lru_cache(maxsize=256)
@@ -184,6 +203,7 @@ class Signature:
         self.type = type
         self.draws = draws
         self.is_routine = False  # the front end has nothing to do for it but to record it
+        self.needs_dense_base = False  # it is a view that torch refuses for some strides
 
     @cached_property
     def sample(self) -> Tensor:
@@ -379,7 +399,7 @@ class Callee:
                 return UNKNOWN
         if results is result:
             signatures[0].parts = tuple(signatures)
-        elif not (self.spelling.aliases or draws):
+        elif not draws and (not self.spelling.aliases or _is_slice_of_rows(arguments)):
             signatures[0].stays_within_rows = _stays_within_rows(result, steps, operands)
         return signatures[0]
 
@@ -390,7 +410,7 @@ class Callee:
             modes,
             ops,
             part,
-            self.spelling.overwrites(*signature.arguments),
+            self.spelling.overwrites(signature.arguments.args, signature.arguments.kwargs),
             bool(signature.draws),
             result,
             operands,

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from .._backends import backend_for, forced_backend
 from .._caching import Cache
-from .._compat import escapes_matcher, is_direct, matcher
+from .._compat import MISALIGNED, escapes_matcher, is_direct, matcher
 from .._ir.lowering import lower
 from .._ir.program import Program
 from .._ir.shapes import Shape
@@ -26,7 +26,6 @@ from .plan import Family, Needs, Plan, Site, remember
 from .planning import Geometry, buffer_of, geometry, plan_cache
 
 _SHAPES_OF_A_ROUTE = 64
-_MISALIGNED = 15  # the bits of an address that keep it from being a multiple of 16
 
 
 @plan_cache
@@ -110,7 +109,7 @@ class Router:
                     break
             else:
                 for tensor in tensors:
-                    if tensor.data_ptr() & _MISALIGNED:
+                    if tensor.data_ptr() & MISALIGNED:
                         return plan_for(self.program, tensors, needs_of(tensors))
                 return plan
         return self._new_plan(tensors)
@@ -119,7 +118,7 @@ class Router:
         if not is_direct(tensors) or len({tensor.device for tensor in tensors}) > 1:
             return None
         plan = plan_for(self.program, tensors, needs_of(tensors))
-        if any(tensor.data_ptr() & _MISALIGNED for tensor in tensors):
+        if any(tensor.data_ptr() & MISALIGNED for tensor in tensors):
             return plan
 
         varying = plan.family.varying

@@ -9,6 +9,7 @@ The pointwise and the row kernel take the same kinds of arguments, and are prepa
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from operator import call
 from typing import NamedTuple
 
 import torch
@@ -63,10 +64,11 @@ def load_run(
         numbers: Sequence[float],
         *given: Tensor,
     ) -> list[Tensor]:
-        results = [*given]
-        for allocate in allocators[len(given) :] if given else allocators:
-            results.append(allocate())
-        written = results.copy() if sums else results
+        results = [*given, *map(call, allocators[len(given) :])] if given else [*map(call, allocators)]
+        if not sums:
+            launch(blocks, pick_pointers((*results, *tensors)), pick_numbers((*constants, *numbers)), *integers)
+            return results
+        written = results.copy()
         for i, allocate, _ in sums:
             written[i] = allocate()
         launch(blocks, pick_pointers((*written, *tensors)), pick_numbers((*constants, *numbers)), *integers)

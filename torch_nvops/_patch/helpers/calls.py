@@ -7,9 +7,10 @@ the function itself or its rewritten twin, so that no frame of ours stands betwe
 from __future__ import annotations
 
 import inspect
+import weakref
 from collections.abc import Callable
-from functools import partial
-from operator import attrgetter
+from functools import lru_cache, partial
+from operator import attrgetter, itemgetter
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodDescriptorType, MethodType, MethodWrapperType
 from typing import Any
 
@@ -18,51 +19,64 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..._caching import Cache
-from ..._compat import PLAIN_TYPES, REGISTRIES, has_global_hooks, has_legacy_backward_hook, has_own_hooks
+from ..._compat import COMPILED_CALL, PLAIN_TYPES, REGISTRIES, has_global_hooks, has_legacy_backward_hook, hooks_in
 from ..._ops import SPELLINGS
-from ..._ops.casts import cast
 from ..._record.handles import Handle
 from ..._record.signatures import Line
-from .. import entry
+from .. import dropping, entry
+from ..casts import may_be_cast
 from ..claims import ANY, DEFERRED, Bundle, private_handle, real, thread
 from ..journal import EXCLUDED, STATE, Notes, Place, notes_in
-from ..rewriting import REWRITTEN, Sites, rewritten_code
+from ..rewriting import Sites, rewritten_code
 from . import operators
 from .attributes import ByClass, getter_for, is_plain_part, without_fallback
 from .known import CONTAINERS, ITERATING_METHODS, Role, is_entered, is_known, role_of
 from .natives import Handler, call_aliasing, call_ours, call_unknown, fresh_handler, native_handler
+from .repeats import repeater_of
 from .steps import forwarded_handler, is_plain_view, spelled_handler
 
+_MODULE = nn.Module
 MODULE_CALL = nn.Module.__call__
 _MODULE_GETATTR = nn.Module.__getattr__
 _C_FUNCTIONS = frozenset((BuiltinFunctionType, MethodDescriptorType, type))
 _TORCH_FOLDER = torch.__path__[0]
 _PARAMETERS, _, _MODULES = REGISTRIES
-_NO_DEFAULT = object()
 _FUNCTIONS_AT_A_SITE = 64
+_weight_and_bias = itemgetter("weight", "bias")
 
-# Some libraries replace these two.
+# By the id of a function's code: what its twin runs. Formulas are left out, since those need more than a twin.
+_ENTERED: dict[int, CodeType] = {}
+
+# Some libraries replace these.
 _LINEAR: Any = F.linear if role_of(F.linear) is Role.FRESH else None
 _LINEAR_FORWARD = nn.Linear.forward if nn.Linear.forward.__module__ == nn.Linear.__module__ else None
+_IDENTITY_FORWARD = nn.Identity.forward if nn.Identity.forward.__module__ == nn.Identity.__module__ else None
 _call_linear = fresh_handler(_LINEAR, "linear", None)
 
 
 def _linear(module: nn.Linear, input: Any) -> Any:
     """Half of a transformer's modules are these, and there is nothing in them to rewrite."""
-    parameters = module.__dict__[_PARAMETERS]
     try:
-        weight, bias = parameters["weight"], parameters["bias"]
+        weight, bias = _weight_and_bias(module.__dict__[_PARAMETERS])
     except KeyError:
         weight, bias = module.weight, module.bias
     recorder = thread.recorder
-    if type(input) is not Handle or recorder.options.recompute or recorder.modes is None or recorder.is_autocasting:
-        return _call_linear(input, weight, bias)
-    tensor = input.tensor
-    if input.signature.kind.ops[0] is cast if tensor is None else hasattr(input, "mailbox"):
+    if type(input) is not Handle or recorder.modes is None or may_be_cast(recorder, input):
         return _call_linear(input, weight, bias)
     input.claims -= ANY
-    result = _LINEAR(recorder.force(input) if tensor is None else tensor, weight, bias)
+    tensor = input.tensor
+    if tensor is None:
+        tensor = recorder.force(input)
+    if recorder.is_dropping and input.origin is not None and input.origin.depth:
+        result = dropping.run_reader(recorder, [input.origin], _LINEAR, (tensor, weight, bias), {})
+    else:
+        result = _LINEAR(tensor, weight, bias)
     return private_handle(result) if type(result) is Tensor else result
+
+
+def _identity(input: Any) -> Any:
+    """Adapters have one in the place of each dropout that is off."""
+    return input
 
 
 def _unknown(function: Any, has_handles: bool) -> Handler:
@@ -78,6 +92,32 @@ def _twin(function: FunctionType, code: CodeType) -> FunctionType:
     if code.co_kwonlyargcount:
         twin.__kwdefaults__ = function.__kwdefaults__
     return twin
+
+
+def _twin_or_unknown(function: FunctionType) -> Handler:
+    code = rewritten_code(function, _SITES)
+    return _twin(function, code) if type(code) is CodeType else partial(call_unknown, function)
+
+
+@lru_cache(maxsize=1024)
+def _function_repeater(function: FunctionType) -> Handler | None:
+    return repeater_of(function, None, _twin_or_unknown)
+
+
+# By a module's class and its forward. None if that is no formula.
+_forward_repeaters: Cache[tuple[type, FunctionType], Handler | None] = Cache(1024)
+
+
+def _repeater_of_forward(forward: FunctionType, module: nn.Module) -> Handler | None:
+    key = type(module), forward
+    if key not in _forward_repeaters:
+        is_rewritten = type(rewritten_code(forward, _SITES)) is CodeType
+        _forward_repeaters.put(key, repeater_of(forward, module, _twin_or_unknown) if is_rewritten else None)
+    return _forward_repeaters[key]
+
+
+def _is_excluded(module: Any) -> bool:
+    return module.__dict__.get(STATE) is EXCLUDED
 
 
 def _has_static_call(kind: type) -> bool:
@@ -99,6 +139,7 @@ class CallSite:
         self.handlers: Cache[Any, Handler] = Cache(_FUNCTIONS_AT_A_SITE)  # for the functions that we know
         self.plain_handlers: Cache[Any, Handler] = Cache(_FUNCTIONS_AT_A_SITE)  # the same without handles
         self.callees = [ByClass(partial(self._callee_finder, has_handles)) for has_handles in (False, True)]
+        self._modules = [ByClass(partial(self._module_finder, has_handles)) for has_handles in (False, True)]
         methods = [ByClass(partial(self._method_finder, has_handles)) for has_handles in (False, True)]
         self.without_handles, self.with_handles = methods if name else self.callees
 
@@ -111,10 +152,10 @@ class CallSite:
         handlers = self.handlers if has_handles else self.plain_handlers
 
         def python_function(function: FunctionType) -> Handler:
-            code = REWRITTEN.get(id(function.__code__))
-            if type(code) is CodeType:
-                return _twin(function, code)
-            return handlers.get(function) or self._python_function(function, has_handles)
+            code = _ENTERED.get(id(function.__code__))
+            if code is None:
+                return handlers.get(function) or self._python_function(function, has_handles)
+            return _twin(function, code)
 
         def c_function(function: Any) -> Handler:
             return handlers.get(function) or self._c_function(function, has_handles)
@@ -126,7 +167,7 @@ class CallSite:
         if kind is MethodType:
             return partial(self._bound_method, has_handles)
         if kind.__call__ is MODULE_CALL:
-            return partial(self._module, has_handles)
+            return self._module_finder(has_handles, kind)
         if (
             type(kind.__call__) is FunctionType
             and not _has_static_call(kind)
@@ -156,6 +197,12 @@ class CallSite:
             return handler
         code = rewritten_code(function, _SITES)
         if not isinstance(code, str):
+            # A local function is made anew each time, so what was learned about it would never serve.
+            repeater = None if notes or "<locals>" in code.co_qualname else _function_repeater(function)
+            if repeater:
+                return (self.handlers if has_handles else self.plain_handlers).put(function, repeater)
+            _ENTERED[id(function.__code__)] = code
+            weakref.finalize(function.__code__, _ENTERED.pop, id(function.__code__), None)
             return _twin(function, code)
         if code:
             recorder = thread.recorder
@@ -171,7 +218,7 @@ class CallSite:
 
     def _c_function(self, function: Any, has_handles: bool) -> Handler:
         if function is getattr or function is hasattr:
-            handler = self.handlers.put(function, partial(self._reflect, function))
+            handler = self.handlers.put(function, _getattr if function is getattr else _hasattr)
             return self.plain_handlers.put(function, handler)
         owner = getattr(function, "__self__", None)
         if type(owner) in CONTAINERS and function.__name__ not in ITERATING_METHODS:
@@ -182,29 +229,14 @@ class CallSite:
             return MethodType(known, owner)
         return _unknown(function, has_handles)
 
-    def _reflect(self, function: Any, *args: Any) -> Any:
-        """`getattr` or `hasattr`."""
-        if len(args) not in (2, 3 if function is getattr else 2) or type(args[1]) is not str:
-            return call_unknown(function, *args)
-        owner = args[0]
-        default = real(args[2]) if len(args) == 3 else _NO_DEFAULT
-        try:
-            value = _getters[args[1]][type(owner)](owner)
-        except AttributeError:
-            if function is hasattr:
-                return False
-            if default is _NO_DEFAULT:
-                raise
-            return default
-        return True if function is hasattr else value
-
     def _bound_method(self, has_handles: bool, method: MethodType) -> Handler:
         owner: Any = method.__self__
         function = method.__func__
-        if function is MODULE_CALL:
-            return self._module(has_handles, owner)
-        if isinstance(owner, nn.Module) and owner.__dict__.get(STATE) is EXCLUDED:
-            return _unknown(method, has_handles)
+        if isinstance(owner, nn.Module):
+            if function is MODULE_CALL:
+                return self._modules[has_handles][type(owner)](owner)
+            if _is_excluded(owner):
+                return _unknown(method, has_handles)
         found = self.callees[has_handles][type(function)](function)
         return method if found is function else MethodType(found, owner)
 
@@ -224,28 +256,42 @@ class CallSite:
 
     # Modules
 
-    def _module(self, has_handles: bool, module: nn.Module) -> Handler:
+    def _module_finder(self, has_handles: bool, kind: Any) -> Callable[[nn.Module], Handler]:
         """Whatever a patched module calls is entered, unless it is excluded."""
-        state, recorder = module.__dict__, thread.recorder
-        notes = state.get(STATE)
-        is_plain = recorder.has_plain_calls or recorder.check_calls()
-        if not is_plain or notes is EXCLUDED or "forward" in state or has_own_hooks(state):
-            return self._unusual_module(has_handles, module)
-        forward = type(module).forward
-        if forward is _LINEAR_FORWARD and type(module) is nn.Linear and F.linear is _LINEAR:
-            return MethodType(_linear, module)
+        line = self.line if self.is_models_own else None
+        is_linear = kind is nn.Linear
+        known_forward: Any = None
+        repeater: Handler | None = None  # of that forward
 
-        if self.is_models_own:
-            recorder.line = self.line
-        if type(notes) is not Notes:
-            return self.callee(module.forward, has_handles)
-        notes.journal = recorder.journal
-        code = REWRITTEN.get(id(getattr(forward, "__code__", None)))
-        if type(code) is CodeType and type(forward) is FunctionType:
-            return MethodType(_twin(forward, code), module)
-        if type(forward) is FunctionType:
+        def find(module: nn.Module) -> Handler:
+            nonlocal known_forward, repeater
+            state, recorder = module.__dict__, thread.recorder
+            notes = state.get(STATE)
+            is_unusual = notes is EXCLUDED or "forward" in state or COMPILED_CALL in state or any(hooks_in(state))
+            if is_unusual or not (recorder.has_plain_calls or recorder.check_calls()):
+                return self._unusual_module(has_handles, module)
+            forward = kind.forward
+            if forward is _LINEAR_FORWARD and is_linear and F.linear is _LINEAR:
+                return MethodType(_linear, module)
+            if forward is _IDENTITY_FORWARD:
+                return _identity
+
+            recorder.line = line or recorder.line
+            if type(forward) is not FunctionType:
+                return self.callee(module.forward, has_handles)
+            if forward is not known_forward:
+                known_forward, repeater = forward, _repeater_of_forward(forward, module)
+            if repeater:
+                return MethodType(repeater, module)
+            code = _ENTERED.get(id(forward.__code__))
+            if code is not None:
+                return MethodType(_twin(forward, code), module)
+            if type(notes) is not Notes:
+                return self.callee(module.forward, has_handles)
+            notes.journal = recorder.journal
             return MethodType(self._python_function(forward, has_handles, notes), module)
-        return self.callee(module.forward, has_handles)
+
+        return find
 
     def _unusual_module(self, has_handles: bool, module: nn.Module) -> Handler:
         recorder, state, notes = thread.recorder, module.__dict__, notes_in(module)
@@ -256,7 +302,7 @@ class CallSite:
             recorder.line = self.line
         if notes:
             notes.journal = recorder.journal
-        if not (has_own_hooks(state) or has_global_hooks()):
+        if not (any(hooks_in(state)) or COMPILED_CALL in state or has_global_hooks()):
             return self.callee(module.forward, has_handles)
         if has_legacy_backward_hook(module):
             return partial(entry.call_as_it_is, MethodType(MODULE_CALL, module), notes, entry.LEGACY_HOOK)
@@ -281,15 +327,22 @@ class CallSite:
             return (lambda owner: partial(call_aliasing, getattr(owner, name))) if has_handles else attrgetter(name)
 
         get = getter_for(self.callee, name, kind)
+        is_module = issubclass(kind, nn.Module)
 
         def method(owner: Any) -> Handler:
             function = get(owner)
+            if type(function) is MethodType and function.__self__ is owner:  # the usual case, spared three calls
+                plain: Any = function.__func__
+                code = _ENTERED.get(id(plain.__code__)) if type(plain) is FunctionType else None
+                if code is not None and not (is_module and (plain is MODULE_CALL or _is_excluded(owner))):
+                    return MethodType(_twin(plain, code), owner)
             return callees[type(function)](function)
 
         def child(owner: nn.Module) -> Handler:
             state = owner.__dict__
-            function = state[_MODULES].get(name) if name not in state and _MODULES in state else None
-            if function is None:
+            try:
+                function = state[name] if name in state else state[_MODULES][name]
+            except KeyError:
                 function = get(owner)
             return callees[type(function)](function)
 
@@ -299,6 +352,30 @@ class CallSite:
         if type(bundle.items) is dict and self.name in ("get", "pop"):
             return partial(_look_in_keywords, bundle, self.name)
         return (self.with_handles if has_handles else self.without_handles).apply(real(bundle))
+
+
+def _getattr(*args: Any) -> Any:
+    match args:
+        case owner, str(name):
+            return _getters[name][type(owner)](owner)
+        case owner, str(name), default:
+            default = real(default)
+            try:
+                return _getters[name][type(owner)](owner)
+            except AttributeError:
+                return default
+    return call_unknown(getattr, *args)
+
+
+def _hasattr(*args: Any) -> Any:
+    match args:
+        case owner, str(name):
+            try:
+                _getters[name][type(owner)](owner)
+            except AttributeError:
+                return False
+            return True
+    return call_unknown(hasattr, *args)
 
 
 def _look_in_keywords(bundle: Bundle, method: str, *args: Any) -> Any:
@@ -312,21 +389,13 @@ def _look_in_keywords(bundle: Bundle, method: str, *args: Any) -> Any:
 
 
 def enter(owner: Any) -> Place:
-    """At the start of a method. It gives the caller's place, for `leave`."""
+    """At the start of a method. It gives the caller's place, which the method puts back at its end."""
     recorder = thread.recorder
     caller = recorder.place
-    notes = owner.__dict__.get(STATE) if issubclass(type(owner), nn.Module) else None
-    if type(notes) is Notes:
-        place = notes.place
-        if place.line is not recorder.line:
-            place = notes.place = Place(notes, recorder.line)
-        recorder.place = place
-        notes.journal = recorder.journal
+    notes = owner.__dict__.get(STATE) if issubclass(type(owner), _MODULE) else None
+    if type(notes) is Notes and notes is not caller.notes:  # a wrapper of the method has entered already
+        recorder.place = notes.entered(recorder.line, recorder.journal)
     return caller
-
-
-def leave(caller: Place) -> None:
-    thread.recorder.place = caller
 
 
 ANYWHERE = CallSite(None)  # for calls that no line of rewritten code makes
@@ -336,7 +405,6 @@ _SITES = Sites(
     getters=lambda name: ByClass(partial(getter_for, ANYWHERE.callee, name)),
     operators=operators,
     enter=enter,
-    leave=leave,
     is_entered=is_entered,
 )
 entry.set_callee_finder(ANYWHERE.callee)

@@ -12,11 +12,14 @@ from ..._record.handles import Handle
 from ..._record.signatures import Line
 from .. import dropping
 from ..casts import as_read_by_product, devices_that_narrow, may_be_cast
-from ..claims import ANY, DEFERRED, borrowed, close_mailbox, look_alike, private_handle, real, thread
+from ..claims import ANY, DEFERRED, PUBLIC, borrowed, close_mailbox, look_alike, private_handle, real, thread
+from ..recorder import TakenView
 from ..runs.actions import mark_if_aliased
 from .known import IS_INERT, NORMS, PRODUCTS, Role
 
 Handler = Callable[..., Any]  # what is called in a function's place. It has an ANY claim on each argument.
+
+_WHOLE_VIEWS = "view", "reshape", "flatten", "unflatten", "transpose", "permute", "squeeze", "unsqueeze"
 
 
 class LeftToTorch(NamedTuple):
@@ -73,10 +76,10 @@ def call_builtin(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def view_handler(function: Any, if_pending: Handler | None = None) -> Handler:
     """A view of a private tensor is private too, if nothing else leads to that memory."""
+    is_whole = getattr(function, "__name__", "") in _WHOLE_VIEWS
 
     def handler(*args: Any, **kwargs: Any) -> Any:
-        first = args[0] if args else None
-        if type(first) is not Handle or (kwargs and "out" in kwargs):
+        if not args or type(first := args[0]) is not Handle or "out" in kwargs:
             return call_aliasing(function, *args, **kwargs)
         tensor = first.tensor
         if tensor is None:
@@ -94,16 +97,20 @@ def view_handler(function: Any, if_pending: Handler | None = None) -> Handler:
         if type(result) is not Tensor:
             real(first)
             return result
-        if hasattr(first, "mailbox"):  # a view leads back to its base
+        if first.mailbox is not None:  # a view leads back to its base
             close_mailbox(first)
         view = Handle()
         view.tensor = result
         view.claims = ANY
         view.origin = first.origin
+        view.mailbox = None
         first.claims -= ANY
+        recorder = thread.recorder
         # A part of a tensor would keep all of it alive.
-        if first.claims or result.numel() != tensor.numel() or id(tensor) in thread.recorder.input_positions:
+        if first.claims or id(tensor) in recorder.input_positions or not (is_whole or result.numel() == tensor.numel()):
             mark_if_aliased(view, first, tensor)
+            if recorder.views_taken is not None and view.claims >= PUBLIC and not kwargs:
+                recorder.views_taken.append(TakenView(function, tensor, others, result))
         return view
 
     return handler
@@ -141,10 +148,16 @@ def fresh_handler(function: Any, name: str, line: Line | None, updates: bool = F
         if named and ("out" in named or named.get("inplace")):
             return call_unknown(function, *given, **named)
         recorder = thread.recorder
+        recorder.interruptions += 1
         if is_product and (recorder.modes or recorder.read_modes()):
-            given = tuple([as_read_by_product(e, narrowing_devices) if may_be_cast(recorder, e) else e for e in given])
+            for each in given:
+                if may_be_cast(recorder, each):
+                    given = tuple([as_read_by_product(operand, narrowing_devices) for operand in given])
+                    break
         args = [borrowed(each) if type(each) in DEFERRED else each for each in given]
-        kwargs = named and {name: borrowed(each) for name, each in named.items()}
+        kwargs = named
+        if named and not DEFERRED.isdisjoint(map(type, named.values())):
+            kwargs = {name: borrowed(each) for name, each in named.items()}
         if updates:
             recorder.flush()
 
@@ -152,16 +165,17 @@ def fresh_handler(function: Any, name: str, line: Line | None, updates: bool = F
             result = function(*args, **kwargs)
         elif is_norm and not kwargs:
             result = _norm_that_may_be_dropped(function, given, args, updates)
+        elif origins := dropping.droppable_in((*given, *named.values())):
+            result = dropping.run_reader(recorder, origins, function, args, kwargs)
         else:
-            result = dropping.run_reader(recorder, (*given, *named.values()), function, args, kwargs)
+            result = function(*args, **kwargs)
 
         if source is not None:
             _log_left_to_torch(source, args, result)
         if type(result) is not Tensor:
             return result
-        for each, plain in zip(given, args, strict=True):
-            if plain is result:  # as from dropout in eval mode
-                return real(each)
+        if id(result) in map(id, args):  # as from dropout in eval mode
+            return real(given[[*map(id, args)].index(id(result))])
         return private_handle(result)
 
     return handler

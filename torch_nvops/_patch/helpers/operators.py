@@ -124,24 +124,32 @@ def binary(name: str, line: Line, left_claim: int, right_claim: int) -> Callable
         return result
 
     def helper(left: Any, right: Any) -> Any:
-        """Most of a model's steps come this way."""
-        recorder = thread.recorder
+        """Most of a model's steps come this way, and all its comparisons of numbers."""
         left_kind, right_kind = type(left), type(right)
-        scalar = None
-        if left_kind in _TENSORS and right_kind in _TENSORS:
-            key = recorder.modes, recorder.recording, recorder.key_of(left), recorder.key_of(right)
-        elif takes_any_number and left_kind in _TENSORS and (right_kind is float or _is_exact_integer(right)):
-            key, scalar = (recorder.modes, recorder.recording, recorder.key_of(left), None), right
-        elif takes_any_number and right_kind in _TENSORS and (left_kind is float or _is_exact_integer(left)):
-            key, scalar = (recorder.modes, recorder.recording, None, recorder.key_of(right)), left
+        operands: tuple[Any, ...]
+        if left_kind in _TENSORS:
+            recorder = thread.recorder
+            if right_kind in _TENSORS:
+                scalar, operands = None, (left, right)
+                key = recorder.modes, recorder.recording, recorder.key_of(left), recorder.key_of(right)
+            elif takes_any_number and (right_kind is float or _is_exact_integer(right)):
+                scalar, operands = right, (left,)
+                key = recorder.modes, recorder.recording, recorder.key_of(left), None
+            else:
+                return in_general(left, right)
+        elif right_kind not in _TENSORS:
+            return function(left, right) if IS_INERT[left_kind] and IS_INERT[right_kind] else in_general(left, right)
+        elif takes_any_number and (left_kind is float or _is_exact_integer(left)):
+            recorder = thread.recorder
+            scalar, operands = left, (right,)
+            key = recorder.modes, recorder.recording, None, recorder.key_of(right)
         else:
             return in_general(left, right)
 
         shortcut = shortcuts.get(key)
         if shortcut is None:
             return the_long_way(left, right, key, scalar)
-        handle = recorder.take(shortcut)
-        handle.scalar = scalar
+        handle = recorder.take(shortcut, operands, scalar)
         if left_kind is Handle:
             left.claims -= left_claim
         if right_kind is Handle:
@@ -222,7 +230,7 @@ def subscript(line: Line) -> Callable[[Any, Any], Any]:
                 if shortcut := shortcuts.get(key):
                     if type(owner) is Handle:
                         owner.claims -= ANY
-                    return recorder.take(shortcut)
+                    return recorder.take(shortcut, (owner,))
                 recorder.forget_new_inputs()
 
         result = record_call(callee, (owner, index), None) if _is_worth_recording(owner, index) else NOT_RECORDED
@@ -254,7 +262,7 @@ def subscript(line: Line) -> Callable[[Any, Any], Any]:
 
 def contains(item: Any, container: Any) -> bool:
     """`item in container`, with an ANY claim on the container."""
-    if type(item) is str and type(container) is dict:
+    if IS_INERT[type(item)] and IS_INERT[type(container)]:
         return item in container
     return guarded(item) in guarded(real(container))
 
@@ -268,7 +276,7 @@ def guarded(value: Any) -> Any:
 
 def tested(value: Any) -> Any:
     """For a value whose truth is about to be asked."""
-    if value is True or value is False or value is None:
+    if type(value) is bool or value is None:
         return value
     value = real(value)
     if not HAS_QUIET_TRUTH[type(value)]:
@@ -317,11 +325,9 @@ def iterated(items: Any) -> Any:
 
 def unpacked(value: Any) -> Any:
     """For `*value`, and for several targets. Each item comes with an ANY claim."""
-    if type(value) is tuple:
-        return value
     if type(value) is Bundle and type(value.items) is not dict:
         return value.open()
-    return iterated(real(value))
+    return value if type(value) in _SEQUENCES else iterated(real(value))
 
 
 def unpacked_keywords(value: Any) -> Any:

@@ -42,6 +42,7 @@ class PatchedCallee(Callee):
         kind = signature.kind
         is_wanted = self.takes_integers or any(each[DTYPE].is_floating_point for each in signature.operand_types)
         signature.is_routine = is_wanted and not (kind.aliases or kind.writes or kind.is_random)
+        signature.needs_dense_base = self.spelling.name in ("view", "view_as") and _merges_dimensions(signature)
         return True
 
 
@@ -61,9 +62,7 @@ def _is_view_worth_recording(signature: Signature, base: Any) -> bool:
         width = signature.operand_types[0][SHAPE][-1:]
         parts = signature.parts or (signature,)
         return all(each.kind.ops == (take,) and each.type[SHAPE][-1] * _FINEST_CUT >= width[0] for each in parts)
-    # Whether `view` is allowed depends on strides, and torch must raise its error here and now.
-    may_fail = signature.kind.callee.spelling.name in ("view", "view_as") and _merges_dimensions(signature)
-    return not may_fail or thread.recorder.is_contiguous(base)
+    return not signature.needs_dense_base or thread.recorder.is_contiguous(base)  # torch must raise here and now
 
 
 def _record_write(signature: Signature, operands: list[Any]) -> Any:
@@ -96,7 +95,7 @@ def _record_with_care(signature: Signature, operands: list[Any]) -> Any:
     with_seeds = operands + recorder.draw_seeds(signature) if kind.is_random else operands
     handles = [recorder.record(part, with_seeds) for part in signature.parts or (signature,)]
     release_all(operands, ANY)
-    return Bundle(tuple(handles)) if signature.parts else handles[0]
+    return bundled(tuple(handles)) if signature.parts else handles[0]
 
 
 def record_call(callee: Callee, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Any:
@@ -146,6 +145,8 @@ def is_plain_view(function: Any) -> bool:
 
 def _is_simple(argument: Any) -> bool:
     """Whether equality tells it from every other argument of its type. -0.0 == 0.0."""
+    if type(argument) is tuple or type(argument) is torch.Size:
+        return all(type(each) is int for each in argument)
     return type(argument) in _SIMPLE_TYPES or (type(argument) is float and argument != 0)
 
 
@@ -173,9 +174,9 @@ def spelled_handler(function: Any, line: Line | None, takes_integers: bool = Fal
             shortcut = shortcuts.get(key)
         except TypeError:  # a list
             shortcut = None
-        if type(shortcut) is tuple:
+        if type(shortcut) is tuple and not (shortcut[0].needs_dense_base and not recorder.is_contiguous(first)):
             first.claims -= ANY
-            return recorder.take(shortcut)
+            return recorder.take(shortcut, (first,))
         recorder.forget_new_inputs()
         if shortcut is UNCHANGED:
             return first
@@ -184,7 +185,7 @@ def spelled_handler(function: Any, line: Line | None, takes_integers: bool = Fal
         result = record_call(callee, (first, *args), kwargs)
         if result is NOT_RECORDED:
             return at_once(first, *args, **kwargs)
-        is_unchanged = result is first and key[2] and modes and not spelling.overwrites((first, *args), kwargs)
+        is_unchanged = result is first and modes and not spelling.overwrites((first, *args), kwargs)
         shortcut = UNCHANGED if is_unchanged else recorder.shortcut_to(result, key[:3])
         if shortcut and takes_shortcuts:
             shortcuts.put(key, shortcut)
@@ -202,7 +203,7 @@ def spelled_handler(function: Any, line: Line | None, takes_integers: bool = Fal
     if spelling.name in ("cat", "concat", "concatenate", "stack"):
         return join
     if is_plain_view(function):
-        return view_handler(function, if_pending=step)
+        return view_handler(function, if_pending=step_of_one_handle)
     return step if spelling.aliases else step_of_one_handle
 
 

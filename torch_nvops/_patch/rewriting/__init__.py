@@ -11,7 +11,8 @@ becomes, in effect:
 A handle may be in a local variable, a tuple, an argument or a result. Everywhere else it is made `real`.
 
 source         finds a function's syntax tree, and compiles the new one
-liveness       which variables may hold a handle, and how each will be used later
+variables      which variables may hold a handle
+liveness       how each will be used later
 expressions    rewrites expressions
 statements     rewrites statements. Both walk backwards, so they know every variable's later uses.
 """
@@ -29,7 +30,7 @@ from .statements import StatementRewriter
 
 Rewritten = CodeType | str  # or why the function runs as it is; "" if nobody would expect otherwise
 
-REWRITTEN: dict[int, Rewritten] = {}  # by the id of the original code
+_REWRITTEN: dict[int, Rewritten] = {}  # by the id of the original code
 # Some decorators make a copy of their wrapper's code each time that they are applied.
 _by_content: Cache[tuple[CodeType, str], Rewritten] = Cache(8192)
 
@@ -63,11 +64,11 @@ def _rewrite_or_say_why(code: CodeType, namespace: dict[str, Any], sites: Sites)
 
 def rewritten_code(function: FunctionType, sites: Sites) -> Rewritten:
     code = function.__code__
-    found = REWRITTEN.get(id(code))
+    found = _REWRITTEN.get(id(code))
     if found is None:
-        found = REWRITTEN[id(code)] = _rewrite_or_say_why(code, function.__globals__, sites)
-        weakref.finalize(code, REWRITTEN.pop, id(code), None)
+        found = _REWRITTEN[id(code)] = _rewrite_or_say_why(code, function.__globals__, sites)
+        weakref.finalize(code, _REWRITTEN.pop, id(code), None)
     return found
 
 
-__all__ = ["REWRITTEN", "Sites", "rewritten_code"]
+__all__ = ["Sites", "rewritten_code"]

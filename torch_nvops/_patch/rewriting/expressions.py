@@ -15,14 +15,15 @@ from ..._compat import PLAIN_TYPES
 from ..._record.handles import Handle
 from ..._record.signatures import Line
 from ..claims import ANY, DEFERRED, OPERAND, bundled, discarded, real
-from .liveness import COMPREHENSIONS, UNTOUCHED, Live, holders, merged, unassigned_keywords
+from .liveness import Live, merged
 from .source import Function, NotRewritable
+from .variables import COMPREHENSIONS, UNTOUCHED, Variables, unassigned_keywords
 
 Node = TypeVar("Node", bound=ast.AST)
 LOAD, STORE = ast.Load(), ast.Store()
 
 # A handle answers these itself, whatever its claims.
-_METADATA = {"shape", "dtype", "device", "layout", "ndim", "is_cuda", "is_nested"}
+METADATA = {"shape", "dtype", "device", "layout", "ndim", "is_cuda", "is_nested"}
 _METADATA_METHODS = {"size", "dim", "numel", "is_floating_point"}
 _HAS_METADATA = frozenset((Handle, *PLAIN_TYPES))
 
@@ -40,7 +41,6 @@ class Sites(NamedTuple):
     getters: Callable[[str], Any]
     operators: Any  # the module
     enter: Callable[[Any], Any]
-    leave: Callable[[Any], None]
     is_entered: Callable[[str, str], bool]
 
 
@@ -57,37 +57,6 @@ def changed(node: Any, **fields: Any) -> Any:
 
 def backwards(visit: Callable[[Any], Any], nodes: Sequence[Any]) -> list[Any]:
     return [visit(node) for node in reversed(nodes)][::-1]
-
-
-def _is_surely_inert(node: ast.AST) -> bool:
-    """Whether it gives a number, a bool, a string or a shape, and so needs no helper of its own."""
-    match node:
-        case ast.Constant() | ast.JoinedStr() | ast.UnaryOp(ast.Not()) | ast.Attribute(attr="ndim"):
-            return True
-        case ast.Subscript(ast.Attribute(attr="shape")):
-            return True
-        case ast.UnaryOp(_, operand):
-            return _is_surely_inert(operand)
-        case ast.BinOp(left, _, right):
-            return _is_surely_inert(left) and _is_surely_inert(right)
-        case ast.Compare(left, ops, others):
-            is_bool = all(isinstance(op, ast.Is | ast.IsNot | ast.In | ast.NotIn) for op in ops)
-            return is_bool or all(map(_is_surely_inert, (left, *others)))
-    return False
-
-
-def _may_give_a_handle(node: ast.AST) -> bool:
-    """Whether this is a call, an operator or a subscript that goes through a helper."""
-    if _is_surely_inert(node):
-        return False
-    match node:
-        case ast.UnaryOp(op):
-            return isinstance(op, ast.USub | ast.Invert)
-        case ast.Compare(_, ops, others):
-            return len(ops) == 1 and not any(isinstance(getattr(each, "value", None), str) for each in others)
-        case ast.Call(ast.Name("super")):
-            return False
-    return isinstance(node, ast.Call | ast.BinOp | ast.Subscript)
 
 
 def runs_code_at_once(node: ast.AST) -> bool:
@@ -112,7 +81,8 @@ class ExpressionRewriter:
         self.namespace = namespace
         self.sites = sites
         self.operators = sites.operators
-        self.holders = holders(function, code)
+        self.variables = Variables(function, code)
+        self.holders = self.variables.holders
         self.keywords = unassigned_keywords(function)
         self.constants: dict[str, Any] = {}  # by the strings that stand for them until the code is compiled
         self.live: Live = {}
@@ -159,7 +129,7 @@ class ExpressionRewriter:
     def real(self, node: Any) -> Any:
         if node is None:
             return None
-        if _may_give_a_handle(node):
+        if self.variables.may_give_a_handle(node):
             return ast.copy_location(self.call(real, self.value(node)), node)
         return ast.copy_location(self._real(node), node)
 
@@ -181,7 +151,7 @@ class ExpressionRewriter:
                 container = self.value(container)
                 found = self.call(self.operators.contains, self.real(item), container)
                 return found if isinstance(op, ast.In) else ast.UnaryOp(ast.Not(), found)
-            case ast.Compare(left, ops, comparators) if not _is_surely_inert(node):
+            case ast.Compare(left, ops, comparators) if not self.variables.is_inert(node):
                 first, *others = backwards(self.guarded, [left, *comparators])
                 return ast.Compare(first, ops, others)
             case ast.Call():
@@ -227,12 +197,12 @@ class ExpressionRewriter:
         """For an expression of which only metadata is read. It may give a handle, with no claim."""
         if isinstance(node, ast.Name):
             return node
-        return self.call(discarded, self.value(node)) if _may_give_a_handle(node) else self.real(node)
+        return self.call(discarded, self.value(node)) if self.variables.may_give_a_handle(node) else self.real(node)
 
     def attribute(self, node: ast.Attribute, owner: ast.expr, name: str) -> ast.expr:
         if self.library(owner):
             return node
-        if name in _METADATA:
+        if name in METADATA:
             return changed(node, value=self.glimpsed(owner))
         return self.by_class(self.constant(self.sites.getters(self.mangled(name))), owner, self.value)
 
@@ -245,22 +215,22 @@ class ExpressionRewriter:
 
     def guarded(self, node: ast.expr) -> ast.expr:
         """For an expression whose special methods will be used."""
-        return self.real(node) if _is_surely_inert(node) else self.call(self.operators.guarded, self.real(node))
+        return self.real(node) if self.variables.is_inert(node) else self.call(self.operators.guarded, self.real(node))
 
     def condition(self, node: ast.expr) -> ast.expr:
         """For an expression whose truth will be asked."""
         if isinstance(node, ast.BoolOp):
             return changed(node, values=backwards(self.condition, node.values))
-        if _is_surely_inert(node):
+        if self.variables.is_inert(node):
             return self.real(node)
-        is_value = _may_give_a_handle(node) or isinstance(node, ast.IfExp)
+        is_value = self.variables.may_give_a_handle(node) or isinstance(node, ast.IfExp)
         return self.call(self.operators.tested, self.value(node) if is_value else self.real(node))
 
     def iterated(self, node: ast.expr) -> ast.expr:
         match node:
             case ast.Call(ast.Name("enumerate" | "zip"), items, []) if ast.Starred not in map(type, items):
                 return changed(node, args=backwards(self.iterated, items), func=self.real(node.func))
-        return self.call(self.operators.iterated, self.real(node))
+        return self.real(node) if self.variables.is_inert(node) else self.call(self.operators.iterated, self.real(node))
 
     def index(self, node: ast.expr) -> ast.expr:
         if isinstance(node, ast.Slice):
@@ -302,7 +272,7 @@ class ExpressionRewriter:
                 return ast.IfExp(self.condition(test), body, orelse)
             case ast.Tuple():
                 return self.bundle(node)
-            case _ if not _may_give_a_handle(node):
+            case _ if not self.variables.may_give_a_handle(node):
                 return None
             case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
                 # The left operand waits while the right is evaluated, which may compute it.
@@ -325,7 +295,7 @@ class ExpressionRewriter:
         """An operator needs only an OPERAND claim. One that it uses at once may as well stay ANY."""
         if isinstance(node, ast.Name) and node.id in self.holders:
             return Operand(ast.copy_location(self._variable(node, OPERAND), node), OPERAND)
-        if is_waiting and (_may_give_a_handle(node) or isinstance(node, ast.IfExp | ast.Tuple)):
+        if is_waiting and (self.variables.may_give_a_handle(node) or isinstance(node, ast.IfExp | ast.Tuple)):
             return Operand(self.call(self.operators.as_operand, self.value(node)), OPERAND)
         return Operand(self.value(node), ANY)
 
@@ -333,11 +303,13 @@ class ExpressionRewriter:
         def item(each: ast.expr) -> ast.expr:
             return self.starred(each) if isinstance(each, ast.Starred) else self.value(each)
 
-        may_hold = not isinstance(self.any_handle(node.elts), ast.Constant) or any(map(self._always_may, node.elts))
+        may_hold = self.variables.may_hold(node)
         items = changed(node, elts=backwards(item, node.elts))
         return self.call(bundled, items) if may_hold else items
 
     def starred(self, node: ast.Starred) -> ast.expr:
+        if self.variables.is_inert(node.value):
+            return changed(node, value=self.real(node.value))
         return changed(node, value=self.call(self.operators.unpacked, self.value(node.value)))
 
     # Calls
@@ -348,7 +320,7 @@ class ExpressionRewriter:
                 return self._always_may(value)
             case ast.Tuple(items) | ast.List(items):
                 return any(map(self._always_may, items))
-        return _may_give_a_handle(node) or isinstance(node, ast.IfExp)
+        return not isinstance(node, ast.Name | ast.Dict) and self.variables.may_hold(node)
 
     def any_handle(self, nodes: Sequence[Any]) -> ast.expr:
         """Tests whether any of these arguments may be a handle, before they are evaluated."""

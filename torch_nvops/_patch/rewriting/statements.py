@@ -8,9 +8,10 @@ import ast
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
-from ..claims import ANY, DEFERRED, bundled, bundled_keywords, discarded, real
+from ..claims import ANY, DEFERRED, bundled, discarded, real, thread
 from .expressions import LOAD, STORE, ExpressionRewriter, backwards, changed, runs_code_at_once
-from .liveness import Live, merged, names_in, parameters
+from .liveness import Live, merged, names_in
+from .variables import parameters
 
 Result = TypeVar("Result")
 
@@ -70,6 +71,14 @@ class StatementRewriter(ExpressionRewriter):
                 return changed(node, value=self.target(inner))
         return changed(node, elts=backwards(self.target, node.elts))
 
+    def plain_assignment(self, targets: list[ast.expr], value: ast.expr) -> list[ast.stmt]:
+        """Of a value that is no handle, and so has no claim."""
+        is_unpacked = any(isinstance(each, ast.Tuple | ast.List) for each in targets)
+        names = [each.id for target in targets for each in ast.walk(target) if isinstance(each, ast.Name)]
+        if not self.live_on_error.keys().isdisjoint(self.holders.intersection(names)):
+            return self.assignment(targets, lambda: self.value(value))  # it releases the old value
+        return [ast.Assign(backwards(self.target, targets), self.iterated(value) if is_unpacked else self.real(value))]
+
     def assignment(self, targets: list[ast.expr], rewrite_value: Callable[[], ast.expr]) -> list[ast.stmt]:
         """The value comes with an ANY claim, or each of its items does."""
         is_unpacked = any(isinstance(each, ast.Tuple | ast.List) for each in targets)
@@ -107,7 +116,7 @@ class StatementRewriter(ExpressionRewriter):
         return are_names and any(isinstance(each, ast.Name) and each.id in self.holders for each in display.values)
 
     def _keywords(self, display: ast.Dict) -> ast.expr:
-        return self.call(bundled_keywords, changed(display, values=backwards(self.value, display.values)))
+        return self.call(bundled, changed(display, values=backwards(self.value, display.values)))
 
     def augmented_assignment(self, node: ast.AugAssign) -> list[ast.stmt]:
         """`target op= value`, which evaluates the parts of its target once."""
@@ -216,6 +225,8 @@ class StatementRewriter(ExpressionRewriter):
         match node:
             case ast.Assign([ast.Name()] as targets, ast.Dict() as display) if self._holds_keywords(display):
                 return self.assignment(targets, lambda: self._keywords(display))
+            case ast.Assign(targets, value) if not self.variables.may_hold(value):
+                return self.plain_assignment(targets, value)
             case ast.Assign(targets, value):
                 return self.assignment(targets, lambda: self.value(value))
             case ast.AnnAssign(target, _, ast.expr() as given):
@@ -265,9 +276,8 @@ class StatementRewriter(ExpressionRewriter):
             original = [ast.copy_location(ast.Return(original), original)]
         statements = self.block(original)
 
-        bundlers = [bundled] * bool(function.args.vararg) + [bundled_keywords] * bool(function.args.kwarg)
-        starred = dict(zip(names[len(names) - len(bundlers) :], bundlers, strict=True))
-        start = [_assign(name, self.call(bundler, ast.Name(name, LOAD))) for name, bundler in starred.items()]
+        starred = names[self.code.co_argcount + self.code.co_kwonlyargcount :]
+        start = [_assign(name, self.call(bundled, ast.Name(name, LOAD))) for name in starred]
         for name in names:
             if name in self.holders:
                 start += self.adjust(name, self.later_claim(name) - ANY)
@@ -276,9 +286,11 @@ class StatementRewriter(ExpressionRewriter):
                 start.append(ast.If(self.has_type_in(name, DEFERRED), [made_real], []))
 
         # The report says in which module a run lies. A function outside a class may be any module's forward.
-        may_be_forward = "forward" in self.code.co_name or self.code.co_name == "<lambda>" or not self.class_name
+        name = self.code.co_name
+        may_be_forward = name.startswith("forward") or name.endswith(("forward", "<lambda>")) or not self.class_name
         if names[:1] != ("self",) or not may_be_forward:
             return start + statements
         enter = _assign(".caller", self.call(self.sites.enter, ast.Name("self", LOAD)))
-        leave = ast.Expr(self.call(self.sites.leave, ast.Name(".caller", LOAD)))
+        recorder = ast.Attribute(self.constant(thread), "recorder", LOAD)
+        leave = ast.Assign([ast.Attribute(recorder, "place", STORE)], ast.Name(".caller", LOAD))
         return [*start, enter, ast.Try(statements, [], [], [leave])]

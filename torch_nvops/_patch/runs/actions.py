@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from torch import Tensor
 
 from ..._caching import Cache
-from ..._compat import is_watched, shares_storage
+from ..._compat import guard_for, is_watched, shares_storage
 from ..._ir.derivatives import Gradient
 from ..._ir.graph import picker
 from ..._ir.value import Refusal, Value
@@ -299,10 +299,24 @@ class RunLaunch(Launch):
     def direct_plan(self, modes: Modes, tensors: Sequence[Tensor]) -> Plan | None:
         return None if is_watched() else router_of(self.program, modes.backend, modes.is_grad_enabled).plan(tensors)
 
-    def call_again(self, modes: Modes, numbers: Sequence[Any], copies: Copies | None, inputs: Any) -> Sequence[Tensor]:
+
+class Site:
+    """A run's launch on tensors of one geometry. A repeated call checks one guard, and looks nothing else up."""
+
+    def __init__(self, launch: RunLaunch, modes: Modes, tensors: Sequence[Tensor]) -> None:
+        self.launch = launch
+        self.modes = modes
+        self.direct = launch.direct_plan(modes, tensors)
+        self.plan = self.direct or plan_for(launch.program, tensors, needs_of(tensors))
+        self.serves = guard_for(tensors if self.direct else None)
+        self.copies: Copies | None = None
+
+    def call_again(self, numbers: Sequence[Any], copies: Copies | None, inputs: Any) -> Sequence[Tensor]:
         """In a checkpoint's recomputation. `inputs` go by their positions on forward's tape."""
-        tensors = self.tensors(inputs)
-        return self.call(modes, numbers, copies, tensors, self.direct_plan(modes, tensors))
+        launch = self.launch
+        tensors = launch.tensors(inputs)
+        direct = self.direct if self.serves(tensors) else launch.direct_plan(self.modes, tensors)
+        return launch.call(self.modes, numbers, copies, tensors, direct)
 
 
 def _copy(tensor: Tensor) -> Tensor:
@@ -326,6 +340,10 @@ def _with_snapshots(copies: Copies, launch: RunLaunch, handles: Sequence[Handle]
     least = max(SMALLEST, LOSS_SHRINKS * bytes_of(result.type))
     slots = [slot for slot, handle in inputs.items() if has_never_left(handle) and handle.tensor.nbytes >= least]
     return copies._replace(snapshots=slots)
+
+
+class _OtherSizes(Exception):
+    """These sizes do not allow the launch that others did."""
 
 
 class Fusion:
@@ -360,12 +378,16 @@ class Fusion:
         self.first_launch = RunLaunch(tape, values, results)
         self.frozen: Collection[int] = ()  # the inputs whose values backward must take from copies
         self.launches: Cache[tuple[object, ...], RunLaunch] = Cache(_VARIANTS)
+        self.sites: Cache[tuple[Signature, ...], Site] = Cache(_VARIANTS)
 
     def _new_launch(self, tape: Tape) -> RunLaunch:
-        launch = RunLaunch(tape, tape.expand(self.results), self.results)
-        if not self.frozen:
-            return launch
-        with_copies = RunLaunch(tape, expand_with_copies(tape, self.results, self.frozen), self.results)
+        try:
+            launch = RunLaunch(tape, tape.expand(self.results), self.results)
+            if not self.frozen:
+                return launch
+            with_copies = RunLaunch(tape, expand_with_copies(tape, self.results, self.frozen), self.results)
+        except (Refusal, ValueError):
+            raise _OtherSizes from None
         with_copies.as_written = launch
         return with_copies
 
@@ -381,49 +403,61 @@ class Fusion:
         results = [i for i, position in enumerate(self.results) if i in saved_results and position in unsafe]
         return Copies(inputs, results) if inputs or results else None
 
+    def _new_site(self, recorder: Recorder, signatures: tuple[Signature, ...]) -> Site:
+        variants = tuple(map(_variant_of, signatures))
+        launch = self.launches.get(variants) or self.launches.put(variants, self._new_launch(recorder))
+        site = Site(launch, recorder.tape_modes, launch.tensors(recorder.tensors))
+        gradient = site.plan.gradient
+        if gradient is not None:
+            if gradient not in launch.copies:
+                launch.copies[gradient] = self._copies(launch, gradient, signatures)
+            site.copies = launch.copies[gradient]
+        return self.sites.put(signatures, site)
+
+    def _copies_now(self, recorder: Recorder, site: Site, result: Signature) -> Copies | None:
+        copies, gradient = site.copies, site.plan.gradient
+        if gradient is not None and (recorder.kept_anyway or recorder.has_inference_tensors):
+            copies = _copies_in_this_call(copies or Copies((), ()), site.launch, gradient, recorder)
+        # Each of several results may get a backward pass of its own, with a write in between.
+        if copies and copies.inputs and len(self.results) == 1:
+            return _with_snapshots(copies, site.launch, recorder.handles, result)
+        return copies
+
     def run(self, recorder: Recorder) -> bool:
-        handles, on_tape, modes = recorder.handles, recorder.tensors, recorder.tape_modes
+        handles, on_tape = recorder.handles, recorder.tensors
         steps = self.pick_steps(handles)
         signatures = tuple(map(_signature_of, steps))
-        variants = tuple(map(_variant_of, signatures))
-        launch = self.launches.get(variants)
-        if launch is None:
+        site = self.sites.get(signatures)
+        if site is None or not site.serves(tensors := site.launch.tensors(on_tape)):
             try:
-                launch = self.launches.put(variants, self._new_launch(recorder))
-            except (Refusal, ValueError):  # these sizes do not allow what others did
+                site = self._new_site(recorder, signatures)
+            except _OtherSizes:
                 return recorder.decide_afresh(self.goal).run(recorder)
+            tensors = site.launch.tensors(on_tape)
 
-        tensors = launch.tensors(on_tape)
+        launch, plan, copies = site.launch, site.plan, site.copies
         numbers = launch.numbers_for(handles)
-        plan = direct = launch.direct_plan(modes, tensors)
-        if plan is None:
-            plan = plan_for(launch.program, tensors, needs_of(tensors))
-        copies = None
-        if plan.gradient is not None:
-            if plan.gradient not in launch.copies:
-                launch.copies[plan.gradient] = self._copies(launch, plan.gradient, signatures)
-            copies = launch.copies[plan.gradient]
-            if (copies and recorder.kept_anyway) or recorder.has_inference_tensors:
-                copies = _copies_in_this_call(copies or Copies((), ()), launch, plan.gradient, recorder)
-            # Each of several results may get a backward pass of its own, with a write in between.
-            if copies and copies.inputs and len(self.results) == 1:
-                copies = _with_snapshots(copies, launch, handles, signatures[-1])
+        if copies or recorder.has_inference_tensors:
+            copies = self._copies_now(recorder, site, signatures[-1])
 
         log = recorder.log
         first_save = log and log.position()
         if recorder.is_dropping and plan.gradient is not None and not (copies and copies.snapshots):
             origins = [handles[source.position].origin for source in launch.sources]
-            call = partial(launch.call, modes, numbers, copies, tensors, direct)
-            results, made = dropping.run_launch(recorder, call, plan, tensors, origins, numbers)
-            for position, origin in zip(self.results, made, strict=True):
-                handles[position].origin = origin
+            call = partial(launch.call, site.modes, numbers, copies, tensors, site.direct)
+            saves_copies = bool(copies or launch.last_views or not site.direct)
+            results, made = dropping.run_launch(recorder, call, plan, tensors, origins, numbers, saves_copies)
+            for index, origin in made.items():
+                handles[self.results[index]].origin = origin
+        elif site.direct and not (copies or launch.last_views):  # the usual case, spared a call
+            results = run_directly(plan, tensors, numbers)
         else:
-            results = launch.call(modes, numbers, copies, tensors, direct)
+            results = launch.call(site.modes, numbers, copies, tensors, site.direct)
         if log is not None:
-            log.add_action(self, handles, partial(launch.call_again, modes, numbers, copies), first_save)
+            log.add_action(self, handles, partial(site.call_again, numbers, copies), first_save)
 
-        for position, result in zip(self.results, results, strict=False):
-            handles[position].tensor = on_tape[position] = result
+        for index, position in enumerate(self.results):
+            handles[position].tensor = on_tape[position] = results[index]
         recorder.events.append((self, steps[0].place, steps[-1].place, (launch, numbers), signatures, plan))
         recorder.keep_only(self.remainder)
         return True

@@ -98,11 +98,14 @@ def _copied_into(copy: Tensor, tensor: Tensor) -> Tensor:
 
 
 def run_again(plan: Plan, inputs: Mapping[int, Any], numbers: Sequence[Any], in_place: bool) -> Sequence[Tensor]:
-    device, tensors = plan.site.device, list[Any]([None]) * len(plan.inputs)
+    if torch.is_grad_enabled():
+        with torch.no_grad():
+            return run_again(plan, inputs, numbers, in_place)
+    device, buffers = plan.site.device, plan.inputs
+    tensors: list[Any] = [None] * len(buffers)
     for slot, saved in inputs.items():
-        tensors[slot] = _laid_out(saved.read(), plan.inputs[slot].stored, device)
-    with torch.no_grad():
-        return plan.forward(tensors, numbers, *[plan.outputs[0].allocate(device)] if in_place else ())
+        tensors[slot] = _laid_out(saved.read(), buffers[slot].stored, device)
+    return plan.forward(tensors, numbers, *[plan.outputs[0].allocate(device)] if in_place else ())
 
 
 def _cast(result: Saved, buffer: Buffer) -> Sequence[Tensor]:

@@ -40,7 +40,8 @@ class Kept:
 
     def __init__(self, tensor: Tensor) -> None:
         # A result would hold its own node in a cycle. A leaf must stay itself, since ZeRO swaps a parameter's data.
-        self.tensor, self.version = tensor if tensor.is_leaf else tensor.detach(), version_of(tensor)
+        self.tensor = tensor if tensor.is_leaf else tensor.detach()
+        self.version = version_of(tensor)
 
     def read(self) -> Tensor:
         if version_of(self.tensor) != self.version:
@@ -55,7 +56,8 @@ class Shared:
     """Tensors that are made once in a backward pass, however many readers they have."""
 
     def __init__(self, make: Callable[[], Sequence[Tensor]]) -> None:
-        self.make, self.readers = make, list[weakref.ref[Reader]]()
+        self.make = make
+        self.readers: list[weakref.ref[Reader]] = []
 
 
 def _stream_of(tensor: Tensor) -> Any:
@@ -72,7 +74,8 @@ class Reader:
     """The first one to read hands each of the others its tensor. So a tensor is freed by its last reader."""
 
     def __init__(self, shared: Shared, index: int = 0) -> None:
-        self.shared, self.index = shared, index
+        self.shared = shared
+        self.index = index
         self.handed: tuple[Tensor, Any] | None = None  # with the stream that made it
         shared.readers.append(weakref.ref(self))
 
@@ -117,17 +120,23 @@ class View(NamedTuple):
         return base.as_strided(self.shape, self.strides, base.storage_offset() + self.offset)
 
 
-class Remade(NamedTuple):
+class Remade:
     """A view of a private tensor that is made again."""
 
-    whole: Any
-    view: View
+    __slots__ = ("offset", "shape", "strides", "whole")
+
+    def __init__(self, whole: Any, shape: Shape, strides: Strides, offset: int) -> None:
+        self.whole = whole
+        self.shape = shape
+        self.strides = strides
+        self.offset = offset  # from the start of the whole
 
     def read(self) -> Tensor:
-        return self.view.of(self.whole.read())
+        whole = self.whole.read()
+        return whole.as_strided(self.shape, self.strides, whole.storage_offset() + self.offset)
 
     def share(self) -> Remade:
-        return Remade(self.whole.share(), self.view)
+        return Remade(self.whole.share(), self.shape, self.strides, self.offset)
 
 
 class Dropped(NamedTuple):
