@@ -13,6 +13,7 @@ from torch.testing import assert_close
 import torch_nvops as nv
 
 from ..support.calls import BY_NAME, Sample, bound, calls_of
+from ..support.twins import Twins, defined, module_of
 
 ERRORS = (RuntimeError, TypeError, ValueError, IndexError)
 VARIANTS = (0.3, 2, Sample(torch.float64), Sample(torch.float64, 0))
@@ -158,7 +159,7 @@ VIEWS = {
 @pytest.mark.slow
 @pytest.mark.parametrize("step", ["add", "softmax", "layer_norm", "masked_fill", "contiguous", "cat", "mean"])
 def test_steps_on_views_of_a_result(step):
-    """Such views are moved onto the arguments. Dimensions of size 1 may then get other strides, and are left out."""
+    """`nv.fuse` moves such views onto the arguments. Dimensions of size 1 may then differ, and are left out."""
     rng = random.Random(step)
     departures = []
     for names in itertools.product(VIEWS, repeat=2):
@@ -181,6 +182,97 @@ def test_steps_on_views_of_a_result(step):
         if actual.squeeze().stride() != expected.squeeze().stride():
             departures.append(f"{names} on {x.stride()}: {actual.stride()}, not {expected.stride()}")
     assert departures == []
+
+
+# As lines of a forward, since a patched model fuses only code that it can rewrite.
+STEP_LINES = [
+    "h + y.mean()",
+    "h.sin()",
+    "h / 1.0",
+    "h * w",
+    "torch.sigmoid(h * w)",
+    "F.logsigmoid(h)",
+    "h.double().float()",
+    "h.softmax(-1)",
+    "F.layer_norm(h, h.shape[-1:])",
+    "h - h.mean(-1, keepdim=True)",
+    "h.sum(-1)[..., None] * h",
+    "h.sum(-1).unsqueeze(0)",
+    "h.mean(1).unsqueeze(-1)",
+    "torch.cat([h, h.cos()], -1)",
+    "torch.stack([h, h * 2], -1).flatten(-2)",
+    "h.contiguous()",
+]
+VIEW_LINES = [
+    "h.transpose(0, -2)",
+    "h.movedim(0, -2)",
+    "h.mT",
+    "h.flatten(0, 1)[None]",
+    "h.flatten().reshape(h.shape)",
+    "h.unsqueeze(1).squeeze(1)",
+    "h.reshape(h.shape[::-1])",
+    "h[:, -1:]",
+    "h[::2]",
+    "h[..., -1:]",
+    "h[:1].expand(3, *h.shape[1:])",
+]
+
+
+def twins_of(lines):
+    body = "".join(f"    h = {line}\n" for line in lines)
+    forward = defined(f"def forward(self, x, y):\n    w = self.w\n    h = x + y\n{body}    return h\n")
+    return Twins(module_of(forward, w=torch.nn.Parameter(torch.tensor([1.5]))))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
+def test_steps_on_views_in_a_patched_model(seed, tries=12):
+    rng = random.Random(seed)
+    departures = []
+    fused = 0
+    for _ in range(tries):
+        lines = [rng.choice(each) for each in (STEP_LINES, VIEW_LINES, VIEW_LINES + STEP_LINES, STEP_LINES)]
+        twins = twins_of(lines)
+        shape = random_shape(rng)
+        for _ in range(4):  # one decision serves them all
+            x, y = random_tensor(rng, shape), random_tensor(rng, broadcasting_to(rng, shape))
+            x.requires_grad_(rng.random() < 0.5)
+            with torch.set_grad_enabled(rng.random() < 0.5):
+                expected, actual = (model(x, y) for model in twins)
+            assert_close(actual, expected, rtol=1e-3, atol=1e-3)
+            if actual.stride() != expected.stride():
+                departures.append(f"{lines} on {shape}, {x.stride()}, {y.shape}, {y.stride()}: {actual.stride()}")
+        fused += bool(twins.fused)
+    assert departures == []
+    assert fused > tries / 2
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["h.flatten().reshape(h.shape)", "h.sin()"],
+        ["torch.cat([h, h * 2], -1)", "h.transpose(0, 2)", "h.sin()"],
+        ["F.logsigmoid(h)", "h.transpose(0, 2)", "h.sin()"],
+        ["h * w", "h.flatten(0, 1)[None]", "h.transpose(0, -2)", "h * w"],
+    ],
+    ids=["two reshapes", "cat", "logsigmoid", "a weight that backward copies"],
+)
+def test_a_patched_model_met_other_strides_first(device, lines):
+    twins = twins_of(lines)
+    x = torch.randn(2, 8, 4, 4, device=device)
+    for given in (x, x.contiguous(memory_format=torch.channels_last), x.mT, x):
+        expected, actual = (model(given, given * 2) for model in twins)
+        assert actual.stride() == expected.stride()
+        twins.check(given, given * 2)
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_patched_model_fuses_through_a_view_where_the_strides_agree(batch):
+    twins = twins_of(["h - h.mean(-1, keepdim=True)", "h.transpose(1, 2)", "h * 2"])
+    x = torch.randn(batch, 5, 3, 8)
+    expected, actual = (model(x, x.cos()) for model in twins)
+    assert actual.stride() == expected.stride()
+    assert len(twins.fused) == 1 and not twins.left
 
 
 def channels_last(*shape, device="cpu"):

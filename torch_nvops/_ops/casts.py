@@ -72,6 +72,12 @@ def detach(x: Node) -> Node:
     return x
 
 
+@composition(types=of_first, operands_as=_as_they_are, pullback=lambda g, value, carrier: (None, g))
+def with_gradient_of(value: Node, carrier: Node) -> Node:
+    """The first operand's values, with the history and the strides of the second."""
+    return value
+
+
 spelled("detach Tensor.data", aliases=True)(lambda input: record(detach, input))
 
 

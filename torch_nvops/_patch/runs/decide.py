@@ -13,8 +13,9 @@ decided as if every input needed a gradient, so that outputs are the same in bot
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..._ir.op import Kind
 from ..._ir.value import Refusal, Value, upstream
@@ -36,6 +37,12 @@ from .costs import (
     name_of,
     saved_positions,
 )
+from .views import HasTorchsStrides, viewed_intermediates
+
+if TYPE_CHECKING:
+    from ..recorder import Recorder
+
+Condition = Callable[[Tape], bool]
 
 _READ = 12  # the load of a full-sized tensor that a pending value holds on to, where a step's is 1
 _MANY_TIMES = 16  # that a row is broadcast
@@ -94,21 +101,51 @@ class _Cut(NamedTuple):
 
 
 def decide(situation: Situation, wanted: int) -> Action:
-    steps = list(situation.tape.recording.steps)
-    reasons: list[str] = []
-    goal = wanted
+    return _decide(situation, situation.tape.recording.steps, wanted, wanted, [])
+
+
+def _decide(situation: Situation, steps: Sequence[Step], wanted: int, goal: int, reasons: list[str]) -> Action:
     while True:
         run = _Run(situation, steps, wanted, goal)
         outcome = run.choose()
         if isinstance(outcome, Fusion):
-            return outcome
-        reasons += [outcome.reason] if outcome.reason else []
+            return _with_conditions(run, outcome)
+        if outcome.reason:
+            reasons = [*reasons, outcome.reason]
         if not outcome.first:
             return TorchCall(steps, situation.claims, situation.needs, wanted, goal, reasons)
         if outcome.commits:
-            for position in run.positions:
-                steps[position] = steps[position]._replace(is_committed=not is_exact(steps[position].kind))
+            steps = run.committed_steps()
         wanted = outcome.first[0]
+
+
+class _Conditional:
+    """An action that is right only for some tensors. For others, the run is cut."""
+
+    def __init__(self, action: Action, holds: Condition, run: _Run, cut: _Cut) -> None:
+        self.action = action
+        self.holds = holds
+        # The other grad mode may fuse the whole run.
+        self.decide_cut = partial(_decide, steps=run.committed_steps(), wanted=cut.first[0], goal=run.goal)
+        self.reason = cut.reason
+        self.otherwise: Action | None = None
+
+    def run(self, recorder: Recorder) -> bool:
+        if self.holds(recorder):
+            return self.action.run(recorder)
+        if self.otherwise is None:
+            self.otherwise = self.decide_cut(recorder.situation(), reasons=[self.reason])
+        return self.otherwise.run(recorder)
+
+
+def _with_conditions(run: _Run, fusion: Fusion) -> Action:
+    """A decision serves all tensors of its types. What depends on more than those is checked at each call."""
+    action: Action = fusion
+    viewed = viewed_intermediates(run.steps, run.values, fusion.results)
+    if viewed:
+        cut = _Cut(viewed[-1:], "a step on a view: fused, its result would have other strides")
+        action = _Conditional(action, HasTorchsStrides(run.steps, fusion.results), run, cut)
+    return action
 
 
 class _Run:
@@ -121,6 +158,13 @@ class _Run:
         self.positions = self._run_of(last)
         self.signatures = {position: self.tape.handles[position].signature for position in self.positions}
         self.values: dict[int, Value] = {}
+
+    def committed_steps(self) -> list[Step]:
+        """The tape's steps, where torch may no longer compute those of this run whose bits would differ."""
+        steps = list(self.steps)
+        for position in self.positions:
+            steps[position] = steps[position]._replace(is_committed=not is_exact(steps[position].kind))
+        return steps
 
     def _pending(self, positions: Iterable[int]) -> list[int]:
         return sorted({position for position in positions if self.steps[position].kind is not None})

@@ -10,23 +10,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..._ir.graph import Node
-from ..._ir.op import of_first
 from ..._ir.value import Value, leaf, record
-from ..._ops.casts import detach
-from ..._ops.records import composition
+from ..._ops.casts import detach, with_gradient_of
 from ..._ops.reshaping import View
 from ..._record.recordings import with_operands
 from ..._record.tape import Tape, own_scalar
-
-
-@composition(
-    types=of_first,
-    operands_as=lambda types, _: [each.dtype for each in types],
-    pullback=lambda gradient, value, carrier: (None, gradient),
-)
-def with_gradient_of(value: Node, carrier: Node) -> Node:
-    return value
 
 
 @dataclass(frozen=True)
