@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd import Function, forward_ad
+from torch.autograd.function import FunctionCtx
 
 from .names import FAST_ROUTE, has, nothing, private, warn_of_loss
 from .tensors import are_plain
@@ -102,10 +103,17 @@ def is_torchs_view(tensor: Tensor, base: Tensor) -> bool:
     index = tensor.output_nr
     while node is not base.grad_fn:
         is_identity = type(node).__name__ in _IDENTITIES
-        if node is None or (isinstance(node, torch.autograd.function.FunctionCtx) and not is_identity):
+        if node is None or (isinstance(node, FunctionCtx) and not is_identity):
             return False
         node, index = node.next_functions[index if is_identity else 0]
     return tensor.dtype == base.dtype and are_plain((tensor,))
+
+
+def is_foreign_function(node: Any) -> bool:
+    """Whether it is the node of another library's Function, in Python or in C++."""
+    if not isinstance(node, FunctionCtx):
+        return type(node).__name__ == "CppFunction"
+    return getattr(getattr(node, "_forward_cls", None), "__module__", None) != __name__  # `applier` makes ours
 
 
 def cast_source(tensor: Tensor) -> tuple[Any, int] | None:

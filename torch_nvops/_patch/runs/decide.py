@@ -37,6 +37,7 @@ from .costs import (
     name_of,
     saved_positions,
 )
+from .histories import histories_pass_none_on
 from .views import HasTorchsStrides, viewed_intermediates
 
 if TYPE_CHECKING:
@@ -145,6 +146,11 @@ def _with_conditions(run: _Run, fusion: Fusion) -> Action:
     if viewed:
         cut = _Cut(viewed[-1:], "a step on a view: fused, its result would have other strides")
         action = _Conditional(action, HasTorchsStrides(run.steps, fusion.results), run, cut)
+    shared = run.shared_with_gradients()
+    apart = run.inputs_not_behind(shared)
+    if apart:
+        cut = _Cut(shared, "an intermediate is used elsewhere too, and may get a gradient on its own")
+        action = _Conditional(action, partial(histories_pass_none_on, apart), run, cut)
     return action
 
 
@@ -165,6 +171,15 @@ class _Run:
         for position in self.positions:
             steps[position] = steps[position]._replace(is_committed=not is_exact(steps[position].kind))
         return steps
+
+    def shared_with_gradients(self) -> list[int]:
+        return [position for position in self._shared() if self.values[position].requires_grad]
+
+    def inputs_not_behind(self, positions: Sequence[int]) -> list[int]:
+        """The run's inputs that want a gradient, and that would get none from one of these values."""
+        inputs = [each for each in with_operands(self.steps, [self.last]) if self.needs[each]]
+        reached = [upstream([self.values[position]], by_gradients=True) for position in positions]
+        return [each for each in inputs if not all(self.values[each] in values for values in reached)]
 
     def _pending(self, positions: Iterable[int]) -> list[int]:
         return sorted({position for position in positions if self.steps[position].kind is not None})
