@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from .._caching import Cache
 from .._compat import backward_pass_id, enclosing_checkpoints, is_recomputing
 
 _NAMES = ("triton", "eager")
@@ -20,6 +21,11 @@ class _Forced(threading.local):
 
 
 _forced = _Forced()
+
+# `os.environ.get` encodes, decodes and catches an error in Python, which would be a tenth of a call's time.
+_ENVIRONMENT = os.environ._data  # type: ignore[attr-defined]
+_VARIABLE = os.environ.encodekey("NVOPS_BACKEND")
+_DECODED: Cache[Any, str] = Cache(8, lambda value: "" if value is None else os.environ.decodevalue(value))
 
 
 def backend(name: str) -> AbstractContextManager[None]:
@@ -77,7 +83,7 @@ def _pin_checkpoints() -> str | None:
 
 def forced_backend() -> str:
     """The name of the back end that is forced, or "" if none is."""
-    return (_forced.name and _pin_checkpoints()) or os.environ.get("NVOPS_BACKEND", "")
+    return (_forced.name and _pin_checkpoints()) or _DECODED[_ENVIRONMENT.get(_VARIABLE)]
 
 
 def backend_for(device: torch.device, forced: str) -> str:

@@ -68,6 +68,8 @@ def _map_results(function: Callable[[Proxy], Any], returned: Any) -> Any:
 def _as_argument(trace: Trace, value: Any) -> Any:
     if type(value) in PLAIN_TYPES:
         return trace.argument(value)
+    if type(value) is tuple and _SCALARS.issuperset(map(type, value)):
+        return value
     return value if type(value) in _SCALARS else tree_map_only(Tensor, trace.argument, value)
 
 
@@ -77,8 +79,9 @@ def _run_body(
     """What the body returns, and the proxies in that."""
     thread.trace = trace
     try:
-        proxies = [_as_argument(trace, each) for each in args]
+        proxies = [trace.argument(each) if type(each) in PLAIN_TYPES else _as_argument(trace, each) for each in args]
         named = {name: _as_argument(trace, each) for name, each in kwargs.items()} if kwargs else kwargs
+        trace.start_trail()
         returned = function(*proxies, **named)
         trace.watch.check_unwritten()
     finally:

@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from types import EllipsisType, NoneType
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from .._caching import Cache
-from .._compat import as_subclass
+from .._compat import as_subclass, autocast_types
 from .._ir.value import Value, refuse
 from .._ops import SPELLINGS
 from .._record.handles import Handle, type_of
 from .._record.signatures import EXACT_INTEGERS, Callee, Signature
+from .trails import NUMBER
 
 if TYPE_CHECKING:
     from .trace import Trace
 
 _NOTHING = torch.empty(0, device="meta")
+_CONSTANTS = frozenset((bool, int, float, str, NoneType, EllipsisType, torch.dtype, torch.device, torch.Size))
 
 
 class FusedCallee(Callee):
@@ -31,15 +35,19 @@ CALLEES: Cache[Any, Callee] = Cache(4096, lambda function: FusedCallee(function,
 class Proxy(Tensor):
     """It is a Tensor, so that `isinstance` and torch's dispatch treat it as one.
 
-    Usually it has a `handle` on its trace's tape. Where the recorder cannot serve, as for a tensor subclass, the step
-    was expanded at once, and it has only its `value`.
+    Usually it has a `handle` on its trace's tape. While the body follows a trail, it gets that only if it is asked for.
+    Where the recorder cannot serve, as for a tensor subclass, the step was expanded at once. It then has a `value`.
     """
 
-    __slots__ = ("handle", "is_aliased", "owner", "value")
+    __slots__ = ("owner", "trail_index")
     owner: Trace
-    handle: Any
-    value: Any
-    is_aliased: bool  # torch would have given it the memory of another tensor, or another its memory
+    trail_index: Any  # None unless it is an argument, or a step of the trail
+    value: Any = None
+    is_aliased = False  # torch would have given it the memory of another tensor, or another its memory
+
+    @cached_property
+    def handle(self) -> Any:
+        return self.owner.handle_at(self.trail_index)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -73,13 +81,40 @@ class Proxy(Tensor):
         return f"<a {self.dtype} tensor of shape {tuple(self.shape)} inside a fused function>"
 
 
-def proxy_of(trace: Trace, handle: Handle | None, value: Value | None = None, is_aliased: bool = False) -> Proxy:
+def proxy_of(trace: Trace, handle: Handle | None, value: Value | None = None) -> Proxy:
     proxy = as_subclass(Proxy, _NOTHING)
     proxy.owner = trace
+    proxy.trail_index = None
     proxy.handle = handle
     proxy.value = value
-    proxy.is_aliased = is_aliased
     return proxy
+
+
+def next_on_trail(trace: Trace, scalar: float | None = None) -> Proxy:
+    proxy = as_subclass(Proxy, _NOTHING)
+    proxy.owner = trace
+    proxy.trail_index = len(trace.scalars)
+    trace.scalars.append(scalar)
+    return proxy
+
+
+def call_key(trace: Trace, arguments: Iterable[Any]) -> list[Any] | None:
+    """What tells these arguments from others on a trail. None if one is neither on it nor a constant."""
+    key: list[Any] = []
+    for each in arguments:
+        kind = type(each)
+        if kind is Proxy and each.owner is trace and each.trail_index is not None:
+            key.append(each.trail_index)
+        elif kind in _CONSTANTS:
+            key += kind, each or repr(each)  # -0.0 == 0.0
+        elif kind is tuple or kind is list or kind is slice:
+            inner = call_key(trace, (each.start, each.stop, each.step) if kind is slice else each)
+            if inner is None:
+                return None
+            key += kind, *inner, None
+        else:
+            return None
+    return key
 
 
 def _first_proxy(arguments: Iterable[Any]) -> Proxy | None:
@@ -111,32 +146,41 @@ def _operator(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _quick_operator(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The same, with a short way for plain arithmetic on two handles, or on one and a number."""
+    """The same, with a short way for plain arithmetic on two proxies, or on one and a number."""
     callee = FusedCallee(function, SPELLINGS[function])
     otherwise = _operator(function)
 
-    def method(self: Proxy, other: Any) -> Any:
-        trace, left = self.owner, self.handle
-        kind = type(other)
-        if left is None or not trace.is_open or trace.modes.is_grad_enabled is not torch.is_grad_enabled():
+    def the_long_way(self: Proxy, other: Any, scalar: float | None, key: tuple[Any, ...]) -> Any:
+        trace = self.owner
+        if not trace.is_open or trace.modes.is_grad_enabled is not is_grad_enabled():
             return otherwise(self, other)
-        operands: tuple[Handle, ...]
-        if kind is float or (kind is int and other in EXACT_INTEGERS):
-            operands, scalar, right_type = (left,), other, None
-        elif kind is Proxy and other.owner is trace and other.handle is not None:
-            right = other.handle
-            operands, scalar = (left, right), None
-            right_type = right.signature.type if right.tensor is None else type_of(right.tensor)
-        else:
+        proxies = (self, other) if scalar is None else (self,)
+        operands = [proxy.handle for proxy in proxies]
+        if None in operands:
             return otherwise(self, other)
-        left_type = left.signature.type if left.tensor is None else type_of(left.tensor)
-        modes = trace.step_modes()
-        signature = callee.outcomes.get((modes, left_type, right_type))
-        if signature is None:
-            signature = callee.look_up_binary(modes, left_type, right_type)
+        types = [each.signature.type if each.tensor is None else type_of(each.tensor) for each in operands]
+        signature_key = trace.step_modes(), types[0], types[1] if scalar is None else None
+        signature = callee.outcomes.get(signature_key) or callee.look_up_binary(*signature_key)
         if type(signature) is not Signature:
             return otherwise(self, other)
-        return proxy_of(trace, trace.record(signature, operands, scalar))
+        result = proxy_of(trace, trace.record(signature, operands, scalar))
+        trace.extend_trail(key, proxies, result)
+        return result
+
+    def method(self: Proxy, other: Any) -> Any:
+        trace, kind = self.owner, type(other)
+        if kind is float or (kind is int and other in EXACT_INTEGERS):
+            second, scalar = NUMBER, other
+        elif kind is Proxy and other.owner is trace:
+            second, scalar = other.trail_index, None
+        else:
+            return otherwise(self, other)
+        key = callee, self.trail_index, second, trace.is_open, is_grad_enabled(), autocast_types()
+        waypoint = trace.waypoint.next.get(key)
+        if waypoint is None:
+            return the_long_way(self, other, scalar, key)
+        trace.waypoint = waypoint
+        return next_on_trail(trace, scalar)
 
     return method
 

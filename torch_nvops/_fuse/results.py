@@ -1,14 +1,16 @@
 """Computes the results of a fused function. How is decided once, and stored on the recording."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from .._compat import is_watched
+from .._ir.graph import picker
 from .._ir.value import Refusal
 from .._record.launches import Launch, Source, source_of
+from .._record.modes import Modes
 from .._runtime.autograd import run_directly
 from .._runtime.lookup import router_of
 from .._runtime.run import run_as_operator
@@ -18,11 +20,14 @@ from .trace import Trace
 
 _variant_of = attrgetter("signature.variant")
 _type_of = attrgetter("signature.type")
+_trail_index_of = attrgetter("trail_index")
+_history_of = attrgetter("requires_grad", "is_leaf")
 
 
 class _Evaluation(NamedTuple):
     launches: Sequence[Launch]
     outputs: Sequence[Source]  # among the tape's tensors, followed by the results of the launches
+    is_one_result: bool  # of one launch, as it is
 
 
 def _evaluation(trace: Trace, positions: Sequence[int]) -> _Evaluation:
@@ -37,7 +42,8 @@ def _evaluation(trace: Trace, positions: Sequence[int]) -> _Evaluation:
     outputs = [source for value in wanted if (source := source_of(value, given))]
     if len(outputs) < len(wanted):
         raise Refusal("a result is no view of an input or of a launch's result")
-    return _Evaluation(launches, outputs)
+    is_one_result = len(launches) == 1 and outputs == [Source(len(trace.tensors))]
+    return _Evaluation(launches, outputs, is_one_result)
 
 
 def _key(trace: Trace, positions: Sequence[int]) -> Hashable:
@@ -49,19 +55,60 @@ def _key(trace: Trace, positions: Sequence[int]) -> Hashable:
     inputs = trace.recording.pick_inputs(trace.tensors)
     sizes = [_type_of(trace.handles[position])[0] for position in positions]
     size_pattern = [(sizes.index(size), [each[:-1] for each in sizes].index(size[:-1])) for size in sizes]
-    return *key, *size_pattern, *[(tensor.requires_grad, tensor.grad_fn is None) for tensor in inputs]
+    return *key, *size_pattern, *map(_history_of, inputs)
+
+
+def _run(evaluation: _Evaluation, modes: Modes, tensors: Sequence[Any], numbers: Iterable[Any]) -> Sequence[Tensor]:
+    """`tensors` go by position on the tape, and `numbers` by launch."""
+    for launch, own_numbers in zip(evaluation.launches, numbers, strict=True):
+        program, inputs = launch.program, launch.tensors(tensors)
+        plan = None if is_watched() else router_of(program, modes.backend, modes.is_grad_enabled).plan(inputs)
+        results = run_directly(plan, inputs, own_numbers) if plan else run_as_operator(program, inputs, own_numbers)
+        if evaluation.is_one_result:
+            return results[:1]
+        tensors = [*tensors, *results[: len(program.results)]]
+    return [source.tensor(tensors) for source in evaluation.outputs]
+
+
+class _Ending(NamedTuple):
+    """An evaluation at the end of a trail, which has no tape."""
+
+    evaluation: _Evaluation
+    pick_tensors: Any  # from the arguments, as they lay on the tape
+    scalar_pickers: Sequence[Any]  # for each launch, from the trail's scalars
+
+
+def _ending(trace: Trace, evaluation: _Evaluation) -> _Ending:
+    """Positions that none of the launches reads get the index 0."""
+    arguments = {id(tensor): index for index, tensor in enumerate(trace.given)}
+    steps = {id(handle): index for index, handle in trace.trail_handles.items()}
+    by_position = [steps.get(id(handle), 0) for handle in trace.handles]
+    scalar_pickers = [picker(launch.pick_carriers(by_position)) for launch in evaluation.launches]
+    return _Ending(evaluation, picker([arguments.get(id(tensor), 0) for tensor in trace.tensors]), scalar_pickers)
 
 
 def compute(trace: Trace, proxies: Sequence[Proxy]) -> Sequence[Tensor]:
-    positions = []
-    for proxy in proxies:
-        handle = proxy.handle
-        if handle is None or handle.tensor is not None:
-            return _compute_apart(trace, proxies)
-        positions.append(handle.position)
-    if not positions:
+    key = trace.rounding, *map(_trail_index_of, proxies)
+    if len(proxies) > 1:
+        key += tuple(map(_history_of, trace.given))
+    ending = trace.waypoint.endings.get(key)
+    if ending is None:
+        return _compute_from_tape(trace, proxies, key)
+    evaluation, pick_tensors, scalar_pickers = ending
+    numbers = []
+    for launch, pick in zip(evaluation.launches, scalar_pickers, strict=True):
+        numbers.append(launch.numbers_with(pick(trace.scalars)))
+    return _run(evaluation, trace.modes, pick_tensors(trace.given), numbers)
+
+
+def _compute_from_tape(trace: Trace, proxies: Sequence[Proxy], trail_key: tuple[Any, ...]) -> Sequence[Tensor]:
+    handles = [proxy.handle for proxy in proxies]
+    if any(handle is None or handle.tensor is not None for handle in handles):
+        return _compute_apart(trace, proxies)
+    if not handles:
         return ()
 
+    positions = [handle.position for handle in handles]
     decisions, key = trace.recording.decisions, _key(trace, positions)
     evaluation = decisions.get(key)
     if evaluation is None:
@@ -69,14 +116,10 @@ def compute(trace: Trace, proxies: Sequence[Proxy]) -> Sequence[Tensor]:
             evaluation = decisions.put(key, _evaluation(trace, positions))
         except Refusal:  # a true refusal is raised again below
             return evaluate([*map(trace.value_of, proxies)], trace.rounding)
-
-    tensors, modes = trace.tensors, trace.modes
-    for launch in evaluation.launches:
-        program, inputs, numbers = launch.program, launch.tensors(tensors), launch.numbers_for(trace.handles)
-        plan = None if is_watched() else router_of(program, modes.backend, modes.is_grad_enabled).plan(inputs)
-        results = run_directly(plan, inputs, numbers) if plan else run_as_operator(program, inputs, numbers)
-        tensors = [*tensors, *results[: len(program.results)]]
-    return [source.tensor(tensors) for source in evaluation.outputs]
+    if None not in trail_key:
+        trace.waypoint.endings.put(trail_key, _ending(trace, evaluation))
+    numbers = [launch.numbers_for(trace.handles) for launch in evaluation.launches]
+    return _run(evaluation, trace.modes, trace.tensors, numbers)
 
 
 def _compute_apart(trace: Trace, proxies: Sequence[Proxy]) -> Sequence[Tensor]:

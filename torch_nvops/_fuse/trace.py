@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from .._compat import PLAIN_TYPES, autocast_types, base_of, is_transforming, version_of
 from .._ir.dtypes import HALVES
@@ -16,19 +16,21 @@ from .._ir.program import Rounding
 from .._ir.value import MAX_STEPS, Refusal, Value, leaf, record, refuse, upstream
 from .._ops import SPELLINGS, Forwarded, Spelling
 from .._ops.casts import cast
-from .._record.handles import Handle
+from .._record.handles import Handle, type_of
 from .._record.modes import Modes, present_modes
 from .._record.signatures import UNCHANGED, UNKNOWN, Answer, Signature
 from .._record.tape import Tape
 from .advice import refuse_function
 from .evaluate import evaluate
 from .fills import mark_as_fill
-from .proxy import CALLEES, Proxy, proxy_of
+from .proxy import CALLEES, Proxy, call_key, next_on_trail, proxy_of
+from .trails import STARTS, TrailStep, Waypoint
 from .watch import WriteWatch
 
 _LONGEST_TAPE = 2 * MAX_STEPS  # beyond it, steps are expanded at once, which finds a program that is too long
 _OF_ANOTHER_CALL = "a value from another call of a fused function", "return it from that call"
 _OF_A_PAST_CALL = "an intermediate that was kept after its fused function returned", "return it instead"
+_NO_TRAIL = Waypoint()  # until the body starts
 
 
 class _Thread(threading.local):
@@ -63,6 +65,13 @@ class Trace(Tape):
         self.values: dict[int, Value] = {}  # by position, for the steps that have been expanded
         self.takes_handles = not is_transforming()  # a transform's tensors look plain, and are not
 
+        # The trail. Its indices count the plain arguments, and then the steps.
+        self.waypoint = _NO_TRAIL
+        self.sizes: Sequence[int] = ()  # the arguments' leading sizes
+        self.given: list[Tensor] = []  # the plain arguments
+        self.scalars: list[float | None] = []  # by index
+        self.trail_handles: dict[int, Handle] = {}  # by index, as far as the tape has caught up
+
     def step_modes(self) -> Modes:
         """The body may turn autocast on or off."""
         return self.modes if autocast_types() == self.modes.autocast else present_modes()
@@ -73,12 +82,13 @@ class Trace(Tape):
             return proxy
         if type(tensor) is Proxy:
             return self.argument(_kept_constant(tensor, _OF_ANOTHER_CALL))
-        if self.takes_handles and type(tensor) in PLAIN_TYPES:
-            handle = Handle()
-            handle.tensor = tensor
-            proxy = proxy_of(self, handle)
-        else:
+        if not self.takes_handles or type(tensor) not in PLAIN_TYPES:
             proxy = proxy_of(self, None, leaf(tensor))
+        elif self.waypoint is _NO_TRAIL:
+            proxy = next_on_trail(self)
+            self.given.append(tensor)
+        else:
+            proxy = proxy_of(self, _handle_of(tensor))
         self.arguments[id(tensor)] = proxy
         self.watch.add_argument(tensor)
         return proxy
@@ -88,9 +98,39 @@ class Trace(Tape):
         self.own_tensors[id(tensor)] = tensor
         if not self.takes_handles:
             return proxy_of(self, None, leaf(tensor))
-        handle = Handle()
-        handle.tensor = tensor
-        return proxy_of(self, handle)
+        return proxy_of(self, _handle_of(tensor))
+
+    def start_trail(self) -> None:
+        """Once it has all the arguments."""
+        try:
+            self.waypoint, self.sizes = STARTS[self.modes, *map(type_of, self.given)]
+        except RuntimeError:  # a nested tensor has no shape
+            self.waypoint = Waypoint()
+
+    def handle_at(self, index: int) -> Handle:
+        """It puts the step on the tape, after those that it is made from."""
+        handles, count = self.trail_handles, len(self.given)
+        if index < count and index not in handles:
+            handles[index] = _handle_of(self.given[index])
+        for missing in range(count, index + 1):
+            if missing not in handles:
+                example, its_sizes, operands = self.waypoint.steps[missing - count]
+                signature = example.kind.callee.resized(example, its_sizes, self.sizes)
+                inputs = [handles.get(each) or self.handle_at(each) for each in operands]
+                handles[missing] = self.append(signature, inputs, self.scalars[missing])
+        return handles[index]
+
+    def extend_trail(self, key: Hashable, operands: Sequence[Proxy], result: Proxy) -> None:
+        """After a step has been recorded the long way. From now on this key leads past it, if it is within rows."""
+        indices = [each.trail_index for each in operands]
+        handle = result.handle
+        if None in indices or not handle.signature.stays_within_rows or handle.signature.kind.writes:
+            return
+        step = TrailStep(handle.signature, self.sizes, indices)
+        self.waypoint = self.waypoint.next.put(key, Waypoint((*self.waypoint.steps, step)))
+        result.trail_index = len(self.scalars)
+        self.trail_handles[result.trail_index] = handle
+        self.scalars.append(handle.scalar)
 
     @property
     def has_plain_arguments(self) -> bool:
@@ -119,6 +159,13 @@ class Trace(Tape):
         """Records a call of one of torch's functions or ours, and gives what that would."""
         if not self.is_open:
             return _with_replaced(function, args, kwargs, partial(_kept_constant, refusal=_OF_A_PAST_CALL))
+        key: Any = call_key(self, (*args, *kwargs.values()))
+        if key is not None:
+            key = function, is_grad_enabled(), autocast_types(), *key, *kwargs
+            waypoint = self.waypoint.next.get(key)
+            if waypoint is not None:
+                return self._follow_trail(waypoint, args[0] if args else next(iter(kwargs.values())))
+
         proxies: list[Proxy] = []
         outside: list[Tensor] = []
         unwrapped = self._unwrapped(args, proxies, outside)
@@ -126,13 +173,22 @@ class Trace(Tape):
         try:
             if function not in SPELLINGS:
                 refuse_function(function)
-            result = self._call(function, args, kwargs, unwrapped, named, proxies)
+            result = self._call(function, args, kwargs, unwrapped, named, proxies, key)
         except Refusal:
             if not proxies or any(map(self._depends_on_an_argument, proxies)):
                 raise
             return self._call_on_computed(function, args, kwargs)
         for tensor in outside:
             self.watch.add_outside(tensor)
+        return result
+
+    def _follow_trail(self, waypoint: Waypoint, first: Any) -> Proxy:
+        if waypoint is self.waypoint:
+            return first
+        self.waypoint = waypoint
+        result = next_on_trail(self)
+        if waypoint.is_view:
+            first.is_aliased = result.is_aliased = True
         return result
 
     def _call_on_computed(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -182,6 +238,7 @@ class Trace(Tape):
         unwrapped: Sequence[Any],
         named: dict[str, Any],
         proxies: Sequence[Proxy],
+        trail_key: Hashable,
     ) -> Any:
         callee = CALLEES[function]
         spelling = callee.spelling
@@ -199,6 +256,8 @@ class Trace(Tape):
         elif type(outcome) is Answer:
             return outcome.value
         elif outcome is UNCHANGED:
+            if trail_key and spelling.casts and not _is_rounded_by_a_cast(first):
+                self.waypoint.next.put(trail_key, self.waypoint)
             return self._unchanged(first, spelling)
         else:
             expanded = self._expand_now(spelling, args, kwargs)
@@ -212,6 +271,8 @@ class Trace(Tape):
         self._check_grad_mode(spelling)
         if spelling.overwrites(args, kwargs):
             return _overwritten(first, results[0], spelling.name)
+        if trail_key and type(outcome) is Signature and not is_tuple:
+            self.extend_trail(trail_key, proxies, results[0])
         if spelling.aliases:
             for proxy in (*proxies[:1], *results):
                 proxy.is_aliased = True
@@ -228,12 +289,12 @@ class Trace(Tape):
     def _unchanged(self, first: Any, spelling: Spelling) -> Any:
         if spelling.aliases:
             self._check_grad_mode(spelling)
-        if spelling.casts and type(first) is Proxy and first.dtype in HALVES and _is_intermediate(first):
+        if spelling.casts and _is_rounded_by_a_cast(first):
             _take_over(first, self.call(_round, (first,), {}))
         return first
 
     def _check_grad_mode(self, spelling: Spelling) -> None:
-        if self.modes.is_grad_enabled is not torch.is_grad_enabled():
+        if self.modes.is_grad_enabled is not is_grad_enabled():
             refuse(f"{spelling.name} inside torch.no_grad or a custom autograd.Function", "use detach()")
 
     def _depends_on_an_argument(self, proxy: Proxy) -> bool:
@@ -284,9 +345,21 @@ def _is_intermediate(proxy: Proxy) -> bool:
     return (proxy.handle or proxy.value).tensor is None
 
 
+def _is_rounded_by_a_cast(value: Any) -> bool:
+    """Even by one to its own type."""
+    return type(value) is Proxy and value.dtype in HALVES and _is_intermediate(value)
+
+
+def _handle_of(tensor: Tensor) -> Handle:
+    handle = Handle()
+    handle.tensor = tensor
+    return handle
+
+
 def _take_over(target: Proxy, source: Proxy) -> None:
     target.handle = source.handle
     target.value = source.value
+    target.trail_index = source.trail_index
 
 
 def _overwritten(target: Any, result: Proxy, name: str) -> Proxy:

@@ -133,7 +133,7 @@ def result_type(op: Op, detail: Any, default: torch.dtype, is_widened: bool, *ty
     return TYPES[dtype, max(Weight.ZERO_DIM, *(each.weight for each in types))]
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=512)
 def _type_and_shape(
     op: Op, detail: Any, default: torch.dtype, is_widened: bool, types: tuple[Type, ...], shapes: tuple[Shape, ...]
 ) -> tuple[Type, torch.Size]:

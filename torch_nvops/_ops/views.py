@@ -144,7 +144,7 @@ def _unbind(input: Value, dim: int = 0) -> tuple[Value, ...]:
     return tuple(_select(input, dim, index) for index in range(input.shape[_dim("unbind", input.ndim, dim)]))
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=256)
 def _probe(method: Callable[..., Any], shape: Sequence[int], /, *args: Any, **kwargs: Any) -> Any:
     with without_modes():
         return method(torch.empty(shape, device="meta"), *args, **kwargs)

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -24,7 +24,6 @@ from .._ir.shapes import Strides
 from .._record.handles import Handle
 from .._record.modes import Modes
 from .._runtime.plan import Plan
-from .._runtime.planning import plan_cache
 from .._runtime.recompute import MAX_DEPTH, recompute_scope
 from .._runtime.recompute.recipe import Rerun, laid_out_as, rerun_of, run_again
 from .._runtime.recompute.saved import Reader, Remade, Saved, Shared, kept_by
@@ -253,7 +252,7 @@ class _LaunchRecipe(NamedTuple):
     borrowed: list[int]  # the large inputs of the rerun that it does not save. Their origins have to serve.
 
 
-@plan_cache
+@lru_cache(maxsize=256)
 def _recipe_of(plan: Plan) -> _LaunchRecipe:
     gradient = plan.gradient
     assert gradient is not None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Final
 
 import torch
@@ -17,9 +19,7 @@ DTYPE: Final = 1
 DEVICE: Final = 2
 LAYOUT: Final = 3
 
-
-def type_of(tensor: Tensor) -> TensorType:
-    return tensor.shape, tensor.dtype, tensor.device, tensor.layout
+type_of: Callable[[Tensor], TensorType] = attrgetter("shape", "dtype", "device", "layout")
 
 
 def bytes_of(type: TensorType) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
@@ -18,6 +19,8 @@ from .handles import Handle
 
 if TYPE_CHECKING:
     from .tape import Tape
+
+_scalar_of = attrgetter("scalar")
 
 
 class Source(NamedTuple):
@@ -104,12 +107,14 @@ class Launch:
             for slot, number in enumerate(as_written)
             if id(number) in carriers
         ]
+        self.pick_carriers = picker([each.position for each in self._scalars])  # from a list that goes by position
 
     def numbers_for(self, handles: Sequence[Handle]) -> tuple[Any, ...]:
-        if not self._scalars:
-            return self.numbers
+        return self.numbers_with(map(_scalar_of, self.pick_carriers(handles))) if self._scalars else self.numbers
+
+    def numbers_with(self, scalars: Iterable[float]) -> tuple[Any, ...]:
+        """`scalars` are those of the steps that `pick_carriers` picks."""
         numbers = [*self.numbers]
-        for slot, position, is_inverted in self._scalars:
-            scalar = float(handles[position].scalar)  # type: ignore[arg-type]
+        for (slot, _, is_inverted), scalar in zip(self._scalars, map(float, scalars), strict=True):
             numbers[slot] = reciprocal(scalar) if is_inverted else scalar
         return tuple(numbers)

@@ -112,7 +112,7 @@ _variants: Cache[Hashable, object] = Cache(8192, lambda _: object())
 
 
 @lru_cache(maxsize=256)
-def _leading_pattern(*types: TensorType) -> tuple[Hashable, Sequence[int]]:
+def leading_pattern(*types: TensorType) -> tuple[Hashable, Sequence[int]]:
     """The types with their leading sizes numbered, and the size that each number stands for. 0 and 1 stay.
 
     Shapes (5, 7, 64) and (7, 1) give (2, 3, 64) and (3, 1), with the sizes 0, 1, 5 and 7.
@@ -336,7 +336,7 @@ class Callee:
     def _outcome(self, key: tuple[Any, ...], arguments: Callable[[], Arguments]) -> Outcome:
         """A step within rows is expanded once for all batch sizes and lengths. In a key, only the types are tuples."""
         types = [each for each in key if type(each) is tuple]
-        pattern, sizes = _leading_pattern(*types)
+        pattern, sizes = leading_pattern(*types)
         family = pattern, *[tuple if type(each) is tuple else each for each in key]
         known = self._families.get(family)
         if known is None:
@@ -349,15 +349,23 @@ class Callee:
         example, its_sizes = known
         if type(example) is not Signature:
             return example
-        result = _resized(example.type, its_sizes, sizes)
+        signature = self.resized(example, its_sizes, sizes)
+        self._families[family] = signature, sizes
+        return signature
+
+    def resized(self, example: Signature, old_sizes: Sequence[int], new_sizes: Sequence[int]) -> Signature:
+        """The signature of a step within rows, for other leading sizes."""
+        if old_sizes == new_sizes:
+            return example
+        result, *types = [_resized(each, old_sizes, new_sizes) for each in (example.type, *example.operand_types)]
         signature = Signature(example.arguments, types, result, ())
         kind = example.kind
         if _outlines(result, *types) != (kind.result, kind.operands, kind.is_full):
-            kind = self._kind(key[0], signature, kind.ops, None)
+            kind = self._kind(kind.modes, signature, kind.ops, None)
         signature.kind = kind
-        self._families[family] = signature, sizes
         signature.variant = example.variant
         signature.is_routine = example.is_routine
+        signature.stays_within_rows = True
         return signature
 
     def _expanded(self, modes: Modes, arguments: Arguments, types: Sequence[TensorType]) -> Outcome:

@@ -221,12 +221,13 @@ class Fused(torch.autograd.Function):
     def forward(ctx: Any, call: tuple[Plan, Sequence[Any]], *tensors: Any) -> Any:
         plan, numbers = ctx.call = call
         gradient: Any = plan.gradient
-        ctx.set_materialize_grads(False)  # zeros in the place of None would reach the inputs
+        # The attributes behind `set_materialize_grads` and `save_for_backward` are quicker to set.
+        ctx.materialize_grads = False  # zeros in the place of None would reach the inputs
         produced = plan.forward(tensors, numbers)
         varies = () if plan.is_derived else gradient.differentiable
         if len(produced) > 1 or False in varies or gradient.saves_results:
             return _save(ctx, gradient, tensors, produced, varies)
-        ctx.save_for_backward(*gradient.pick_inputs(tensors))  # the usual case, spared a tenth of its time
+        ctx.to_save = gradient.pick_inputs(tensors)  # the usual case, spared a tenth of its time
         return produced[0]
 
     backward = staticmethod(_backward)

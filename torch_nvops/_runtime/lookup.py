@@ -26,17 +26,24 @@ from .plan import Family, Needs, Plan, Site, remember
 from .planning import Geometry, buffer_of, geometry, plan_cache
 
 _SHAPES_OF_A_ROUTE = 64
+_PLANS_OF_A_PROGRAM = 256
+
+
+class _Recent(NamedTuple):
+    """Each program has its own, so that ever new shapes in one push out nothing of another's."""
+
+    families: list[Family]
+    plans: Cache[tuple[Geometry | None, ...], Plan]
 
 
 @plan_cache
-def _recent_families(program: Program, forced: str, needs: Needs) -> list[Family]:
-    """One list for each key, which `_cached_plan` fills."""
-    return []
+def _recent_of(program: Program, forced: str, needs: Needs) -> _Recent:
+    return _Recent([], Cache(_PLANS_OF_A_PROGRAM))
 
 
-@plan_cache
-def _cached_plan(program: Program, forced: str, needs: Needs, out: Geometry | None, *tensors: Geometry) -> Plan:
-    recent = _recent_families(program, forced, needs)
+def _make_plan(
+    program: Program, forced: str, needs: Needs, recent: list[Family], out: Geometry | None, *tensors: Geometry
+) -> Plan:
     given = (*tensors, out) if out else tensors
     for family in recent:
         slot, _ = family.varying[0]  # the first tensor whose leading sizes vary gives the sizes to try
@@ -62,8 +69,10 @@ def _cached_plan(program: Program, forced: str, needs: Needs, out: Geometry | No
 
 
 def plan_for(program: Program, tensors: Sequence[Any], needs: Needs = None, out: Tensor | None = None) -> Plan:
-    given = None if out is None else geometry(out)
-    return _cached_plan(program, forced_backend(), needs, given, *map(geometry, tensors))
+    forced = forced_backend()
+    families, plans = _recent_of(program, forced, needs)
+    key: Any = None if out is None else geometry(out), *map(geometry, tensors)
+    return plans.get(key) or plans.put(key, _make_plan(program, forced, needs, families, *key))
 
 
 _requires_grad = attrgetter("requires_grad")

@@ -4,12 +4,14 @@ Callers state each argument's type and alignment themselves. So Triton's binder,
 runs for, is never called; no size or value is specialised on by accident; and a number can be float64.
 """
 
+import copy
 import dataclasses
 import hashlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 import torch
 import triton
@@ -125,6 +127,36 @@ def _aligned(argument: ArgumentType, path: tuple[int, ...] = ()) -> Iterator[tup
         yield path
 
 
+class _EntryPoint(NamedTuple):
+    """`run(blocks, 1, 1, stream, *fixed, *arguments)` launches a kernel."""
+
+    run: Callable[..., None]
+    fixed: tuple[object, ...]
+    takes_a_tuple: bool = False  # of the arguments
+
+
+def _entry_point(compiled: CompiledKernel) -> _EntryPoint:
+    """Triton's launcher for CUDA spends a sixth of a call's time in Python, on scratch memory that we never need.
+
+    What it then passes to its C function differs between versions. So it is asked, and the function is called directly.
+    """
+    launcher = compiled.run
+    usual = _EntryPoint(launcher, (compiled.function, compiled.packed_metadata, None, None, None))
+    if type(launcher).__name__ != "CudaLauncher" or compiled.metadata.instrumentation_mode:
+        return usual
+    if launcher.global_scratch_size or launcher.profile_scratch_size:
+        return usual
+
+    passed: list[object] = []
+    spy = copy.copy(launcher)
+    spy.launch = lambda *given: passed.extend(given)
+    spy("blocks", 1, 1, "stream", *usual.fixed, "argument")
+    match passed:
+        case "blocks", 1, 1, "stream", *fixed, ("argument" | ("argument",)) as last:
+            return _EntryPoint(launcher.launch, tuple(fixed), takes_a_tuple=type(last) is tuple)
+    return usual
+
+
 @lru_cache(maxsize=2**14)  # hours of compiling: Triton unloads a dropped kernel, which a CUDA graph may still hold
 def load(kernel: Kernel, device: torch.device) -> Launch:
     """Compile the kernel for the device. It launches there, on the current stream, whichever device is current."""
@@ -139,8 +171,7 @@ def load(kernel: Kernel, device: torch.device) -> Launch:
     index = current_device() if device.index is None else device.index
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
         compiled = kernel.compile(driver.get_current_target())
-        run = compiled.run  # loads the binary
-    function, metadata = compiled.function, compiled.packed_metadata
+        run, fixed, takes_a_tuple = _entry_point(compiled)  # loads the binary
 
     def launch(blocks: int, *arguments: object) -> None:
         if current_device() != index:
@@ -148,8 +179,10 @@ def load(kernel: Kernel, device: torch.device) -> Launch:
                 launch(blocks, *arguments)
         elif getattr(hooks.launch_enter_hook, "calls", True):  # a profiler of Triton's is listening
             compiled[blocks, 1, 1](*arguments, *constants)
+        elif takes_a_tuple:
+            run(blocks, 1, 1, current_stream(index), *fixed, arguments + constants)
         else:
-            run(blocks, 1, 1, current_stream(index), function, metadata, None, None, None, *arguments, *constants)
+            run(blocks, 1, 1, current_stream(index), *fixed, *arguments, *constants)
 
     return launch
 

@@ -15,6 +15,7 @@ import torch
 
 from ..._caching import cached_method
 from ..._ir.dtypes import computed_in
+from ..._ir.graph import Code
 from ..._ir.shapes import Strides, dense, expanded, reach
 from ..._ops.reductions import centre_over, max_over, sum_over, variance_over
 from ...triton_kernels.pointwise import Operand, Pointwise, pointwise
@@ -152,13 +153,19 @@ def _pointer(buffer: Buffer) -> Pointer:
     return Pointer(torch.uint8, aligned=False) if buffer.packed else Pointer(buffer.dtype, buffer.aligned)
 
 
+@lru_cache(maxsize=1024)
+def _fitted(code: Code, dtypes: tuple[torch.dtype, ...], varies: tuple[bool, ...]) -> Fitted:
+    return fit(unroll(code, dtypes).body, varies)
+
+
 class _Prepared:
     """The kernel for a task, and its grids for other outermost sizes."""
 
     def __init__(self, task: Task, within: Sequence[Within]) -> None:
-        unrolled = unroll(task.code, tuple(output.dtype for output in task.outputs))
+        dtypes = tuple(output.dtype for output in task.outputs)
+        unrolled = unroll(task.code, dtypes)
         inputs = [input_of(task, read) for read in unrolled.reads]
-        fitted = fit(unrolled.body, varies=[each.buffer.shape != () for each in inputs])
+        fitted = _fitted(task.code, dtypes, varies=tuple(each.buffer.shape != () for each in inputs))
         self._task = task
         self._block = _block(task, inputs, fitted.elements)
 

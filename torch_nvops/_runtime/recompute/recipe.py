@@ -17,7 +17,6 @@ from ..._ir.shapes import Strides
 from ..._ops.casts import convert
 from ..._ops.views import place, take
 from ..plan import Plan, plan_of
-from ..planning import plan_cache
 from .saved import Dropped, Original, Reader, Saved, Shared, View
 
 # Starts to keep an input. It gives None if whoever kept that input has let go of it since.
@@ -63,8 +62,13 @@ def _starting_from(gradient: Gradient, kept: tuple[int, ...], wanted: tuple[int,
     return rest if read_back and not any(op.short_kernel for op in changed) else None
 
 
-@plan_cache
 def rerun_of(plan: Plan, kept: tuple[int, ...]) -> Rerun:
+    if kept not in plan.reruns:
+        plan.reruns[kept] = _new_rerun(plan, kept)
+    return plan.reruns[kept]
+
+
+def _new_rerun(plan: Plan, kept: tuple[int, ...]) -> Rerun:
     """For the results that are not kept. The call's own plan gives the same bits for certain.
 
     Residual + norm keeps the sum and not its terms, so it needs a new plan that starts from the sum.
