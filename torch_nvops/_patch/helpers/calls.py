@@ -315,7 +315,8 @@ class CallSite:
         callees = self.callees[has_handles]
         if kind is Handle or kind in PLAIN_TYPES:
             function = getattr(Tensor, name, None)
-            handler = self._handler(function) if callable(function) else None
+            # A tensor and a handle share it, since a checkpoint's passes know a step by its callee.
+            handler = (self.handlers.get(function) or self._handler(function)) if callable(function) else None
             if handler and kind is not Handle and not has_handles and is_plain_view(function):
                 return attrgetter(name)
             if handler:
