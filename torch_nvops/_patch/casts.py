@@ -50,6 +50,10 @@ class SharedCast(NamedTuple):
     mailbox: Mailbox | None
     origin: Origin | None  # of the values
 
+    @property
+    def mailboxes(self) -> tuple[Mailbox, ...]:
+        return (self.mailbox,) if self.mailbox else ()
+
 
 def _mailbox(handle: Handle, tensor: Tensor) -> Mailbox | None:
     if handle.claims >= PUBLIC:
@@ -130,18 +134,18 @@ def _stand_in(recorder: Recorder, handle: Handle, shared: SharedCast) -> tuple[T
     """With a mailbox that nothing is posted to. Readers skip the stand-in until that is closed."""
     if id(handle) not in recorder.stand_ins:
         is_cast_itself = shared.values.dtype == handle.dtype and shared.values is not shared.source
-        no_memory = shared.values.new_empty_strided(handle.shape, (0,) * handle.ndim, dtype=handle.dtype)
+        if is_cast_itself:
+            values = shared.values.data  # so each has a version of its own, as the casts would
+        else:
+            values = shared.values.new_empty_strided(handle.shape, (0,) * handle.ndim, dtype=handle.dtype)
         handle.mailbox = Mailbox()
-        mailboxes = (shared.mailbox,) if shared.mailbox else ()
-        # With `data`, each has a version of its own, as the casts would.
-        tensor = alias(shared.source, shared.values.data if is_cast_itself else no_memory, mailboxes)
-        recorder.add_stand_in(handle, tensor)
+        recorder.add_stand_in(handle, alias(shared.source, values, shared.mailboxes))
     return recorder.stand_ins[id(handle)][1], handle.mailbox
 
 
 def _for_one_reader(recorder: Recorder, handle: Handle, shared: SharedCast) -> Handle:
     handle.claims -= ANY
-    mailboxes = (shared.mailbox,) if shared.mailbox else ()
+    mailboxes = shared.mailboxes
     may_be_seen = handle.tensor is None and (handle.claims or id(handle) in recorder.stand_ins)
     if not (may_be_seen and shared.source.requires_grad and recorder.needs_stand_ins):
         tensor = alias(shared.source, shared.values, mailboxes)
