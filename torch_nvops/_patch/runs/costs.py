@@ -10,6 +10,7 @@ import torch
 from ..._ir.keeping import Kept, Sized, UnfusedCall
 from ..._ir.op import Op
 from ..._ops.arithmetic import div
+from ..._ops.group_norm import group_norm_on_cpu
 from ..._record.handles import TensorType, bytes_of
 from ..._record.launches import Launch
 from ..._record.recordings import Step
@@ -41,6 +42,8 @@ def is_exact(kind: StepKind) -> bool:
 
 def is_many_operators(kind: StepKind) -> bool:
     """Torch runs some single calls as several passes."""
+    if group_norm_on_cpu in kind.ops and kind.modes.backend != "triton":
+        return False  # there it has one kernel, and the eager back end takes several passes
     return kind.callee.spelling.is_many_operators
 
 
