@@ -3,6 +3,7 @@
 import copy
 import math
 import sys
+import weakref
 
 import pytest
 import torch
@@ -220,3 +221,13 @@ def test_each_call_draws_as_the_first_did(device):
     assert torch.equal(results[3], results[0])
     assert not torch.equal(results[2], results[1])
     assert model.eval()(x).all()
+
+
+def test_no_tensor_of_a_call_is_kept_for_later_ones():
+    _, patched = twins(Calls(rope))
+    for _ in range(3):
+        arguments = [torch.randn(shape) for shape in [(3, 5, 8), (3, 5, 8), (5, 8), (5, 8)]]
+        storages = [weakref.ref(each.untyped_storage()) for each in arguments]
+        patched(*arguments)
+        del arguments
+        assert [each() for each in storages] == [None] * 4

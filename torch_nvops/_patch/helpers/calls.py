@@ -25,7 +25,7 @@ from ..._record.handles import Handle
 from ..._record.signatures import Line
 from .. import dropping, entry
 from ..casts import may_be_cast
-from ..claims import ANY, DEFERRED, Bundle, private_handle, real, thread
+from ..claims import ANY, DEFERRED, Bundle, discarded, private_handle, real, thread
 from ..journal import EXCLUDED, STATE, Notes, Place, notes_in
 from ..rewriting import Sites, rewritten_code
 from . import operators
@@ -109,6 +109,8 @@ _forward_repeaters: Cache[tuple[type, FunctionType], Handler | None] = Cache(102
 
 
 def _repeater_of_forward(forward: FunctionType, module: nn.Module) -> Handler | None:
+    if forward.__closure__:  # it is no formula, and the cache must not keep what it refers to
+        return None
     key = type(module), forward
     if key not in _forward_repeaters:
         is_rewritten = type(rewritten_code(forward, _SITES)) is CodeType
@@ -198,7 +200,8 @@ class CallSite:
         code = rewritten_code(function, _SITES)
         if not isinstance(code, str):
             # A local function is made anew each time, so what was learned about it would never serve.
-            repeater = None if notes or "<locals>" in code.co_qualname else _function_repeater(function)
+            is_local = function.__closure__ or "<locals>" in code.co_qualname
+            repeater = None if notes or is_local else _function_repeater(function)
             if repeater:
                 return (self.handlers if has_handles else self.plain_handlers).put(function, repeater)
             _ENTERED[id(function.__code__)] = code
@@ -356,27 +359,27 @@ class CallSite:
 
 
 def _getattr(*args: Any) -> Any:
-    match args:
-        case owner, str(name):
-            return _getters[name][type(owner)](owner)
-        case owner, str(name), default:
-            default = real(default)
-            try:
-                return _getters[name][type(owner)](owner)
-            except AttributeError:
-                return default
-    return call_unknown(getattr, *args)
+    if not 2 <= len(args) <= 3 or type(args[1]) is not str:
+        return call_unknown(getattr, *args)
+    owner = args[0]
+    try:
+        value = _getters[args[1]][type(owner)](owner)
+    except AttributeError:
+        if len(args) == 2:
+            raise
+        return real(args[2])
+    discarded(args[-1])
+    return value
 
 
 def _hasattr(*args: Any) -> Any:
-    match args:
-        case owner, str(name):
-            try:
-                _getters[name][type(owner)](owner)
-            except AttributeError:
-                return False
-            return True
-    return call_unknown(hasattr, *args)
+    if len(args) != 2 or type(args[1]) is not str:
+        return call_unknown(hasattr, *args)
+    try:
+        _getters[args[1]][type(args[0])](args[0])
+    except AttributeError:
+        return False
+    return True
 
 
 def _look_in_keywords(bundle: Bundle, method: str, *args: Any) -> Any:

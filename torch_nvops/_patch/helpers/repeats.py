@@ -74,11 +74,13 @@ def _key(recorder: Recorder, inputs: Sequence[Any]) -> list[Any] | None:
     return key
 
 
-def _view(view: TakenView, index: int, recorder: Recorder, inputs: Sequence[Any]) -> Tensor | Handle:
+def _view(
+    function: Callable[..., Tensor], index: int, arguments: Sequence[Any], recorder: Recorder, inputs: Sequence[Any]
+) -> Tensor | Handle:
     base = inputs[index]
     if type(base) is not Handle:
-        return view.function(base, *view.arguments)
-    handle = private_handle(view.function(base.tensor, *view.arguments), PUBLIC)
+        return function(base, *arguments)
+    handle = private_handle(function(base.tensor, *arguments), PUBLIC)
     handle.origin = base.origin
     return handle
 
@@ -133,7 +135,7 @@ class _Observation:
             if id(view.base) not in indices or any(map(_has_tensors, view.arguments)):
                 return None
             indices[id(view.result)] = len(tensors) + len(makers)
-            makers.append(partial(_view, view, indices[id(view.base)]))
+            makers.append(partial(_view, view.function, indices[id(view.base)], view.arguments))
         steps = recorder.recording.steps
         for position in range(self.start, len(steps)):
             draws = recorder.handles[position].signature.draws if steps[position].kind else ()
