@@ -2,6 +2,7 @@
 
 calls        finds what to call in the place of a function, a method or a module (known says what each may do)
 steps        calls of functions that have a spelling
+repeats      records all the steps of a function of plain arithmetic at once (formulas tells which those are)
 natives      calls of torch's other functions, and of unknown code
 operators    Python's operators, subscripts, tests and loops
 attributes   reading an attribute, which may run a property (quiet tells which need no care)

@@ -2,13 +2,15 @@
 
 RMSNorm is six steps and RoPE fourteen, and most of a transformer's steps are in such functions. The first call runs the
 rewritten function, and notes what that added to the tape. A later one with inputs of the same types, on a tape with the
-same recording, adds the same. So nothing that is fused depends on which way a call went.
+same recording, adds the same. So nothing that is fused depends on which way a call went. Under a debugger the
+function always runs, so that its breakpoints are reached.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from sys import gettrace
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -187,7 +189,7 @@ class Repeater:
 
     def call(self, /, *given: Any, **named: Any) -> Any:
         recorder, formula = thread.recorder, self.formula
-        if named or formula is None or recorder.is_replay or not (recorder.modes or recorder.read_modes()):
+        if named or formula is None or recorder.is_replay or gettrace() or not (recorder.modes or recorder.read_modes()):
             return self.twin_of(self.function)(*given, **named)
         if not formula.is_current():
             self.formula = formula_of(self.function, given[0] if self.is_method else None)
