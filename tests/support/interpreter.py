@@ -11,6 +11,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.language import core, target_info  # noqa: F401 (see `mend`)
 from triton.language.extra import libdevice
+from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 
@@ -162,20 +163,41 @@ def quietly(launch):
     return mended
 
 
-def built_once(initialise):
+def with_types_built_once(initialise):
     """Every operation builds a few block types anew, and checks their shapes."""
-
-    @cache
-    def attributes(element, shape):
-        initialise(block := tl.block_type.__new__(tl.block_type), element, list(shape))
-        return vars(block)
+    known = {}
 
     def mended(self, element, shape):
-        if element.is_ptr():  # which has no hash
-            return initialise(self, element, shape)
-        vars(self).update(attributes(element, tuple(getattr(size, "value", size) for size in shape)))
+        key = element.name, *[getattr(size, "value", size) for size in shape]
+        if key not in known:
+            initialise(self, element, shape)
+            known[key] = dict(vars(self))
+        vars(self).update(known[key], element_ty=element)
 
     return mended
+
+
+def with_shapes_built_once(initialise):
+    """Every tensor wraps each of its sizes anew, though they follow from its type."""
+    known = {}
+
+    def mended(self, handle, type):
+        if type.name not in known:
+            initialise(self, None, type)
+            known[type.name] = dict(vars(self))
+        vars(self).update(known[type.name], handle=handle, type=type, dtype=type.scalar)
+
+    return mended
+
+
+def unless_alike(broadcast):
+    """Most operands have one type, shape included, and Triton is slow to find that out."""
+    return lambda self, x, y: (x, y) if x.type.name == y.type.name else broadcast(self, x, y)
+
+
+def unless_of_that_type(cast):
+    """Every operation casts both operands, mostly to the type that they have."""
+    return lambda self, x, to, *rest, **named: x if x.dtype is to else cast(self, x, to, *rest, **named)
 
 
 def mend():
@@ -194,7 +216,10 @@ def mend():
     interpreter._implicit_cvt = with_bools_as_integers(interpreter._implicit_cvt)
     interpreter.GridExecutor.__call__ = quietly(interpreter.GridExecutor.__call__)
     interpreter.ReduceOps.generic_reduce = in_a_tree
-    tl.block_type.__init__ = built_once(tl.block_type.__init__)
+    tl.block_type.__init__ = with_types_built_once(tl.block_type.__init__)
+    tl.tensor.__init__ = with_shapes_built_once(tl.tensor.__init__)
+    TritonSemantic.broadcast_impl_value = unless_alike(TritonSemantic.broadcast_impl_value)
+    TritonSemantic.cast = unless_of_that_type(TritonSemantic.cast)
     numpy_type = cache(interpreter._get_np_dtype)
     interpreter._get_np_dtype = lambda type_: numpy_type(tl.uint64 if type_.scalar.is_ptr() else type_.scalar)
     builder = interpreter.interpreter_builder
