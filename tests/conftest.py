@@ -1,3 +1,4 @@
+import atexit
 import gc
 import os
 from contextlib import suppress
@@ -12,9 +13,11 @@ INTERPRETED = os.environ["TRITON_INTERPRET"] == "1"
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 gc.set_threshold(50_000)  # by default, collecting among torch's objects takes a tenth of the time
+atexit.register(gc.unfreeze)  # see `old_objects_frozen`: Dynamo prints errors if its objects outlive its modules
 
 import torch_nvops as nv  # noqa: E402
 from torch_nvops._backends.triton import launch as triton_launch  # noqa: E402
+from torch_nvops._runtime.planning import forget_plans  # noqa: E402
 
 from .support import gpu_sample  # noqa: E402
 from .support.ranks import Ranks  # noqa: E402
@@ -44,6 +47,13 @@ def pytest_collection_modifyitems(items):
         test.add_marker("gpu_sample")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def old_objects_frozen():
+    """Some tests collect garbage, and each pass over all that was imported and cached before would take seconds."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(scope="session")
 def ranks(tmp_path_factory):
     yield (started := Ranks(tmp_path_factory))
@@ -66,6 +76,17 @@ def device(request):
 def triton_device():
     with nv.backend("triton"):
         yield TRITON_DEVICE
+
+
+@pytest.fixture
+def few_blocks(monkeypatch):
+    """For many elements: the interpreter's time goes by the number of blocks, hardly by their size."""
+    if INTERPRETED:
+        monkeypatch.setattr("torch_nvops._backends.triton.pointwise.TUNING.warps", 64)
+        monkeypatch.setattr("torch_nvops._backends.triton.blocks.TUNING.small_bytes", 2**20)
+    forget_plans()  # they hold the size of their blocks
+    yield
+    forget_plans()
 
 
 _logs = []

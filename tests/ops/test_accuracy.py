@@ -7,9 +7,7 @@ import pytest
 import torch
 
 import torch_nvops as nv
-from torch_nvops._backends.triton.pointwise import TUNING
 
-from ..conftest import INTERPRETED
 from ..support.accuracy import (
     FUNCTIONS,
     SHORT,
@@ -35,13 +33,6 @@ CASES = [
 LANDMARKS = [0.5, 0.7517915, 0.7524614, 1, 1.1924312, 1.2784645, 1.5, 2.5, 3, 15, 20, 40, 87.4, 88.7, 89.4, 104]
 LANDMARKS += [709.7, 710.4, 1 / 128, 1 / 32, 1 / 16, 65536, 2**23, 2**30, 2**52, 2**64]
 LANDMARKS += [math.pi / 2, math.pi, 252.89821, 355, 52174, 16367173 * 2.0**72]  # very near multiples of π/2
-
-
-@pytest.fixture
-def few_blocks(monkeypatch):
-    """The interpreter's time goes by the number of blocks, hardly by their size."""
-    if INTERPRETED:
-        monkeypatch.setattr(TUNING, "warps", 32)
 
 
 @cache

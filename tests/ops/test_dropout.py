@@ -26,7 +26,7 @@ def assert_share(events, probability):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("p", [0.001, 0.1, 0.5, 0.93])
-def test_elements_are_dropped_independently(device, p):
+def test_elements_are_dropped_independently(device, few_blocks, p):
     y = nv.dropout(torch.ones(2**14, 8, device=device), p)
     dropped = y == 0
     assert_close(y[~dropped].unique().cpu(), torch.tensor([1 / (1 - p)]))

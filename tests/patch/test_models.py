@@ -143,7 +143,7 @@ def test_less_is_kept_and_loss_and_gradients_match(name):
     assert_same(patched, loss_and_gradient(model, loss))
 
 
-def test_mobilenet_keeps_less_on_the_triton_path(launches):
+def test_mobilenet_keeps_less_on_the_triton_path(launches, few_blocks):
     build, loss, share = MODELS["MobileNetV2"]
     before, after = kept_before_and_after(build().to(TRITON_DEVICE), loss)
     assert 1 - after / before >= share
