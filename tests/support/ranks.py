@@ -15,6 +15,8 @@ import torch.distributed as dist
 
 SIZE = 2
 PATIENCE = datetime.timedelta(minutes=5)
+# These take seconds to import, so one process does it and the ranks are forked from that. A missing one is passed over.
+SHARED_IMPORTS = ["tests.conftest", "torch.distributed.fsdp", "transformers.models.llama.modeling_llama"]
 
 
 def _serve(rank, store, connection):
@@ -41,7 +43,9 @@ class Ranks:
         self.directories, self.processes, self.connections = directories, [], []
 
     def start(self):
-        context, store = multiprocessing.get_context("spawn"), str(self.directories.mktemp("ranks") / "store")
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(SHARED_IMPORTS)
+        store = str(self.directories.mktemp("ranks") / "store")
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
             patch.setenv("CUDA_VISIBLE_DEVICES", "")  # two ranks cannot share one GPU

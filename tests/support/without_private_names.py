@@ -4,6 +4,7 @@ Torch needs its own names, so they are hidden only from `_compat`, which looks a
 each name and what came of it. Run it in a new process.
 """
 
+import gc
 import importlib.util
 import json
 import os
@@ -67,12 +68,15 @@ def in_a_fork(function, *args):
         os._exit(0)
     os.close(writer)
     with open(reader) as pipe:
-        return json.loads(pipe.read() or '"aborted"')
+        answer = pipe.read()
+    os.wait()
+    return json.loads(answer or '"aborted"')
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    gc.disable()  # a pass would make each fork copy all of torch's objects
     importlib.import_module("torch._dynamo")  # slow, and each fork would need it
     torch.testing.assert_close(1, 1)
     with tempfile.TemporaryDirectory() as folder:  # so that the source is compiled once
