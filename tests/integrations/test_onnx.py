@@ -1,6 +1,7 @@
 """Exported files, checked by ONNX and run by ONNX Runtime. An export takes seconds, so each holds many operators."""
 
 import math
+from functools import cache
 
 import pytest
 import scipy.stats
@@ -20,6 +21,16 @@ onnx, onnxruntime, onnxscript = map(pytest.importorskip, ("onnx", "onnxruntime",
 CASES = [(op, parameters) for op in OPERATORS for parameters in op.parameter_sets]
 NEWER_NODES = {"gelu_erf": 20, "gelu_tanh": 20, "mish": 18, "hard_swish": 14, "silu": math.inf}  # TensorRT has no Swish
 DROP_INS = [name for name in nv.nn.__all__ if hasattr(nn, name)]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def torchs_translations_listed_once():
+    """Each export would parse the source of all of them again, which takes a second."""
+    from torch.onnx._internal._lazy_import import onnxscript_apis
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(onnxscript_apis, "get_torchlib_ops", cache(onnxscript_apis.get_torchlib_ops))
+        yield
 
 
 class Model(nn.Module):

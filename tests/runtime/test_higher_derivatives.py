@@ -1,6 +1,7 @@
 """Derivatives of derivatives: one launch each, and right at kinks and in the tails."""
 
 import math
+from functools import cache
 
 import pytest
 import torch
@@ -70,6 +71,13 @@ TAILS = [-80, -30, -11, -5.5, -1.75, -1e-3, 1e-5, 0.625, 4.25, 9, 20, 70]
 SMOOTH = [op for op in OPERATORS if not op.is_predicate and not op.piecewise_linear]
 
 
+@cache  # for both back ends
+def exact_derivatives(op, dtype, point):
+    """The first four."""
+    parameters = rounded(op.parameters, dtype)
+    return [*mp.diffs(lambda x: op.exact_slope(x, **parameters), mp.mpf(point), 3)]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("op", SMOOTH, ids=str)
@@ -82,7 +90,7 @@ def test_second_and_third_derivatives_in_the_tails(device, op, dtype):
     eps, least = (2**-23, 1e-35) if dtype == torch.float32 else (2**-52, 1e-300)
     with mp.workdps(120):
         for i, point in enumerate(x.tolist()):
-            exact = [*mp.diffs(lambda x: op.exact_slope(x, **parameters), mp.mpf(point), 3)]
+            exact = exact_derivatives(op, dtype, point)
             for order in (2, 3):
                 allowed = 32 * eps * abs(exact[order - 1]) + 8 * eps * abs(point * exact[order]) + least
                 assert abs(values[order][i].item() - exact[order - 1]) <= allowed, (point, order)

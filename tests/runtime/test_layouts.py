@@ -8,7 +8,7 @@ from torch.testing import assert_close
 import torch_nvops as nv
 
 from ..conftest import INTERPRETED, needs_gpu
-from ..support.layouts import LAYOUTS, channels_last, reversed_dimensions
+from ..support.layouts import LAYOUTS, channels_last, contiguous, reversed_dimensions
 
 by_name = {"ids": lambda value: getattr(value, "__name__", str(value))}
 
@@ -67,28 +67,35 @@ def test_lengths(device, length, dtype):
     assert torch.equal(nv.neg(x.byte()), -x.byte())
 
 
+BROADCASTS = [
+    ((70, 64), (64,)),
+    ((70, 33), (33,)),
+    ((3, 5000), (5000,)),
+    ((5000, 3), (3,)),
+    ((70, 64), (70, 1)),
+    ((70, 33), (70, 1)),
+    ((20, 16, 4, 4), (16, 1, 1)),
+    ((20, 6, 7, 7), (6, 1, 1)),
+    ((1, 3, 40, 40), (3, 1, 1)),
+    ((4, 5, 6, 8), (4, 1, 6, 1)),
+    ((4, 5, 6, 8), (5, 1, 8)),
+    ((9000,), ()),
+    ((9001,), (1,)),
+    ((40, 1), (1, 24)),
+    ((1, 8), (8,)),
+    ((600, 256), (256,)),
+]
+
+
+def dense_layouts(shape):
+    """Those that differ for so many dimensions."""
+    return [contiguous, reversed_dimensions, channels_last][: len(shape)]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", [LAYOUTS[0], channels_last, reversed_dimensions], **by_name)
 @pytest.mark.parametrize(
-    ("shape", "other"),
-    [
-        ((70, 64), (64,)),
-        ((70, 33), (33,)),
-        ((3, 5000), (5000,)),
-        ((5000, 3), (3,)),
-        ((70, 64), (70, 1)),
-        ((70, 33), (70, 1)),
-        ((20, 16, 4, 4), (16, 1, 1)),
-        ((20, 6, 7, 7), (6, 1, 1)),
-        ((1, 3, 40, 40), (3, 1, 1)),
-        ((4, 5, 6, 8), (4, 1, 6, 1)),
-        ((4, 5, 6, 8), (5, 1, 8)),
-        ((9000,), ()),
-        ((9001,), (1,)),
-        ((40, 1), (1, 24)),
-        ((1, 8), (8,)),
-        ((600, 256), (256,)),
-    ],
+    ("shape", "other", "layout"),
+    [(shape, other, layout) for shape, other in BROADCASTS for layout in dense_layouts(shape)],
     **by_name,
 )
 def test_broadcasts(device, shape, other, layout):
