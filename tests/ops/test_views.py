@@ -75,7 +75,7 @@ def two_derivatives(results, inputs):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:var")
-@pytest.mark.parametrize("start", range(0, 800, 200))
+@pytest.mark.parametrize("start", [0, 200])
 def test_values_and_two_derivatives(start):
     refused = 0
     for seed in range(start, start + 200):

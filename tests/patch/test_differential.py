@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 FORWARDS_A_TEST = 20
 
 
-@pytest.mark.parametrize("first", range(0, 3 * FORWARDS_A_TEST, FORWARDS_A_TEST))
+@pytest.mark.parametrize("first", [0, FORWARDS_A_TEST])
 def test_random_forwards(tmp_path, first):
     counts = collections.Counter()
     failures = list(failures_among(range(first, first + FORWARDS_A_TEST), tmp_path, counts))

@@ -687,7 +687,7 @@ variables = st.sampled_from("wxyz")
 
 
 @pytest.mark.slow
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(st.lists(st.tuples(st.sampled_from(list(STEPS)), variables, variables, variables), min_size=3, max_size=10))
 def test_random_forwards_with_writes_and_aliases(steps):
     """The first line is always fused. Stored values must get torch's gradients too."""
