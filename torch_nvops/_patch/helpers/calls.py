@@ -10,7 +10,7 @@ import inspect
 import weakref
 from collections.abc import Callable
 from functools import lru_cache, partial
-from operator import attrgetter, itemgetter
+from operator import attrgetter
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodDescriptorType, MethodType, MethodWrapperType
 from typing import Any
 
@@ -23,15 +23,15 @@ from ..._compat import COMPILED_CALL, PLAIN_TYPES, REGISTRIES, has_global_hooks,
 from ..._ops import SPELLINGS
 from ..._record.handles import Handle
 from ..._record.signatures import Line
-from .. import dropping, entry
-from ..casts import may_be_cast
-from ..claims import ANY, DEFERRED, Bundle, discarded, private_handle, real, thread
+from .. import entry
+from ..claims import ANY, DEFERRED, Bundle, discarded, real, thread
 from ..journal import EXCLUDED, STATE, Notes, Place, notes_in
 from ..rewriting import Sites, rewritten_code
 from . import operators
 from .attributes import ByClass, getter_for, is_plain_part, without_fallback
 from .known import CONTAINERS, ITERATING_METHODS, Role, is_entered, is_known, role_of
-from .natives import Handler, call_aliasing, call_ours, call_unknown, fresh_handler, native_handler
+from .layers import IDENTITY_FORWARD, LINEAR, LINEAR_FORWARD, identity, linear
+from .natives import Handler, call_aliasing, call_ours, call_unknown, native_handler
 from .repeats import repeater_of
 from .steps import forwarded_handler, is_plain_view, spelled_handler
 
@@ -40,43 +40,11 @@ MODULE_CALL = nn.Module.__call__
 _MODULE_GETATTR = nn.Module.__getattr__
 _C_FUNCTIONS = frozenset((BuiltinFunctionType, MethodDescriptorType, type))
 _TORCH_FOLDER = torch.__path__[0]
-_PARAMETERS, _, _MODULES = REGISTRIES
+_, _, _MODULES = REGISTRIES
 _FUNCTIONS_AT_A_SITE = 64
-_weight_and_bias = itemgetter("weight", "bias")
 
 # By the id of a function's code: what its twin runs. Formulas are left out, since those need more than a twin.
 _ENTERED: dict[int, CodeType] = {}
-
-# Some libraries replace these.
-_LINEAR: Any = F.linear if role_of(F.linear) is Role.FRESH else None
-_LINEAR_FORWARD = nn.Linear.forward if nn.Linear.forward.__module__ == nn.Linear.__module__ else None
-_IDENTITY_FORWARD = nn.Identity.forward if nn.Identity.forward.__module__ == nn.Identity.__module__ else None
-_call_linear = fresh_handler(_LINEAR, "linear", None)
-
-
-def _linear(module: nn.Linear, input: Any) -> Any:
-    """Half of a transformer's modules are these, and there is nothing in them to rewrite."""
-    try:
-        weight, bias = _weight_and_bias(module.__dict__[_PARAMETERS])
-    except KeyError:
-        weight, bias = module.weight, module.bias
-    recorder = thread.recorder
-    if type(input) is not Handle or recorder.modes is None or may_be_cast(recorder, input):
-        return _call_linear(input, weight, bias)
-    input.claims -= ANY
-    tensor = input.tensor
-    if tensor is None:
-        tensor = recorder.force(input)
-    if recorder.is_dropping and input.origin is not None and input.origin.depth:
-        result = dropping.run_reader(recorder, [input.origin], _LINEAR, (tensor, weight, bias), {})
-    else:
-        result = _LINEAR(tensor, weight, bias)
-    return private_handle(result) if type(result) is Tensor else result
-
-
-def _identity(input: Any) -> Any:
-    """Adapters have one in the place of each dropout that is off."""
-    return input
 
 
 def _unknown(function: Any, has_handles: bool) -> Handler:
@@ -274,10 +242,10 @@ class CallSite:
             if is_unusual or not (recorder.has_plain_calls or recorder.check_calls()):
                 return self._unusual_module(has_handles, module)
             forward = kind.forward
-            if forward is _LINEAR_FORWARD and is_linear and F.linear is _LINEAR:
-                return MethodType(_linear, module)
-            if forward is _IDENTITY_FORWARD:
-                return _identity
+            if forward is LINEAR_FORWARD and is_linear and F.linear is LINEAR:
+                return MethodType(linear, module)
+            if forward is IDENTITY_FORWARD:
+                return identity
 
             recorder.line = line or recorder.line
             if type(forward) is not FunctionType:

@@ -22,7 +22,7 @@ from ..._record.handles import Handle
 from ..._record.recordings import Recording
 from ..._record.signatures import Signature
 from ..claims import ANY, PUBLIC, Bundle, bundled, private_handle, thread
-from ..journal import STATE, Notes
+from ..journal import STATE, Notes, Place
 from ..recorder import Recorder, TakenView
 from .formulas import CONSTANT_TYPES, Formula, attribute_of, formula_of, is_constant
 from .natives import Handler
@@ -170,6 +170,26 @@ class _Observation:
         return result.position if result.tensor is None else None
 
 
+def _add_to_tape(recorder: Recorder, entries: Sequence[_Entry], inputs: Sequence[Any], place: Place) -> None:
+    handles, tensors = recorder.handles, recorder.tensors
+    for position, (signature, detail, claims) in enumerate(entries, len(handles)):
+        if signature is None:
+            handle = inputs[detail]
+            if type(handle) is Handle:
+                tensor = handle.tensor
+            else:
+                tensor, handle = handle, recorder.NO_HANDLE
+            recorder.input_positions[id(tensor)] = position
+        else:
+            handle = Handle()
+            handle.signature, handle.scalar, handle.claims = signature, detail, claims
+            handle.tensor = handle.origin = handle.mailbox = tensor = None
+            handle.place = place
+            handle.position = position
+        handles.append(handle)
+        tensors.append(tensor)
+
+
 def _result_at(position: int, handles: Sequence[Handle], inputs: Sequence[Any]) -> Any:
     if position >= 0:
         return handles[position]
@@ -189,7 +209,13 @@ class Repeater:
 
     def call(self, /, *given: Any, **named: Any) -> Any:
         recorder, formula = thread.recorder, self.formula
-        if named or formula is None or recorder.is_replay or gettrace() or not (recorder.modes or recorder.read_modes()):
+        if (
+            named
+            or formula is None
+            or recorder.is_replay
+            or gettrace()
+            or not (recorder.modes or recorder.read_modes())
+        ):
             return self.twin_of(self.function)(*given, **named)
         if not formula.is_current():
             self.formula = formula_of(self.function, given[0] if self.is_method else None)
@@ -217,30 +243,13 @@ class Repeater:
         makers, entries, recorder.recording, result = repeat
         for make in makers:
             inputs += (make(recorder, inputs),)
-        handles, tensors = recorder.handles, recorder.tensors
-        for position, (signature, detail, claims) in enumerate(entries, len(handles)):
-            if signature is None:
-                handle = inputs[detail]
-                if type(handle) is Handle:
-                    tensor = handle.tensor
-                else:
-                    tensor, handle = handle, recorder.NO_HANDLE
-                recorder.input_positions[id(tensor)] = position
-            else:
-                handle = Handle()
-                handle.signature, handle.scalar, handle.claims = signature, detail, claims
-                handle.tensor = handle.origin = handle.mailbox = tensor = None
-                handle.place = place
-                handle.position = position
-            handles.append(handle)
-            tensors.append(tensor)
-
+        _add_to_tape(recorder, entries, inputs, place)
         for each in args:
             if type(each) is Handle:
                 each.claims -= ANY
         if type(result) is int:
-            return _result_at(result, handles, inputs)
-        return bundled(tuple([_result_at(each, handles, inputs) for each in result]))
+            return _result_at(result, recorder.handles, inputs)
+        return bundled(tuple([_result_at(each, recorder.handles, inputs) for each in result]))
 
     def _observe(self, key: tuple[Any, ...], given: Sequence[Any], inputs: Sequence[Any], count: int) -> Any:
         recorder = thread.recorder

@@ -1,0 +1,49 @@
+"""What is called in the place of the `forward` of torch's commonest layers, which is quicker than entering it."""
+
+from operator import itemgetter
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..._compat import REGISTRIES
+from ..._record.handles import Handle
+from .. import dropping
+from ..casts import may_be_cast
+from ..claims import ANY, private_handle, thread
+from .known import Role, role_of
+from .natives import fresh_handler
+
+_PARAMETERS, _, _ = REGISTRIES
+_weight_and_bias = itemgetter("weight", "bias")
+
+# Some libraries replace these.
+LINEAR: Any = F.linear if role_of(F.linear) is Role.FRESH else None
+LINEAR_FORWARD = nn.Linear.forward if nn.Linear.forward.__module__ == nn.Linear.__module__ else None
+IDENTITY_FORWARD = nn.Identity.forward if nn.Identity.forward.__module__ == nn.Identity.__module__ else None
+_call_linear = fresh_handler(LINEAR, "linear", None)
+
+
+def linear(module: nn.Linear, input: Any) -> Any:
+    """Half of a transformer's modules are these, and there is nothing in them to rewrite."""
+    try:
+        weight, bias = _weight_and_bias(module.__dict__[_PARAMETERS])
+    except KeyError:
+        weight, bias = module.weight, module.bias
+    recorder = thread.recorder
+    if type(input) is not Handle or recorder.modes is None or may_be_cast(recorder, input):
+        return _call_linear(input, weight, bias)
+    input.claims -= ANY
+    tensor = input.tensor
+    if tensor is None:
+        tensor = recorder.force(input)
+    if recorder.is_dropping and input.origin is not None and input.origin.depth:
+        result = dropping.run_reader(recorder, [input.origin], LINEAR, (tensor, weight, bias), {})
+    else:
+        result = LINEAR(tensor, weight, bias)
+    return private_handle(result) if type(result) is Tensor else result
+
+
+def identity(input: Any) -> Any:
+    """Adapters have one in the place of each dropout that is off."""
+    return input
