@@ -30,6 +30,7 @@ from .natives import Handler
 _REPEATS = 256
 _UNSEEN: Any = object()
 
+TwinOf = Callable[[FunctionType], Handler]  # gives the rewritten function
 Maker = Callable[[Recorder, Sequence[Any]], Any]  # makes a further input from those before it: a view, or a seed
 
 
@@ -48,7 +49,7 @@ class _Repeat(NamedTuple):
     result: int | tuple[int, ...]  # positions on the tape. A negative one, ~i, is the input with the index i.
 
 
-def _key(recorder: Recorder, inputs: Sequence[Any]) -> list[Any] | None:
+def _key(recorder: Recorder, inputs: Sequence[Any]) -> tuple[Any, ...] | None:
     """All that a formula can tell of its inputs. None if one is neither a tensor nor a constant."""
     key = [recorder.modes, recorder.recording]
     positions = recorder.input_positions
@@ -73,7 +74,7 @@ def _key(recorder: Recorder, inputs: Sequence[Any]) -> list[Any] | None:
             new_ids.append(id(tensor))
             position = ~new_ids.index(id(tensor))
         key += position, is_public, tensor.is_nested or tensor.shape, tensor.dtype, tensor.device, tensor.layout
-    return key
+    return tuple(key)
 
 
 def _view(
@@ -200,22 +201,17 @@ def _result_at(position: int, handles: Sequence[Handle], inputs: Sequence[Any]) 
 class Repeater:
     """Is called in the place of a formula. If that is a method, the first argument is the module."""
 
-    def __init__(self, function: FunctionType, formula: Formula, is_method: bool, twin_of: Callable[..., Handler]):
+    def __init__(self, function: FunctionType, formula: Formula, is_method: bool, twin_of: TwinOf) -> None:
         self.function = function
         self.formula: Formula | None = formula
         self.is_method = is_method
         self.twin_of = twin_of
-        self.repeats: Cache[tuple[Any, ...], _Repeat | None] = Cache(_REPEATS)
+        self.repeats: Cache[tuple[Any, ...], _Repeat | None] = Cache(_REPEATS)  # None if the call did more
 
     def call(self, /, *given: Any, **named: Any) -> Any:
         recorder, formula = thread.recorder, self.formula
-        if (
-            named
-            or formula is None
-            or recorder.is_replay
-            or gettrace()
-            or not (recorder.modes or recorder.read_modes())
-        ):
+        has_to_run = named or recorder.is_replay or gettrace()
+        if has_to_run or formula is None or not (recorder.modes or recorder.read_modes()):
             return self.twin_of(self.function)(*given, **named)
         if not formula.is_current():
             self.formula = formula_of(self.function, given[0] if self.is_method else None)
@@ -234,17 +230,18 @@ class Repeater:
             if type(notes) is Notes:
                 place = notes.entered(recorder.line, recorder.journal)
         key = _key(recorder, inputs)
-        repeat = key and self.repeats.get(whole_key := tuple(key), _UNSEEN)
-        if repeat is None:
+        repeat = None if key is None else self.repeats.get(key, _UNSEEN)
+        if key is None or repeat is None:
             return self.twin_of(self.function)(*given)
         if repeat is _UNSEEN:
-            return self._observe(whole_key, given, inputs, len(args))
+            return self._observe(key, given, inputs, len(args))
 
-        makers, entries, recorder.recording, result = repeat
+        makers, entries, recording, result = repeat
         for make in makers:
             inputs += (make(recorder, inputs),)
         _add_to_tape(recorder, entries, inputs, place)
-        for each in args:
+        recorder.recording = recording
+        for each in args:  # as at the function's own last use of each
             if type(each) is Handle:
                 each.claims -= ANY
         if type(result) is int:
@@ -264,7 +261,7 @@ class Repeater:
         return _unwrapped(result, observation.wrappers)
 
 
-def repeater_of(function: FunctionType, module: nn.Module | None, twin_of: Callable[..., Handler]) -> Handler | None:
+def repeater_of(function: FunctionType, module: nn.Module | None, twin_of: TwinOf) -> Handler | None:
     """None unless the function is a formula."""
     formula = formula_of(function, module)
     return Repeater(function, formula, module is not None, twin_of).call if formula else None
