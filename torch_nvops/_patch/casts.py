@@ -12,6 +12,7 @@ if they are ever needed.
 from __future__ import annotations
 
 import copy
+import weakref
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -89,7 +90,7 @@ def _origin_of_cast(origin: Origin | None, source: Tensor, values: Tensor) -> Or
 def _origin_of_alias(origin: Origin, tensor: Tensor) -> Origin:
     """An alias has a base of its own."""
     own = copy.copy(origin)
-    own.base = id(base_of(tensor))
+    own.base = weakref.ref(base_of(tensor))
     origin.was_dropped = True  # the report counts the first reader's
     return own
 

@@ -10,6 +10,7 @@ such a result run under hooks. A result is no longer dropped once other code has
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
 from operator import attrgetter
@@ -42,7 +43,8 @@ class Origin:
     __slots__ = ("base", "depth", "is_lost", "offset", "remake_bytes", "source", "was_dropped")
 
     def __init__(self, tensor: Tensor, source: Callable[[], Saved | None], depth: int, remake_bytes: int = 0) -> None:
-        self.base = id(base_of(tensor))  # only compared while a handle holds the tensor
+        # No id: a `reshape` that copies passes its origin on, and the id would then go to another tensor.
+        self.base = weakref.ref(base_of(tensor))
         self.offset: Any = tensor.storage_offset()  # torch types it as a SymInt
         self.source = source
         self.depth = depth  # the most launches that lead up to it. With none, it is kept anyway.
@@ -57,7 +59,7 @@ class Origin:
 
     def saved_as(self, tensor: Tensor) -> Saved | None:
         """What can stand for this tensor, if it is a view of the same memory."""
-        if self.is_lost or id(base_of(tensor)) != self.base:
+        if self.is_lost or base_of(tensor) is not self.base():
             return None
         whole = self.source()
         return whole and Remade(whole, tensor.shape, tensor.stride(), tensor.storage_offset() - self.offset)
@@ -168,7 +170,7 @@ class _Call:
                 saved = saved if slot.tensor is tensor else _Reshaped(saved, tensor.shape)
                 depth = max(depth, slot.depth)
             else:
-                origin = next((each for each in self.origins if each.base == id(base_of(tensor))), None)
+                origin = next((each for each in self.origins if each.base() is base_of(tensor)), None)
                 saved = origin and origin.saved_as(tensor)
                 depth = max(depth, origin.depth) if origin and saved else depth
             if saved is None:
