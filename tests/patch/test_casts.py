@@ -219,3 +219,19 @@ def test_equal_casts_are_kept_once(forward, is_autocast, copies_saved):
     nv.patch(patched := copy.deepcopy(plain))
     with autocast(device, is_autocast):
         assert bytes_kept(plain, x) - bytes_kept(patched, x) >= sum(copies_saved) * x.numel()
+
+
+def test_a_checkpoint_does_not_take_one_operands_cast_for_the_others():
+    def forward(self, x):
+        return x @ (torch.tanh(x) * self.scale)  # forward casts the second operand itself, and leaves x to autocast
+
+    plain = module_of(forward, scale=nn.Parameter(torch.randn(8)))
+    patched = copy.deepcopy(plain)
+    nv.patch(patched)
+    x = torch.randn(8, 8, requires_grad=True)
+    gradients = []
+    for model in (plain, patched):
+        with torch.autocast("cpu", torch.bfloat16):
+            result = checkpoint(model, x, use_reentrant=False)
+        gradients.append(torch.autograd.grad(result.float().square().sum(), [x, model.scale]))
+    assert_close(gradients[1], gradients[0], rtol=1e-4, atol=1e-4)

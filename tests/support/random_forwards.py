@@ -67,6 +67,15 @@ def halves(value):
     return -second, first
 
 
+def rotated(value, table):
+    table = table.unsqueeze(0)
+    return value * table + torch.cat((-value[..., 4:], value[..., :4]), -1) * table
+
+
+def with_product(value, other):
+    return value, torch.tanh(value * other)
+
+
 def method(self, value):
     return torch.tanh(self.c(value) * 0.5) + value
 
@@ -127,6 +136,8 @@ CALLS = [
     "self.convolution({})",
     "self.mlp({})",
     "gate({}, {})",
+    "rotated({}, self.table)",
+    "torch.add(*with_product({}, {}))",
     "blend({}, {}, weight=0.25)",
     "blend(*({}, {v}), last={})",
     "sum(torch.tanh(each) for each in ({}, {v}))",

@@ -117,7 +117,7 @@ def _fused_cast(recorder: Recorder, handle: Handle, dtype: torch.dtype) -> Handl
     signature, _ = _AUTOCASTS_CAST.look_up(recorder.modes, (handle, dtype), None)
     if type(signature) is not Signature:
         return None
-    narrowed = recorder.record(signature, (handle,))
+    narrowed = recorder.record_cast(signature, handle)
     if handle.claims == ANY:
         handle.claims = 0
         return narrowed

@@ -147,6 +147,14 @@ class Recorder(Tape):
             self._keep_light(handle)
         return handle
 
+    def record_cast(self, signature: Signature, handle: Handle) -> Handle:
+        """For autocast's cast of a pending value, which no line of the program asks for."""
+        cast = self.record(signature, (handle,))
+        if self.log is not None and not self.is_replay:
+            self.log.add_steps(self.handles, self.recording)
+            self.log.cast_sources[cast.number] = handle.number
+        return cast
+
     def key_of(self, operand: Handle | Tensor) -> tuple[Any, ...]:
         """For a `Shortcuts` key. It puts a tensor on the tape, so a miss must call `forget_new_inputs`."""
         if type(operand) is Handle:

@@ -63,6 +63,7 @@ class Log:
         self.ran_as_it_is = ran_as_it_is
         self.steps: list[Signature] = []
         self.writes: set[int] = set()  # those of the steps that were no steps, but written at once
+        self.cast_sources: dict[int, int] = {}  # for each of autocast's casts, the step that it is a cast of
         self.actions: dict[int, list[_LoggedAction]] = {}  # by the number of the last step
         self.repeated: set[int] = set()  # the steps of several actions: a value was computed after its cast
         self._done: set[int] = set()
@@ -265,17 +266,23 @@ class Replay(Recorder):
             saving = (number for each in self._log.saving_actions() for number in each.steps)
             self._required = {number for number in saving if not steps[number].kind.aliases}
         for number in range(self._next, len(steps)):
-            if _is_same_step(steps[number], signature):
+            may_be_it = step is None or self._may_be_its_cast(number, step)
+            if may_be_it and _is_same_step(steps[number], signature):
                 return number
             if number not in self._required:
                 continue
-            if step and _is_alike(steps[number], signature) and step.needs_gradient():
+            if may_be_it and step and _is_alike(steps[number], signature) and step.needs_gradient():
                 self._matched_loosely.append(steps[number])
                 return number
             break
         if any(_is_same_step(each, signature) for each in self._matched_loosely):
             raise _mismatch("it takes a step twice that forward took once")
         return None
+
+    def _may_be_its_cast(self, number: int, step: _Step) -> bool:
+        """In `x @ h`, forward may have cast only h. No line tells the two casts apart, so their operands must."""
+        source = self._open.get(self._log.cast_sources.get(number, -1))
+        return source is None or step.operands[0] is source or step.operands[0] is source.tensor
 
     def record(self, signature: Signature, operands: Sequence[Any], scalar: float | None = None) -> Handle:
         handle = Handle()
@@ -299,7 +306,7 @@ class Replay(Recorder):
 
         log = self._log
         number: Any = self._next
-        if number == len(log.steps) or log.steps[number] is not signature:
+        if number == len(log.steps) or log.steps[number] is not signature or number in log.cast_sources:
             number = self._find(signature, step)
             if number is None:
                 self._tensor_of(step)
