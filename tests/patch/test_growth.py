@@ -1,6 +1,7 @@
 """A patched model must not gather work or memory as it runs."""
 
 import gc
+import weakref
 
 import pytest
 import torch
@@ -49,3 +50,15 @@ def test_new_lengths_leave_the_number_of_objects_flat():
 
     warm = objects_after(range(300, 850))
     assert objects_after(range(850, 1150)) - warm < 300
+
+
+def test_a_deleted_model_is_freed_though_a_class_of_its_own_refers_to_it():
+    model = Gated()
+    nn.utils.parametrizations.weight_norm(model.up)
+    nv.patch(model)
+    for _ in range(2):
+        model(torch.randn(4, 8)).sum().backward()
+    layer = weakref.ref(model.up)
+    del model
+    gc.collect()
+    assert layer() is None

@@ -5,6 +5,8 @@
     _ * y         waypoint.next[mul, 3, 1]
     return _      waypoint.endings[4]                the launch
 
+Each key also has the grad mode and autocast's types, and a function's has its other arguments.
+
 The first waypoint goes by the arguments' types without their leading sizes, and only steps within rows lead on from it.
 So a trail serves every batch size and length. At any other step, the tape first catches up with the trail.
 """

@@ -3,8 +3,9 @@
     h = silu(gate) * up      a launch of ours. It keeps gate and up, so h gets an `Origin`
     y = down(h)              runs under our hooks, which put that origin in the place of h
 
-A recipe is our own launch again, or torch's own operator, so the bits are forward's. Only the calls that make or read
-such a result run under hooks. A result is no longer dropped once other code has had it, since that may write to it.
+A recipe is our own launch again, or torch's own operator, so the bits are forward's. Only the calls that read such a
+result, and some that make one, run under hooks. A result is no longer dropped once other code has had it, since
+that may write to it.
 """
 
 from __future__ import annotations
@@ -79,10 +80,10 @@ def _unpack(saved: Saved) -> Tensor:
     return saved.read()
 
 
-class _Slot:
+class _Entry:
     """What the graph holds for a saved tensor. What goes into it is settled once the call has returned."""
 
-    __slots__ = ("depth", "saved", "tensor")
+    __entrys__ = ("depth", "saved", "tensor")
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor: Any = tensor
@@ -100,75 +101,75 @@ class _Call:
         self.recorder = recorder
         self.origins = [each for each in origins if each is not None and not each.is_lost]
         self.outer = current_saved_tensor_hooks()
-        self.slots: list[_Slot] = []
+        self.entries: list[_Entry] = []
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
         """Under our hooks. `finish` must follow."""
-        slots = []
+        entries = []
 
-        def pack(tensor: Tensor) -> _Slot:
-            slots.append(_Slot(tensor))
-            return slots[-1]
+        def pack(tensor: Tensor) -> _Entry:
+            entries.append(_Entry(tensor))
+            return entries[-1]
 
         push_hooks(pack, _unpack)
         try:
             return function(*args)
         finally:
             pop_hooks()
-            self.slots = slots.copy()
-            slots.clear()  # the graph holds the hook
+            self.entries = entries.copy()
+            entries.clear()  # the graph holds the hook
 
-    def drop(self, slot: _Slot, origin: Origin, like: Tensor) -> bool:
-        slot.saved = origin.drop(like, self.recorder)
-        slot.depth = 0 if slot.saved is None else origin.depth
-        return slot.saved is not None
+    def drop(self, entry: _Entry, origin: Origin, like: Tensor) -> bool:
+        entry.saved = origin.drop(like, self.recorder)
+        entry.depth = 0 if entry.saved is None else origin.depth
+        return entry.saved is not None
 
-    def settle(self, slot: _Slot) -> Any:
-        if slot.saved is None:
+    def settle(self, entry: _Entry) -> Any:
+        if entry.saved is None:
             for origin in self.origins:
-                if origin.depth and self.drop(slot, origin, slot.tensor):
+                if origin.depth and self.drop(entry, origin, entry.tensor):
                     break
             else:
-                slot.saved = kept_by(self.outer, slot.tensor)
-        return slot.saved
+                entry.saved = kept_by(self.outer, entry.tensor)
+        return entry.saved
 
     def finish(self) -> None:
-        for slot in self.slots:
-            self.settle(slot)
-            slot.tensor = None
+        for entry in self.entries:
+            self.settle(entry)
+            entry.tensor = None
 
-    def slot_of(self, tensor: Tensor) -> _Slot | None:
-        for slot in self.slots:
-            if slot.tensor is tensor:
-                return slot
+    def entry_of(self, tensor: Tensor) -> _Entry | None:
+        for entry in self.entries:
+            if entry.tensor is tensor:
+                return entry
         return None
 
-    def slot_of_a_reshaping(self, tensor: Tensor) -> _Slot | None:
+    def entry_of_a_reshaping(self, tensor: Tensor) -> _Entry | None:
         """`instance_norm` saves its input as a batch of one."""
-        for slot in self.slots:
-            saved = slot.tensor
+        for entry in self.entries:
+            saved = entry.tensor
             is_all_of_it = saved.numel() == tensor.numel() and saved.storage_offset() == tensor.storage_offset()
             if base_of(saved) is base_of(tensor) and is_all_of_it and saved.is_contiguous() and tensor.is_contiguous():
-                return slot
+                return entry
         return None
 
-    def ingredients(self, inputs: Iterable[tuple[Tensor, _Slot | None]], result: Tensor) -> _Ingredients | None:
+    def ingredients(self, inputs: Iterable[tuple[Tensor, _Entry | None]], result: Tensor) -> _Ingredients | None:
         """How backward gets the inputs of a recipe. None if that would keep more than is kept anyway.
 
-        Each comes with the slot in which the call has saved it. One with `_COPIED` is always copied.
+        Each comes with the entry in which the call has saved it. One with `_COPIED` is always copied.
         """
         found: list[Any] = []
         to_copy = []
         depth = nbytes = copied_bytes = 0
-        for tensor, slot in inputs:
+        for tensor, entry in inputs:
             nbytes += tensor.nbytes
             # A parameter is not kept anyway: FSDP and ZeRO free it until backward reaches its own module.
-            if slot is _COPIED or type(base_of(tensor)) is Parameter:
+            if entry is _COPIED or type(base_of(tensor)) is Parameter:
                 saved = None
-            elif slot is not None:
-                saved = self.settle(slot).share()
-                saved = saved if slot.tensor is tensor else _Reshaped(saved, tensor.shape)
-                depth = max(depth, slot.depth)
+            elif entry is not None:
+                saved = self.settle(entry).share()
+                saved = saved if entry.tensor is tensor else _Reshaped(saved, tensor.shape)
+                depth = max(depth, entry.depth)
             else:
                 origin = next((each for each in self.origins if each.base() is base_of(tensor)), None)
                 saved = origin and origin.saved_as(tensor)
@@ -185,8 +186,8 @@ class _Call:
             found[place] = _Copy(tensor.detach().clone())
         return _Ingredients(found, depth + 1, nbytes)
 
-    def origin_of_kept(self, result: Tensor, slot: _Slot) -> Origin:
-        return Origin(result, self.settle(slot).share, depth=0)
+    def origin_of_kept(self, result: Tensor, entry: _Entry) -> Origin:
+        return Origin(result, self.settle(entry).share, depth=0)
 
 
 _COPIED: Any = object()
@@ -281,24 +282,27 @@ def run_launch(
     """A launch of ours: its results, and the origins of some, by their numbers."""
     kept, rerun, saved, borrowed = _recipe_of(plan)
     call = _Call(recorder, origins)
+    # Without any of these, the launch saves the very tensors that its plan names, and a recipe can just hold them too.
     needs_hooks = saves_copies or call.outer or any(map(_depth_of, call.origins))
     try:
         results = call.run(launch) if needs_hooks else launch()
         everything = [*tensors, *results]
-        slots: dict[int, _Slot] = {}
+        entries: dict[int, _Entry] = {}
         for slot, place in saved.items():
-            if slot < len(tensors) + len(plan.outputs) and not (needs_hooks and place >= len(call.slots)):
-                slots[slot] = call.slots[place] if needs_hooks else _Slot(everything[slot])
+            if slot < len(tensors) + len(plan.outputs) and not (needs_hooks and place >= len(call.entries)):
+                entries[slot] = call.entries[place] if needs_hooks else _Entry(everything[slot])
 
         made = {}
         for index, slot in kept.items():
-            if slot in slots and slots[slot].tensor is results[index]:  # and no copy
-                made[index] = call.origin_of_kept(results[index], slots[slot])
+            if slot in entries and entries[slot].tensor is results[index]:  # and no copy
+                made[index] = call.origin_of_kept(results[index], entries[slot])
         if not rerun.outputs or None in map(origins.__getitem__, borrowed):
             return results, made
 
         needed = rerun.plan.code.slots
-        inputs = [(slots[slot].tensor, slots[slot]) if slot in slots else (everything[slot], None) for slot in needed]
+        inputs = [
+            (entries[slot].tensor, entries[slot]) if slot in entries else (everything[slot], None) for slot in needed
+        ]
         ingredients = call.ingredients(inputs, results[next(iter(rerun.outputs))])
         if ingredients:
             by_slot = dict(zip(needed, ingredients.saved, strict=True))
@@ -342,26 +346,26 @@ def run_remakeable(
         result = call.run(function, tensors)
         if not result.requires_grad:
             return result, None
-        own_slot = call.slot_of(result)
+        own_entry = call.entry_of(result)
         inputs = [*tensors]
         if writes:
             inputs[0] = _before_the_write(call, result, origins[0])
         ingredients = None
         if inputs[0] is not None:
-            slots = [call.slot_of(each) or call.slot_of_a_reshaping(each) for each in inputs]
+            entries = [call.entry_of(each) or call.entry_of_a_reshaping(each) for each in inputs]
             if updates:  # running statistics must move only once
-                slots[1:] = [_COPIED] * len(slots[1:])
-            ingredients = call.ingredients(zip(inputs, slots, strict=True), result)
+                entries[1:] = [_COPIED] * len(entries[1:])
+            ingredients = call.ingredients(zip(inputs, entries, strict=True), result)
         if writes and origins[0]:
             origins[0].is_lost = True  # that memory now holds the result
         if ingredients is None:
-            return result, call.origin_of_kept(result, own_slot) if own_slot else None
+            return result, call.origin_of_kept(result, own_entry) if own_entry else None
 
         layouts = [each.stride() for each in inputs]
         shared = Shared(partial(_torch_again, function, ingredients.saved, layouts, writes, recorder.tape_modes))
         origin = Origin(result, partial(Reader, shared), ingredients.depth, ingredients.nbytes + result.nbytes)
-        if own_slot is not None:
-            call.drop(own_slot, origin, result)
+        if own_entry is not None:
+            call.drop(own_entry, origin, result)
         return result, origin
     finally:
         call.finish()
@@ -369,9 +373,11 @@ def run_remakeable(
 
 def _before_the_write(call: _Call, target: Tensor, origin: Origin | None) -> Any:
     """What stands for the input of an in-place operator: torch's copy of it, or the target while its origin holds."""
-    own_slot = call.slot_of(target)
+    own_entry = call.entry_of(target)
     copies = [
-        slot for slot in call.slots if slot is not own_slot and type(slot.tensor.grad_fn).__name__ == "CloneBackward0"
+        entry
+        for entry in call.entries
+        if entry is not own_entry and type(entry.tensor.grad_fn).__name__ == "CloneBackward0"
     ]
     if copies and copies[0].tensor.stride() == target.stride():
         if origin:
@@ -379,7 +385,7 @@ def _before_the_write(call: _Call, target: Tensor, origin: Origin | None) -> Any
         return copies[0].tensor
     if origin is None or not origin.depth or origin.is_lost:
         return None
-    return target.view_as(target)  # no slot has this very tensor
+    return target.view_as(target)  # no entry has this very tensor
 
 
 def run_step(recorder: Recorder, handle: Handle, handles: Sequence[Handle], operands: Sequence[Tensor]) -> Tensor:

@@ -12,16 +12,15 @@ from typing import Any
 
 from torch import nn
 
-from ..._caching import Cache
 from ..._compat import REGISTRIES
 from ..._record.handles import Handle
 from ..claims import Bundle, borrowed, real, thread
+from .classes import ClassCache
 from .known import is_python_member
 from .quiet import is_quiet
 
 Enter = Callable[[Any], Callable[..., Any]]  # gives what to call in a function's place
 _MODULE_GETATTR = nn.Module.__getattr__
-_CLASSES = 64  # at one place in the code
 _PARAMETERS, _BUFFERS, _MODULES = REGISTRIES
 
 
@@ -46,7 +45,7 @@ def _computed_member(key: tuple[type, str]) -> Any:
     return member if _is_computed(member) and not getattr(member, "is_quiet", False) else None
 
 
-_members: Cache[tuple[type, str], Any] = Cache(8192, _computed_member)
+_members: ClassCache[tuple[type, str], Any] = ClassCache(8192, _computed_member)
 
 
 def _in_full(enter: Enter, name: str, owner: Any) -> Any:
@@ -123,18 +122,3 @@ def getter_for(enter: Enter, name: str, kind: type) -> Callable[[Any], Any]:
 def _flushed(owner: Any) -> Any:
     thread.recorder.flush()
     return owner
-
-
-class ByClass(Cache[type, Callable[..., Any]]):
-    """What to do at one place in the code, by an object's class. Rewritten code reads `table[type(owner)](owner)`."""
-
-    # It is a constant of a code object, which some tools hash.
-    __hash__ = object.__hash__  # type: ignore[assignment]
-    __eq__ = object.__eq__
-
-    def __init__(self, make: Callable[[type], Callable[..., Any]]) -> None:
-        super().__init__(_CLASSES, make)
-
-    def apply(self, owner: Any) -> Any:
-        """For an owner that is no variable, and so cannot be named twice."""
-        return self[type(owner)](owner)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import inspect
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache, partial
 from operator import attrgetter
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodDescriptorType, MethodType, MethodWrapperType
@@ -28,7 +29,8 @@ from ..claims import ANY, DEFERRED, Bundle, discarded, real, thread
 from ..journal import EXCLUDED, STATE, Notes, Place, notes_in
 from ..rewriting import Sites, rewritten_code
 from . import operators
-from .attributes import ByClass, getter_for, is_plain_part, without_fallback
+from .attributes import getter_for, is_plain_part, without_fallback
+from .classes import ByClass, ClassCache
 from .known import CONTAINERS, ITERATING_METHODS, Role, is_entered, is_known, role_of
 from .layers import IDENTITY_FORWARD, LINEAR, LINEAR_FORWARD, identity, linear
 from .natives import Handler, call_aliasing, call_ours, call_unknown, native_handler
@@ -73,17 +75,17 @@ def _function_repeater(function: FunctionType) -> Handler | None:
 
 
 # By a module's class and its forward. None if that is no formula.
-_forward_repeaters: Cache[tuple[type, FunctionType], Handler | None] = Cache(1024)
+_forward_repeaters: ClassCache[tuple[type, FunctionType], Any] = ClassCache(1024)
 
 
 def _repeater_of_forward(forward: FunctionType, module: nn.Module) -> Handler | None:
     if forward.__closure__:  # it is no formula, and the cache must not keep what it refers to
         return None
     key = type(module), forward
-    if key not in _forward_repeaters:
-        is_rewritten = type(rewritten_code(forward, _SITES)) is CodeType
-        _forward_repeaters.put(key, repeater_of(forward, module, _twin_or_unknown) if is_rewritten else None)
-    return _forward_repeaters[key]
+    with suppress(KeyError):
+        return _forward_repeaters[key]
+    is_rewritten = type(rewritten_code(forward, _SITES)) is CodeType
+    return _forward_repeaters.put(key, repeater_of(forward, module, _twin_or_unknown) if is_rewritten else None)
 
 
 def _is_excluded(module: Any) -> bool:

@@ -4,7 +4,7 @@
         variance = x.pow(2).mean(-1, keepdim=True)
         return self.weight * (x * torch.rsqrt(variance + self.eps))
 
-It has no loop, stores nothing, and cannot look at a tensor's elements or strides. So what it records follows from its
+It has no loop, stores nothing, and cannot branch on a tensor's elements or strides. So what it records follows from its
 *inputs*, here `x`, `self.weight` and `self.eps`, for as long as its globals stay what they are, here `torch.rsqrt`.
 """
 
@@ -32,7 +32,8 @@ ABSENT = object()
 
 _PARAMETERS, _BUFFERS, _ = REGISTRIES
 _DEPEND_ON_STRIDES = "contiguous", "view", "view_as"
-_OF_NUMBERS = {float, *filter(callable, vars(math).values())}  # given a tensor, they would read its element
+# Given a tensor, these would read its element. So their arguments may name no variable, and not `self`.
+_OF_NUMBERS = {float, *filter(callable, vars(math).values())}
 _PLAIN_NODES = (
     *(ast.Constant, ast.BinOp, ast.Subscript, ast.Slice, ast.Tuple, ast.List, ast.keyword, ast.UnaryOp),
     *(ast.Assign, ast.Return, ast.Expr, ast.operator, ast.USub, ast.Invert, ast.Load),

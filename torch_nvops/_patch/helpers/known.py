@@ -21,9 +21,9 @@ from torch.overrides import has_torch_function, has_torch_function_unary, has_to
 
 from ..._api.gated import gelu_form
 from ..._api.parameters import checked_number
-from ..._caching import Cache
 from ..._compat import CALL_WITH_HOOKS, PLAIN_TYPES, QUIET_FUNCTIONS, effects_of, native_functions
 from ..._ops import FORWARDED, SPELLINGS
+from .classes import ClassCache
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -36,7 +36,7 @@ _INERT = {*CONTAINERS, *PLAIN_TYPES, type(None), slice, types.EllipsisType, torc
 _INERT |= {nn.ModuleList, nn.ModuleDict, nn.Sequential, nn.ParameterList, nn.ParameterDict, torch.memory_format, type}
 
 # By class: whether operators, indexing, iteration and formatting run no code of the user's.
-IS_INERT: Cache[type, bool] = Cache(
+IS_INERT: ClassCache[type, bool] = ClassCache(
     4096, lambda kind: kind in _INERT or issubclass(kind, numbers.Number | np.generic | enum.Enum)
 )
 
@@ -46,7 +46,7 @@ def is_python_member(kind: type, name: str) -> bool:
 
 
 # By class: whether `if` can test it without running code of the user's.
-HAS_QUIET_TRUTH: Cache[type, bool] = Cache(
+HAS_QUIET_TRUTH: ClassCache[type, bool] = ClassCache(
     4096, lambda kind: IS_INERT[kind] or not (is_python_member(kind, "__bool__") or is_python_member(kind, "__len__"))
 )
 

@@ -2,8 +2,8 @@
 
 RMSNorm is six steps and RoPE fourteen, and most of a transformer's steps are in such functions. The first call runs the
 rewritten function, and notes what that added to the tape. A later one with inputs of the same types, on a tape with the
-same recording, adds the same. So nothing that is fused depends on which way a call went. Under a debugger the
-function always runs, so that its breakpoints are reached.
+same recording, adds the same. So nothing that is fused depends on which way a call went. Under a trace function,
+such as pdb's, the formula always runs, so that its breakpoints are reached.
 """
 
 from __future__ import annotations
@@ -28,6 +28,7 @@ from .formulas import CONSTANT_TYPES, Formula, attribute_of, formula_of, is_cons
 from .natives import Handler
 
 _REPEATS = 256
+_MOST_CHANGES = 16
 _UNSEEN: Any = object()
 
 TwinOf = Callable[[FunctionType], Handler]  # gives the rewritten function
@@ -70,7 +71,7 @@ def _key(recorder: Recorder, inputs: Sequence[Any]) -> tuple[Any, ...] | None:
         else:
             return None
         position = positions.get(id(tensor))
-        if position is None:  # one tensor may be given twice
+        if position is None:  # then a negative number, which shows whether one tensor is given twice
             new_ids.append(id(tensor))
             position = ~new_ids.index(id(tensor))
         key += position, is_public, tensor.is_nested or tensor.shape, tensor.dtype, tensor.device, tensor.layout
@@ -204,6 +205,7 @@ class Repeater:
     def __init__(self, function: FunctionType, formula: Formula, is_method: bool, twin_of: TwinOf) -> None:
         self.function = function
         self.formula: Formula | None = formula
+        self.changes = 0
         self.is_method = is_method
         self.twin_of = twin_of
         self.repeats: Cache[tuple[Any, ...], _Repeat | None] = Cache(_REPEATS)  # None if the call did more
@@ -214,8 +216,7 @@ class Repeater:
         if has_to_run or formula is None or not (recorder.modes or recorder.read_modes()):
             return self.twin_of(self.function)(*given, **named)
         if not formula.is_current():
-            self.formula = formula_of(self.function, given[0] if self.is_method else None)
-            self.repeats.clear()
+            self._read_again(given[0] if self.is_method else None)
             return self.twin_of(self.function)(*given)
 
         place, inputs, args = recorder.place, given, given
@@ -248,13 +249,20 @@ class Repeater:
             return _result_at(result, recorder.handles, inputs)
         return bundled(tuple([_result_at(each, recorder.handles, inputs) for each in result]))
 
+    def _read_again(self, module: nn.Module | None) -> None:
+        """A global has changed. One that changes at every step, as a schedule's does, makes repeating pointless."""
+        self.changes += 1
+        self.formula = formula_of(self.function, module) if self.changes <= _MOST_CHANGES else None
+        self.repeats.clear()
+
     def _observe(self, key: tuple[Any, ...], given: Sequence[Any], inputs: Sequence[Any], count: int) -> Any:
         recorder = thread.recorder
         observation = _Observation(recorder, inputs, count)
         outer, views = recorder.views_taken, list[TakenView]()
         recorder.views_taken = views
+        owner = given[:1] if self.is_method else ()
         try:
-            result = self.twin_of(self.function)(*given[: self.is_method], *observation.inputs[:count])
+            result = self.twin_of(self.function)(*owner, *observation.inputs[:count])
         finally:
             recorder.views_taken = outer
         self.repeats.put(key, observation.repeat(result, views))

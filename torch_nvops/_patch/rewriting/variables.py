@@ -88,7 +88,10 @@ class Variables:
                 break
 
     def is_inert(self, node: ast.AST) -> bool:
-        """Whether it surely gives a number, a bool, a string or a shape, and so needs no helper of its own."""
+        """Whether it gives a number, a bool, a string or a shape, and so needs no helper of its own.
+
+        Should some object's `shape` be a tensor after all, arithmetic on that is only left unfused.
+        """
         match node:
             case ast.Constant() | ast.JoinedStr() | ast.UnaryOp(ast.Not()) | ast.Attribute(attr="ndim" | "shape"):
                 return True

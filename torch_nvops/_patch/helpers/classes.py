@@ -1,0 +1,56 @@
+"""Tables that go by an object's class, and that keep no class alive.
+
+`weight_norm` and the other parametrizations make a class for each module, and that class refers to its module. A weak
+table would be too slow. But only the collector ever frees a class, so it is enough to let go just before that runs.
+"""
+
+import gc
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from ..._caching import Cache, Item, Key
+
+_CLASSES = 64  # at one place in the code
+_OLDEST_GENERATION = 2
+_to_forget: list[tuple[weakref.ref[Any], Any]] = []  # tables, and keys in them
+
+
+def _is_kept_by_its_module(kind: type) -> bool:
+    return getattr(sys.modules.get(kind.__module__), "__dict__", {}).get(kind.__qualname__) is kind
+
+
+def _forget_other_classes(phase: str, details: dict[str, int]) -> None:
+    while _to_forget and phase == "start" and details["generation"] == _OLDEST_GENERATION:
+        reference, key = _to_forget.pop()
+        table = reference()
+        if table is not None:
+            table.pop(key, None)
+
+
+class ClassCache(Cache[Key, Item]):
+    """A key is a class, or a tuple that starts with one."""
+
+    def put(self, key: Key, item: Item) -> Item:
+        kind: Any = key[0] if type(key) is tuple else key
+        if kind.__module__ != "builtins" and not _is_kept_by_its_module(kind):
+            if _forget_other_classes not in gc.callbacks:
+                gc.callbacks.append(_forget_other_classes)
+            _to_forget.append((weakref.ref(self), key))
+        return super().put(key, item)
+
+
+class ByClass(ClassCache[type, Callable[..., Any]]):
+    """What to do at one place in the code, by an object's class. Rewritten code reads `table[type(owner)](owner)`."""
+
+    # It is a constant of a code object, which some tools hash.
+    __hash__ = object.__hash__  # type: ignore[assignment]
+    __eq__ = object.__eq__
+
+    def __init__(self, make: Callable[[type], Callable[..., Any]]) -> None:
+        super().__init__(_CLASSES, make)
+
+    def apply(self, owner: Any) -> Any:
+        """For an owner that is no variable, and so cannot be named twice."""
+        return self[type(owner)](owner)
