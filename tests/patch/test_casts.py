@@ -235,3 +235,22 @@ def test_a_checkpoint_does_not_take_one_operands_cast_for_the_others():
             result = checkpoint(model, x, use_reentrant=False)
         gradients.append(torch.autograd.grad(result.float().square().sum(), [x, model.scale]))
     assert_close(gradients[1], gradients[0], rtol=1e-4, atol=1e-4)
+
+
+def test_a_checkpoint_does_not_take_an_early_cast_for_a_later_one():
+    def forward(self, x):
+        h = x  # only the recomputation records its cast
+        for layer in (self.a, self.b):
+            h = layer(h) + x
+        return torch.tanh(h * 0.1)
+
+    plain = module_of(forward, a=nn.Linear(8, 8), b=nn.Linear(8, 8))
+    patched = copy.deepcopy(plain)
+    nv.patch(patched)
+    x = torch.randn(8, 8, requires_grad=True)
+    gradients = []
+    for model in (plain, patched):
+        with torch.autocast("cpu", torch.bfloat16):
+            result = checkpoint(model, x, use_reentrant=False)
+        gradients.append(torch.autograd.grad(result.square().sum(), [x, *model.parameters()]))
+    assert_close(gradients[1], gradients[0], rtol=2e-2, atol=2e-2)

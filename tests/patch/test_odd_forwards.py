@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_nvops as nv
 
-from ..support.twins import Gated, Twins
+from ..support.twins import Gated, Twins, module_of
 
 
 def quick_gelu(x):
@@ -135,3 +135,11 @@ def test_a_forward_outlives_its_module():
     del model
     assert_close(forward(x), expected)
     assert report.fused
+
+
+def test_each_row_of_an_expanded_input_gets_its_own_gradient():
+    twins = Twins(module_of(lambda self, x: F.gelu(x + 1.0)))
+    x = torch.randn(1, 32, requires_grad=True).expand(8, 32)
+    expected, actual = (torch.autograd.grad(model(x).sum(), x) for model in twins)
+    assert_close(actual, expected)
+    assert twins.fused

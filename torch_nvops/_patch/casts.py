@@ -31,7 +31,7 @@ from .claims import ANY, PUBLIC, private_handle, thread
 from .dropping import Origin
 from .recorder import Recorder
 
-_AUTOCASTS_CAST = Callee(Tensor.to, SPELLINGS[Tensor.to])
+AUTOCASTS_CAST = Callee(Tensor.to, SPELLINGS[Tensor.to])
 _NOT_NARROWED = "embedding", "bilinear"
 _SHARED_CASTS = 2  # each keeps its memory until others push it out
 
@@ -114,7 +114,7 @@ def _cast_of_tensor(
 
 def _fused_cast(recorder: Recorder, handle: Handle, dtype: torch.dtype) -> Handle | SharedCast | None:
     """Records the cast as a step after this one. It is a plain handle if this is the value's only reader."""
-    signature, _ = _AUTOCASTS_CAST.look_up(recorder.modes, (handle, dtype), None)
+    signature, _ = AUTOCASTS_CAST.look_up(recorder.modes, (handle, dtype), None)
     if type(signature) is not Signature:
         return None
     narrowed = recorder.record_cast(signature, handle)

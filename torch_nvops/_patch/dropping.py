@@ -300,9 +300,8 @@ def run_launch(
             return results, made
 
         needed = rerun.plan.code.slots
-        inputs = [
-            (entries[slot].tensor, entries[slot]) if slot in entries else (everything[slot], None) for slot in needed
-        ]
+        # Where the launch was given a copy of an input, that is what it saved.
+        inputs = [(entries[s].tensor, entries[s]) if s in entries else (everything[s], None) for s in needed]
         ingredients = call.ingredients(inputs, results[next(iter(rerun.outputs))])
         if ingredients:
             by_slot = dict(zip(needed, ingredients.saved, strict=True))
@@ -374,11 +373,8 @@ def run_remakeable(
 def _before_the_write(call: _Call, target: Tensor, origin: Origin | None) -> Any:
     """What stands for the input of an in-place operator: torch's copy of it, or the target while its origin holds."""
     own_entry = call.entry_of(target)
-    copies = [
-        entry
-        for entry in call.entries
-        if entry is not own_entry and type(entry.tensor.grad_fn).__name__ == "CloneBackward0"
-    ]
+    others = [entry for entry in call.entries if entry is not own_entry]
+    copies = [entry for entry in others if type(entry.tensor.grad_fn).__name__ == "CloneBackward0"]
     if copies and copies[0].tensor.stride() == target.stride():
         if origin:
             call.drop(copies[0], origin, target)

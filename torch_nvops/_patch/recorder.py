@@ -152,7 +152,7 @@ class Recorder(Tape):
         cast = self.record(signature, (handle,))
         if self.log is not None and not self.is_replay:
             self.log.add_steps(self.handles, self.recording)
-            self.log.cast_sources[cast.number] = handle.number
+            self.log.add_cast(cast, handle)
         return cast
 
     def key_of(self, operand: Handle | Tensor) -> tuple[Any, ...]:

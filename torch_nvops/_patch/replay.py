@@ -31,6 +31,7 @@ from .._ir.value import leaf
 from .._record.handles import Handle
 from .._record.recordings import Recording
 from .._record.signatures import Signature
+from .casts import AUTOCASTS_CAST
 from .claims import ANY, PUBLIC, real
 from .journal import Journal, Options, Place
 from .recorder import Recorder, Shortcut
@@ -63,7 +64,8 @@ class Log:
         self.ran_as_it_is = ran_as_it_is
         self.steps: list[Signature] = []
         self.writes: set[int] = set()  # those of the steps that were no steps, but written at once
-        self.cast_sources: dict[int, int] = {}  # for each of autocast's casts, the step that it is a cast of
+        self.all_casts: set[int] = set()
+        self.casts: dict[int, list[int]] = {}  # of each step, by autocast
         self.actions: dict[int, list[_LoggedAction]] = {}  # by the number of the last step
         self.repeated: set[int] = set()  # the steps of several actions: a value was computed after its cast
         self._done: set[int] = set()
@@ -81,6 +83,10 @@ class Log:
             if not hasattr(handle, "number"):
                 handle.number = len(steps)
                 steps.append(handle.signature)
+
+    def add_cast(self, cast: Handle, source: Handle) -> None:
+        self.casts.setdefault(source.number, []).append(cast.number)
+        self.all_casts.add(cast.number)
 
     def add_write(self, signature: Signature) -> None:
         self.writes.add(len(self.steps))
@@ -226,6 +232,7 @@ class Replay(Recorder):
         self._next = 0  # the number of the step that is expected
         self._newest: _Step | None = None  # recorded since a shortcut was last looked for
         self._open: dict[int, _Step] = {}  # by number, the steps whose action has not run
+        self._sources: dict[int, _Step] = {}  # by number, the steps of which a cast is still to come
         self._exposed: list[tuple[_Step, int]] = []  # the operands of those that other code could write to
         self._required: set[int] | None = None
         self._matched_loosely: list[Signature] = []
@@ -236,6 +243,7 @@ class Replay(Recorder):
     def __exit__(self, error_type: Any, *_: object) -> None:
         pop_hooks()
         self._open.clear()
+        self._sources.clear()
         if self._saves.reserved and (error_type is None or is_stopping_recomputation()):
             raise _mismatch("a step that forward took is missing")
 
@@ -261,17 +269,19 @@ class Replay(Recorder):
 
     def _find(self, signature: Signature, step: _Step | None) -> int | None:
         """The step's number in the log. Those before it that nothing saved depends on may be missing."""
+        if step and signature.kind.callee is AUTOCASTS_CAST:
+            return self._find_cast(step)
         steps = self._log.steps
         if self._required is None:
             saving = (number for each in self._log.saving_actions() for number in each.steps)
             self._required = {number for number in saving if not steps[number].kind.aliases}
         for number in range(self._next, len(steps)):
-            may_be_it = step is None or self._may_be_its_cast(number, step)
-            if may_be_it and _is_same_step(steps[number], signature):
+            if _is_same_step(steps[number], signature):
                 return number
             if number not in self._required:
                 continue
-            if may_be_it and step and _is_alike(steps[number], signature) and step.needs_gradient():
+            is_written = number not in self._log.all_casts
+            if step and is_written and _is_alike(steps[number], signature) and step.needs_gradient():
                 self._matched_loosely.append(steps[number])
                 return number
             break
@@ -279,10 +289,21 @@ class Replay(Recorder):
             raise _mismatch("it takes a step twice that forward took once")
         return None
 
-    def _may_be_its_cast(self, number: int, step: _Step) -> bool:
-        """In `x @ h`, forward may have cast only h. No line tells the two casts apart, so their operands must."""
-        source = self._open.get(self._log.cast_sources.get(number, -1))
-        return source is None or step.operands[0] is source or step.operands[0] is source.tensor
+    def _find_cast(self, cast: _Step) -> int | None:
+        """Autocast's casts have no line to be known by, and this pass records more of them. So they go by operand."""
+        log, operand = self._log, cast.operands[0]
+        found = (n for n, source in self._sources.items() if operand is source or operand is source.tensor)
+        source_number = next(found, None)
+        if source_number is None:
+            return None
+        first, *later = log.casts[source_number]
+        # Forward may have shared one cast among several readers. So a later one must be due, and cannot be looked for.
+        number = first if first >= self._next else self._next
+        if number not in (first, *later) or not _is_alike(log.steps[number], cast.signature):
+            return None
+        if number == log.casts[source_number][-1]:
+            del self._sources[source_number]
+        return number
 
     def record(self, signature: Signature, operands: Sequence[Any], scalar: float | None = None) -> Handle:
         handle = Handle()
@@ -306,13 +327,15 @@ class Replay(Recorder):
 
         log = self._log
         number: Any = self._next
-        if number == len(log.steps) or log.steps[number] is not signature or number in log.cast_sources:
+        if number == len(log.steps) or log.steps[number] is not signature or number in log.all_casts:
             number = self._find(signature, step)
             if number is None:
                 self._tensor_of(step)
                 return handle
         self._next = number + 1
         self._open[number] = step
+        if number in log.casts:
+            self._sources[number] = step
         if number in log.actions:
             for logged in log.actions[number]:
                 self._run(logged)

@@ -33,7 +33,7 @@ class ClassCache(Cache[Key, Item]):
     """A key is a class, or a tuple that starts with one."""
 
     def put(self, key: Key, item: Item) -> Item:
-        kind: Any = key[0] if type(key) is tuple else key
+        kind: Any = key[0] if isinstance(key, tuple) else key
         if kind.__module__ != "builtins" and not _is_kept_by_its_module(kind):
             if _forget_other_classes not in gc.callbacks:
                 gc.callbacks.append(_forget_other_classes)

@@ -323,7 +323,9 @@ def _copy(tensor: Tensor) -> Tensor:
     """An expanded dimension stays so."""
     if 0 not in tensor.stride():
         return tensor.clone()
-    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())].clone().expand_as(tensor)
+    once = tuple(slice(None if stride else 1) for stride in tensor.stride())
+    # Autograd's own way back through these views would give the whole gradient to the first row.
+    return alias(tensor, tensor.detach()[once].clone().expand_as(tensor))
 
 
 def _copies_in_this_call(copies: Copies, launch: RunLaunch, gradient: Gradient, recorder: Recorder) -> Copies:
