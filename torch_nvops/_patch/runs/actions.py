@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -29,7 +29,6 @@ from ..._runtime.run import run_as_operator
 from .. import dropping
 from ..claims import ANY, PUBLIC, close_mailbox, private_handle
 from .costs import LOSS_SHRINKS, Unfused
-from .frozen import expand_with_copies
 from .snapshots import SMALLEST, can_take_snapshot, has_never_left, with_snapshots
 
 if TYPE_CHECKING:
@@ -128,7 +127,7 @@ class CopyInput(NamedTuple):
 
     def run(self, recorder: Recorder) -> bool:
         original = recorder.tensors[self.position]
-        copy = recorder.tensors[self.position] = _copy(original)
+        copy = recorder.tensors[self.position] = copy_of(original)
         recorder.handles[self.position] = private_handle(copy, claims=0)
         recorder.input_positions[id(copy)] = recorder.input_positions.pop(id(original), self.position)
         return True
@@ -257,7 +256,7 @@ class RunLaunch(Launch):
         while last.op is PENDING:
             self.last_views.insert(0, last.detail)
             (last,) = last.operands
-        if last.tensor is not None or (others and any(other.shape != last.shape for other in others)):
+        if last.tensor is not None or (last.shape and any(other.shape != last.shape for other in others)):
             raise Refusal("these results are not of one launch")
         super().__init__([*others, last], tape, values, "torch")
         self.as_written: RunLaunch | None = None  # for the report, if this one is not
@@ -291,7 +290,7 @@ class RunLaunch(Launch):
         self, modes: Modes, numbers: Sequence[Any], copies: Copies, tensors: Sequence[Tensor]
     ) -> Sequence[Tensor]:
         lazy = {slot: tensors[slot] for slot in copies.snapshots if can_take_snapshot(tensors[slot])}
-        tensors = [_copy(t) if slot in copies.inputs and slot not in lazy else t for slot, t in enumerate(tensors)]
+        tensors = [copy_of(t) if slot in copies.inputs and slot not in lazy else t for slot, t in enumerate(tensors)]
         plan = self.direct_plan(modes, tensors)
         call = partial(run_directly, plan) if plan else partial(run_as_operator, self.program)
         return with_snapshots([*lazy.values()], call, tensors, numbers) if lazy else call(tensors, numbers)
@@ -319,7 +318,7 @@ class Site:
         return launch.call(self.modes, numbers, copies, tensors, direct)
 
 
-def _copy(tensor: Tensor) -> Tensor:
+def copy_of(tensor: Tensor) -> Tensor:
     """An expanded dimension stays so."""
     if 0 not in tensor.stride():
         return tensor.clone()
@@ -378,20 +377,21 @@ class Fusion:
         self.not_private = {p for p in (*self.operands, *results) if claims[p] >= ANY or p in reachable}
 
         self.first_launch = RunLaunch(tape, values, results)
-        self.frozen: Collection[int] = ()  # the inputs whose values backward must take from copies
+        # In the place of `Tape.expand`, where backward is to keep other things than the steps as written would.
+        self.expand: Callable[[Tape, Sequence[int]], Mapping[int, Value]] | None = None
         self.launches: Cache[tuple[object, ...], RunLaunch] = Cache(_VARIANTS)
         self.sites: Cache[tuple[Signature, ...], Site] = Cache(_VARIANTS)
 
     def _new_launch(self, tape: Tape) -> RunLaunch:
         try:
             launch = RunLaunch(tape, tape.expand(self.results), self.results)
-            if not self.frozen:
+            if self.expand is None:
                 return launch
-            with_copies = RunLaunch(tape, expand_with_copies(tape, self.results, self.frozen), self.results)
+            changed = RunLaunch(tape, self.expand(tape, self.results), self.results)
         except (Refusal, ValueError):
             raise _OtherSizes from None
-        with_copies.as_written = launch
-        return with_copies
+        changed.as_written = launch
+        return changed
 
     def unfused(self, signatures: Sequence[Signature]) -> Unfused:
         return Unfused(self.all_steps, dict(zip(self.steps, signatures, strict=True)), self.needs)

@@ -37,6 +37,7 @@ from .costs import (
     name_of,
     saved_positions,
 )
+from .frozen import expand_with_copies
 from .histories import histories_pass_none_on
 from .views import HasTorchsStrides, viewed_intermediates
 
@@ -313,7 +314,8 @@ class _Run:
                 saved = saved_positions(launch, fusion.results, plan)
                 if narrow := self._smaller_than_their_inputs(first_kept, unfused, saved):
                     return _Cut(narrow), None
-                fusion.frozen = self._to_freeze(fusion, unfused, saved)
+                frozen = self._to_freeze(fusion, unfused, saved)
+                fusion.expand = partial(expand_with_copies, frozen=frozen) if frozen else None
                 gaining.append((fusion, savings))
         if gaining:
             return max(gaining, key=lambda choice: choice[1].bytes_kept)
