@@ -78,6 +78,12 @@ def with_gradient_of(value: Node, carrier: Node) -> Node:
     return value
 
 
+@_keeping_values(types=of_first, pullback=lambda g, x: (g,))
+def kept_already(x: Node) -> Node:
+    """Marks an input that costs nothing to save for backward. With a pullback of its own, it leaves a mark in code."""
+    return x
+
+
 spelled("detach Tensor.data", aliases=True)(lambda input: record(detach, input))
 
 

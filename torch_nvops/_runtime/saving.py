@@ -7,6 +7,7 @@ For bfloat16 tensors of n elements:
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from .._backends.task import Buffer
 from .._ir.derivatives import Gradient, gradient_of
 from .._ir.graph import Code
 from .._ir.lowering import shape_in
-from .._ir.op import OPS
+from .._ir.op import OPS, TENSOR
 from .._ir.shapes import dense, memory_order
 from .layouts import Domain, Layout
 
@@ -23,6 +24,13 @@ ANCHOR = Buffer(torch.float32, (0,), (1,))  # see `autograd._anchor`
 _RESULT_GAINS = 0.75  # a saved result must not be overwritten, so it has to keep clearly less than the inputs
 _STATISTICS_SHARE = 1 / 16  # of the largest input. Beyond it, a statistic is better reduced again.
 _FEW_BYTES = 256  # statistics that take no more are always saved
+
+
+@lru_cache(maxsize=1024)
+def slots_kept_already(code: Code) -> frozenset[int]:
+    """The inputs that cost nothing to save."""
+    marked = [code.instructions[each.operands[0]] for each in code.instructions if each.detail is OPS["kept_already"]]
+    return frozenset(each.detail for each in marked if each.op is TENSOR)
 
 
 class Saving(NamedTuple):
@@ -60,7 +68,7 @@ class Saving(NamedTuple):
 
     def saved_bytes(self, gradient: Gradient) -> int:
         slots = self.backward_slots(gradient)
-        return sum(slots[slot].nbytes for slot in gradient.saved)
+        return sum(slots[slot].nbytes for slot in {*gradient.saved} - slots_kept_already(self.code))
 
     def smallest_gradient(self, needs: tuple[bool, ...], may_save_results: bool) -> Gradient:
         code = self.code

@@ -184,6 +184,7 @@ _Rule = Callable[[_Call], Layout]
 _RULES: dict[Op, _Rule] = {
     **{OPS[name]: _like_first for name in ("cast", "copy", "full_like", "clip", "nan_to_num", "huber_loss")},
     OPS["detach"]: lambda call: call.tensors[0],
+    OPS["kept_already"]: lambda call: call.tensors[0],
     OPS["with_gradient_of"]: lambda call: call.tensors[1],
     OPS["retype"]: _retyped,
     OPS["contiguous"]: _made_contiguous,

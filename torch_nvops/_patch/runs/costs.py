@@ -16,6 +16,7 @@ from ..._record.launches import Launch
 from ..._record.recordings import Step
 from ..._record.signatures import Signature, StepKind
 from ..._runtime.plan import Plan
+from ..._runtime.saving import slots_kept_already
 
 _SEED: TensorType = (torch.Size(), torch.int64, torch.device("cpu"), torch.strided)
 LOSS_SHRINKS = 16  # a loss or a statistic is at least so many times smaller than its input
@@ -130,13 +131,15 @@ def estimate_savings(
     inputs = [source.position for source in launch.sources]
     moved = unfused.moved - unfused.size({*inputs, *results})
     saved = saved_positions(launch, results, plan)
+    kept_already: set[int] = set()
     extra_bytes = 0
     if plan and plan.gradient:
         extra_bytes = sum(each.nbytes for each in plan.extras(plan.gradient))
+        kept_already = {inputs[slot] for slot in slots_kept_already(plan.code)}
         with_gradient = {position for position, needs in zip(inputs, plan.gradient.needs, strict=True) if needs}
         moved -= unfused.size([*saved, *results, *with_gradient])
 
-    saved_only_by_us = saved - unfused.kept
+    saved_only_by_us = saved - unfused.kept - kept_already
     freed = unfused.kept - saved - {results[-1]}
     freed_inputs = {position for position in freed if steps[position].kind is None}
     intermediate_bytes_freed = unfused.size(freed - freed_inputs - {*results}) + unfused.hidden_bytes

@@ -25,8 +25,9 @@ from ..._record.handles import SHAPE
 from ..._record.recordings import Step, with_operands
 from ..._record.tape import Tape
 from ..._runtime.lookup import plan_for
+from ..._runtime.plan import Plan
 from ..claims import ANY, OPERAND
-from .actions import Action, CopyInput, DropDeadSteps, Fusion, TorchCall, alias_readers, may_share_launch
+from .actions import Action, CopyInput, DropDeadSteps, Fusion, RunLaunch, TorchCall, alias_readers, may_share_launch
 from .costs import (
     LOSS_SHRINKS,
     Savings,
@@ -39,6 +40,7 @@ from .costs import (
 )
 from .frozen import expand_with_copies
 from .histories import histories_pass_none_on
+from .residuals import expand_with_kept, is_kept_by_its_launch
 from .views import HasTorchsStrides, viewed_intermediates
 
 if TYPE_CHECKING:
@@ -140,9 +142,22 @@ class _Conditional:
         return self.otherwise.run(recorder)
 
 
+class _Either(NamedTuple):
+    holds: Condition
+    action: Action
+    otherwise: Action
+
+    def run(self, recorder: Recorder) -> bool:
+        return (self.action if self.holds(recorder) else self.otherwise).run(recorder)
+
+
 def _with_conditions(run: _Run, fusion: Fusion) -> Action:
     """A decision serves all tensors of its types. What depends on more than those is checked at each call."""
     action: Action = fusion
+    for position in run.wide_inputs():
+        smaller = run.keeping_less(fusion, position)
+        if smaller:
+            action = _Either(partial(is_kept_by_its_launch, position), smaller, action)
     viewed = viewed_intermediates(run.steps, run.values, fusion.results)
     if viewed:
         cut = _Cut(viewed[-1:], "a step on a view: fused, its result would have other strides")
@@ -181,6 +196,40 @@ class _Run:
         inputs = [each for each in with_operands(self.steps, [self.last]) if self.needs[each]]
         reached = [upstream([self.values[position]], by_gradients=True) for position in positions]
         return [each for each in inputs if not all(self.values[each] in values for values in reached)]
+
+    def wide_inputs(self) -> list[int]:
+        """The private inputs that want a gradient, and that have a wider type than another of their shape."""
+        positions = with_operands(self.steps, [self.last])
+        inputs = {each: self.values[each] for each in positions if self.needs[each] and self.claims[each] < ANY}
+        return [
+            position
+            for position, own in inputs.items()
+            if any(own.shape == each.shape and own.dtype.itemsize > each.dtype.itemsize for each in inputs.values())
+        ]
+
+    def keeping_less(self, fusion: Fusion, free: int) -> Fusion | None:
+        """Another launch of the run, for when the input at `free` is kept anyway. None unless that gains."""
+        other = self._fusion([*self._shared(), self.last])
+        other.expand = partial(expand_with_kept, kept=free)
+        try:
+            launch = RunLaunch(self.tape, other.expand(self.tape, other.results), other.results)
+        except (Refusal, ValueError):
+            return None
+        plan = self._plan(launch, self.needs)
+        saved = saved_positions(launch, other.results, plan)
+        before = saved_positions(fusion.first_launch, fusion.results, self._plan(fusion.first_launch, self.needs))
+
+        unfused = Unfused(self.steps, self.signatures, self.needs)
+        kept_anyway = {free, self.last}
+        gains = unfused.size(saved - kept_anyway) < unfused.size(before - kept_anyway)
+        needs_copies = (saved - before) & other.not_private or self._to_freeze(other, unfused, saved)
+        keeps_more = estimate_savings(unfused, self.steps, launch, other.results, plan).keeps_more
+        return other if gains and not (needs_copies or keeps_more) else None
+
+    def _plan(self, launch: RunLaunch, needs: Sequence[bool]) -> Plan | None:
+        """None if it has no backward."""
+        own_needs = launch.needs_among(needs)
+        return plan_for(launch.program, launch.tensors(self.tape.tensors), own_needs) if own_needs else None
 
     def _pending(self, positions: Iterable[int]) -> list[int]:
         return sorted({position for position in positions if self.steps[position].kind is not None})
@@ -307,8 +356,7 @@ class _Run:
         gaining = []
         for fusion in choices:
             launch = fusion.first_launch
-            own_needs = launch.needs_among(needs)
-            plan = plan_for(launch.program, launch.tensors(self.tape.tensors), own_needs) if own_needs else None
+            plan = self._plan(launch, needs)
             savings = estimate_savings(unfused, self.steps, launch, fusion.results, plan)
             if not savings.keeps_more:
                 saved = saved_positions(launch, fusion.results, plan)
