@@ -40,13 +40,14 @@ from .costs import (
 )
 from .frozen import expand_with_copies
 from .histories import histories_pass_none_on
+from .logits import LogitsWithLoss, saves_only_its_input
 from .residuals import expand_with_kept, is_kept_by_its_launch
 from .views import HasTorchsStrides, viewed_intermediates
 
 if TYPE_CHECKING:
     from ..recorder import Recorder
 
-Condition = Callable[[Tape], bool]
+Condition = Callable[["Recorder"], bool]
 
 _READ = 12  # the load of a full-sized tensor that a pending value holds on to, where a step's is 1
 _MANY_TIMES = 16  # that a row is broadcast
@@ -114,6 +115,8 @@ def _decide(situation: Situation, steps: Sequence[Step], wanted: int, goal: int,
         outcome = run.choose()
         if isinstance(outcome, Fusion):
             return _with_conditions(run, outcome)
+        if with_loss := _logits_with_loss(run, outcome):
+            return with_loss
         if outcome.reason:
             reasons = [*reasons, outcome.reason]
         if not outcome.first:
@@ -168,6 +171,20 @@ def _with_conditions(run: _Run, fusion: Fusion) -> Action:
         cut = _Cut(shared, "an intermediate is used elsewhere too, and may get a gradient on its own")
         action = _Conditional(action, partial(histories_pass_none_on, apart), run, cut)
     return action
+
+
+def _logits_with_loss(run: _Run, cut: _Cut) -> Action | None:
+    """In the place of a cut before a loss, if one forward launch can do for both sides."""
+    if len(cut.first) != 1 or not run.is_loss_of(cut.first[0]):
+        return None
+    logits = cut.first[0]
+    fusion = run.fusion_beside(logits)
+    if fusion is None:
+        return None
+    if not any(run.needs[position] for position in with_operands(run.steps, [logits])):
+        return fusion
+    action = LogitsWithLoss(fusion)
+    return _Conditional(action, action.is_possible, run, cut)
 
 
 class _Run:
@@ -225,6 +242,35 @@ class _Run:
         needs_copies = (saved - before) & other.not_private or self._to_freeze(other, unfused, saved)
         keeps_more = estimate_savings(unfused, self.steps, launch, other.results, plan).keeps_more
         return other if gains and not (needs_copies or keeps_more) else None
+
+    def is_loss_of(self, logits: int) -> bool:
+        """Whether the run is a scalar loss of this value, which is elementwise steps on one input."""
+        if self.signatures[self.last].type[SHAPE] or self._shared() != [logits]:
+            return False
+        _, *others = with_operands(self.steps, [logits])
+        kinds = [self.steps[position].kind for position in others]
+        if None in kinds:  # a second input
+            return False
+        is_elementwise = all(op.kind is Kind.ELEMENTWISE for kind in kinds for op in kind.ops)
+        is_loss = any(is_many_operators(self.steps[position].kind) for position in self.positions)
+        return is_loss and is_elementwise and not any(kind.aliases for kind in kinds)
+
+    def fusion_beside(self, logits: int) -> Fusion | None:
+        """The whole run, which writes this value too. None unless it would be fused if nothing else read that."""
+        as_if_trained = self._as_if_trained()
+        claims = [0 if position == logits else claim for position, claim in enumerate(self.claims)]
+        alone = _Run(Situation(self.tape, claims, as_if_trained), self.steps, self.last, self.goal).choose()
+        if not isinstance(alone, Fusion) or alone.expand or alone.results != [self.last]:
+            return None
+        self.tape.expand([self.last], self.values)
+        plan = self._plan(RunLaunch(self.tape, self.values, [logits]), as_if_trained)
+        if not (plan and saves_only_its_input(plan) and alone.first_launch.program.is_staged):
+            return None
+        fusion = self._fusion([logits, self.last])
+        return None if with_operands(self.steps, [logits])[0] in fusion.not_private else fusion
+
+    def _as_if_trained(self) -> list[bool]:
+        return [each is not None and each.is_floating_point() for each in self.tape.tensors]
 
     def _plan(self, launch: RunLaunch, needs: Sequence[bool]) -> Plan | None:
         """None if it has no backward."""
@@ -288,8 +334,7 @@ class _Run:
             return _Cut(self._pending(self.steps[failed].operands) or operands)
 
         if not exact and not is_committed:
-            as_if_trained = [each is not None and each.is_floating_point() for each in self.tape.tensors]
-            cut, _ = self._best(whole, as_if_trained, names)
+            cut, _ = self._best(whole, self._as_if_trained(), names)
             if isinstance(cut, _Cut) and (operands or not last.kind.is_random):
                 return cut
         best, savings = self._best(whole, self.needs, names)
