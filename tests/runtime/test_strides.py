@@ -266,6 +266,14 @@ def test_a_patched_model_met_other_strides_first(device, lines):
         twins.check(given, given * 2)
 
 
+def test_a_patched_model_keeps_a_copy_of_an_input_with_gaps():
+    twins = twins_of(["h.sin() * y"])
+    x = torch.rand(64).as_strided((3, 1, 4, 2), (16, 0, 1, 4)).requires_grad_()
+    y = torch.rand(64).as_strided((3, 1, 4, 2), (16, 1, 0, 8))
+    expected, actual = (model(x, y) for model in twins)
+    assert actual.stride() == expected.stride()
+
+
 @pytest.mark.parametrize("batch", [1, 2])
 def test_a_patched_model_fuses_through_a_view_where_the_strides_agree(batch):
     twins = twins_of(["h - h.mean(-1, keepdim=True)", "h.transpose(1, 2)", "h * 2"])

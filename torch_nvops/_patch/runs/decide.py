@@ -162,9 +162,11 @@ def _with_conditions(run: _Run, fusion: Fusion) -> Action:
         if smaller:
             action = _Either(partial(is_kept_by_its_launch, position), smaller, action)
     viewed = viewed_intermediates(run.steps, run.values, fusion.results)
-    if viewed:
-        cut = _Cut(viewed[-1:], "a step on a view: fused, its result would have other strides")
-        action = _Conditional(action, HasTorchsStrides(run.steps, fusion.results), run, cut)
+    copied = run.copies_that_may_show(fusion)
+    if viewed or copied:
+        reason = f"{name_of(run.steps[run.last].kind)}: fused, its result would have other strides"
+        cut = _Cut(viewed[-1:] or run.positions[-2:-1], reason)
+        action = _Conditional(action, HasTorchsStrides(run.steps, fusion.results, copied), run, cut)
     shared = run.shared_with_gradients()
     apart = run.inputs_not_behind(shared)
     if apart:
@@ -204,6 +206,14 @@ class _Run:
         for position in self.positions:
             steps[position] = steps[position]._replace(is_committed=not is_exact(steps[position].kind))
         return steps
+
+    def copies_that_may_show(self, fusion: Fusion) -> list[int]:
+        """The inputs that the launch may get copies of, where that could change a stride of a dimension of size 1."""
+        has_size_1 = any(1 in self.values[position].shape for position in fusion.results)
+        if not (has_size_1 and any(self.needs) and len(self.positions) > 1):
+            return []
+        copied = fusion.not_private - Unfused(self.steps, self.signatures, self.needs).kept
+        return [position for position in fusion.operands if position in copied and self.values[position].ndim > 1]
 
     def shared_with_gradients(self) -> list[int]:
         return [position for position in self._shared() if self.values[position].requires_grad]

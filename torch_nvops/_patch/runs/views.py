@@ -4,11 +4,13 @@ A launch reads such a view as views of its inputs: `(a + b).T.sin()` runs as `(a
 same, and nearly always so are the strides. Whether they are depends on the inputs' strides, which a decision does not
 know. So the run is laid out twice on tensors without data, as one launch and one step at a time, and the verdict is
 kept for all inputs that lie alike.
+
+The same goes for a launch that reads a copy of an input. The copy has no gaps, which can show in dimensions of size 1.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from functools import lru_cache
 
 import torch
@@ -21,12 +23,13 @@ from ..._ir.program import program_of
 from ..._ir.shapes import Shape, Strides, dense, memory_order
 from ..._ir.value import Refusal, Value, leaf, upstream
 from ..._ops.reshaping import PENDING
-from ..._record.handles import DEVICE, TensorType, type_of
+from ..._record.handles import TensorType, type_of
 from ..._record.launches import sources_of
 from ..._record.recordings import Step, with_operands
 from ..._record.signatures import sample_of
 from ..._record.tape import Tape
 from ..._runtime.strides import layouts_of
+from .actions import copy_of
 
 _VERDICTS = 256
 
@@ -50,32 +53,38 @@ def _without_data(shape: Shape, strides: Strides, dtype: torch.dtype) -> Tensor:
     return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
 
 
-def _as_launched(value: Value, inputs: Mapping[Value, Tensor], steps: Sequence[Value], device: torch.device) -> Tensor:
-    """A tensor without data that lies as a launch's result would. `inputs` has such a tensor for each leaf."""
+def _as_launched(
+    value: Value, values: Mapping[int, Value], inputs: Mapping[int, Tensor], copied: Collection[int] = ()
+) -> Tensor:
+    """A tensor without data that lies as a launch's result would. `inputs` has such tensors, by their positions."""
     if value.op is PENDING:
-        return value.detail.of(_as_launched(value.operands[0], inputs, steps, device))
+        return value.detail.of(_as_launched(value.operands[0], values, inputs, copied))
     program, samples, _ = program_of([value])
-    sources = sources_of([*inputs], steps)
-    read = [sources[id(sample)].tensor([*inputs.values()]) for sample in samples]
-    (layout,) = layouts_of(program, [Buffer(each.dtype, tuple(each.shape), each.stride()) for each in read], device)
+    sources = sources_of({position: values[position] for position in inputs}, upstream([value, *values.values()]))
+    buffers = []
+    for sample in samples:
+        source = sources[id(sample)]
+        read = copy_of(source.tensor(inputs)) if source.position in copied else source.tensor(inputs)
+        buffers.append(Buffer(read.dtype, tuple(read.shape), read.stride()))
+    (layout,) = layouts_of(program, buffers, value.device)
     if layout is None or layout.shape != value.shape:
         raise Refusal("the result's strides do not follow from the inputs'")
     return _without_data(*layout, value.dtype)
 
 
-def _gives_torchs_strides(tape: Tape, results: Sequence[int]) -> bool:
+def _gives_torchs_strides(tape: Tape, results: Sequence[int], copied: Collection[int]) -> bool:
     steps = tape.recording.steps
     types: dict[int, TensorType] = {}
     in_torch: dict[int, Tensor] = {}  # without data
     fused: dict[int, Value] = {}
-    inputs: dict[Value, Tensor] = {}
+    inputs: dict[int, Tensor] = {}
     for position in with_operands(steps, results):
         kind, operands, _ = steps[position]
         if kind is None:
             tensor = tape.tensors[position]
             types[position] = type_of(tensor)
             fused[position] = leaf(sample_of(types[position]))
-            in_torch[position] = inputs[fused[position]] = _without_data(tensor.shape, tensor.stride(), tensor.dtype)
+            in_torch[position] = inputs[position] = _without_data(tensor.shape, tensor.stride(), tensor.dtype)
             continue
 
         signature, scalar = tape.handles[position].signature, tape.handles[position].scalar
@@ -85,21 +94,24 @@ def _gives_torchs_strides(tape: Tape, results: Sequence[int]) -> bool:
             view = signature.run([in_torch[each] for each in operands], scalar)
             in_torch[position] = view if kind.part is None else view[kind.part]
         else:  # alone, a step follows the rule of torch's operator
-            own = {leaf(sample_of(types[each])): in_torch[each] for each in operands}
-            alone = signature.expand([*own], scalar)
-            in_torch[position] = _as_launched(alone, own, upstream([alone]), signature.type[DEVICE])
+            leaves = {each: leaf(sample_of(types[each])) for each in operands}
+            alone = signature.expand([leaves[each] for each in operands], scalar)
+            in_torch[position] = _as_launched(alone, leaves, {each: in_torch[each] for each in operands})
 
-    every = upstream(fused.values())
-    launched = [_as_launched(fused[position], inputs, every, types[position][DEVICE]) for position in results]
-    return [each.stride() for each in launched] == [in_torch[position].stride() for position in results]
+    return all(
+        _as_launched(fused[position], fused, inputs, copies).stride() == in_torch[position].stride()
+        for position in results
+        for copies in {(), tuple(copied)}  # some calls need no copies after all
+    )
 
 
 class HasTorchsStrides:
-    """The question for one launch. `results` are their positions on the tape."""
+    """The question for one launch. Its `results` and the inputs that it gets `copied` are positions on the tape."""
 
-    def __init__(self, steps: Sequence[Step], results: Sequence[int]) -> None:
+    def __init__(self, steps: Sequence[Step], results: Sequence[int], copied: Collection[int]) -> None:
         positions = with_operands(steps, results)
         self.results = results
+        self.copied = copied
         self.inputs = [position for position in positions if steps[position].kind is None]
         self.steps = [position for position in positions if steps[position].kind]
         self.verdicts: Cache[Hashable, bool] = Cache(_VERDICTS)
@@ -116,6 +128,6 @@ class HasTorchsStrides:
     def _verdict(self, tape: Tape) -> bool:
         try:
             with without_modes():
-                return _gives_torchs_strides(tape, self.results)
+                return _gives_torchs_strides(tape, self.results, self.copied)
         except (RuntimeError, ValueError):  # these sizes or strides do not allow one of the views
             return False
