@@ -12,6 +12,7 @@ from .autograd import (
     cast_source,
     current_saved_tensor_hooks,
     dispatched_applier,
+    is_foreign_function,
     is_torchs_view,
     pop_hooks,
     primal,

@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ..._compat.autograd import is_foreign_function
+from ..._compat import is_foreign_function
 from ..._record.tape import Tape
 
 _LONGEST_WALK = 64  # nodes. A longer one would take more time than a second launch.
