@@ -35,7 +35,8 @@ from .casts import AUTOCASTS_CAST
 from .claims import ANY, PUBLIC, real
 from .journal import Journal, Options, Place
 from .recorder import Recorder, Shortcut
-from .runs.actions import Fusion, TorchCall
+from .runs.actions import TorchCall
+from .runs.fusion import Fusion
 
 _number_of = attrgetter("number")
 

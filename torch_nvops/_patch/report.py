@@ -16,8 +16,9 @@ from .dropping import DROPPED
 from .helpers.natives import LeftToTorch
 from .install import may_fuse
 from .journal import EXCLUDED, STATE, Event, Journal, Notes, notes_in
-from .runs.actions import Fusion, TorchCall
+from .runs.actions import TorchCall
 from .runs.costs import estimate_savings
+from .runs.fusion import Fusion
 
 _TORCH_FOLDER = torch.__path__[0]
 _INPUT_NAMES = "xyzuvwabcdefgh"

@@ -27,7 +27,7 @@ from ..._record.tape import Tape
 from ..._runtime.lookup import plan_for
 from ..._runtime.plan import Plan
 from ..claims import ANY, OPERAND
-from .actions import Action, CopyInput, DropDeadSteps, Fusion, RunLaunch, TorchCall, alias_readers, may_share_launch
+from .actions import Action, CopyInput, DropDeadSteps, TorchCall, alias_readers, may_share_launch
 from .costs import (
     LOSS_SHRINKS,
     Savings,
@@ -39,6 +39,7 @@ from .costs import (
     saved_positions,
 )
 from .frozen import expand_with_copies
+from .fusion import Fusion, RunLaunch
 from .histories import histories_pass_none_on
 from .logits import LogitsWithLoss, saves_only_its_input
 from .residuals import expand_with_kept, is_kept_by_its_launch

@@ -30,7 +30,7 @@ from ..._runtime.lookup import plan_for
 from ..._runtime.plan import Plan
 from ..._runtime.readers import alias
 from ..claims import thread
-from .actions import Fusion, RunLaunch
+from .fusion import Fusion, RunLaunch
 
 if TYPE_CHECKING:
     from ..recorder import Recorder
