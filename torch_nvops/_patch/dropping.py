@@ -352,6 +352,8 @@ def run_remakeable(
         ingredients = None
         if inputs[0] is not None:
             entries = [call.entry_of(each) or call.entry_of_a_reshaping(each) for each in inputs]
+            if writes and entries[0] is own_entry:  # that is the same memory, but after the write
+                entries[0] = None
             if updates:  # running statistics must move only once
                 entries[1:] = [_COPIED] * len(entries[1:])
             ingredients = call.ingredients(zip(inputs, entries, strict=True), result)
