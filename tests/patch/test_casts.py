@@ -239,10 +239,10 @@ def test_a_checkpoint_does_not_take_one_operands_cast_for_the_others():
 
 def test_a_checkpoint_does_not_take_an_early_cast_for_a_later_one():
     def forward(self, x):
-        h = x  # only the recomputation records its cast
+        h = x.cumsum(0)  # only the recomputation records its cast
         for layer in (self.a, self.b):
             h = layer(h) + x
-        return torch.tanh(h * 0.1)
+        return torch.tanh(h * 0.1) * h
 
     plain = module_of(forward, a=nn.Linear(8, 8), b=nn.Linear(8, 8))
     patched = copy.deepcopy(plain)

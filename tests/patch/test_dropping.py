@@ -34,7 +34,7 @@ class Chain(nn.Module):
     def forward(self, x):
         for norm in self.norms:
             x = norm(x)
-        return self.last(F.leaky_relu(x, 0.2, inplace=True))
+        return self.last(F.elu(x, inplace=True))
 
 
 @pytest.mark.parametrize("length", range(1, 7))
