@@ -90,3 +90,22 @@ def test_the_used_result_reads_the_input_only_through_detach():
     x = torch.randn(16, 8)
     expected, actual = (gradients(model, x, Doubled.apply, [0]) for model in twins)
     assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_in_a_fused_function(source, launches, triton_device):
+    @nv.fuse
+    def function(x, scale):
+        h = x * 2 + 1
+        return h, torch.tanh(h) * scale
+
+    x, w = (torch.randn(4, 8, device=triton_device, requires_grad=True) for _ in range(2))
+    for _ in range(2):
+        function(x, w.cumsum(-1))
+    assert len(launches) == 2  # such a history lets both results share one
+
+    for _ in range(2):
+        h, _ = function(x, SOURCES[source](w))
+        h.sum().backward()
+    assert w.grad is None
+    assert_close(x.grad, torch.full_like(x, 4.0))

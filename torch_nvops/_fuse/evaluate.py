@@ -18,6 +18,7 @@ from .._ir.op import Kind
 from .._ir.program import Rounding, program_of
 from .._ir.value import Value, upstream
 from .._ops.reshaping import PENDING, tensor_of, view_in
+from .._runtime.histories import histories_pass_none_on
 from .._runtime.run import run
 
 
@@ -63,6 +64,18 @@ class _Group(NamedTuple):
         return not (self.has_history_beyond(other) and other.has_history_beyond(self))
 
 
+def _inputs_with_gradients(value: Value) -> dict[int, Tensor]:
+    tensors = [each.tensor for each in upstream([value], by_gradients=True) if each.tensor is not None]
+    return {id(tensor): tensor for tensor in tensors if tensor.requires_grad}
+
+
+def inputs_of_only_some(results: Sequence[Value]) -> list[Tensor]:
+    """The inputs that a backward pass from one of these results reaches, and one from another does not."""
+    reached = [inputs for inputs in map(_inputs_with_gradients, results) if inputs]
+    everything = {key: tensor for inputs in reached for key, tensor in inputs.items()}
+    return [tensor for key, tensor in everything.items() if any(key not in inputs for inputs in reached)]
+
+
 def _related(values: Sequence[Value]) -> list[list[Value]]:
     """Results share an autograd node only if they share a step, or all their inputs.
 
@@ -72,8 +85,7 @@ def _related(values: Sequence[Value]) -> list[list[Value]]:
     constants = []
     for value in values:
         reached = upstream([value], by_gradients=True)
-        tensors = [each.tensor for each in reached if each.tensor is not None]
-        inputs = {id(tensor): tensor for tensor in tensors if tensor.requires_grad}
+        inputs = _inputs_with_gradients(value)
         if not inputs:
             constants.append(value)
             continue
@@ -115,8 +127,10 @@ def launches_of(values: Sequence[Value]) -> list[list[Value]]:
 
 def evaluate(values: Sequence[Value], rounding: Rounding = "once") -> list[Tensor]:
     computed: dict[Value, Tensor] = {}
-    for group in launches_of(values):
-        results = run(*program_of(group, rounding))  # extras may follow them
-        computed.update(zip(group, results, strict=False))
+    for together in launches_of(values):
+        may_share = len(together) == 1 or histories_pass_none_on(inputs_of_only_some(together))
+        for group in [together] if may_share else [[value] for value in together]:
+            results = run(*program_of(group, rounding))  # extras may follow them
+            computed.update(zip(group, results, strict=False))
     tensors = (tensor_of(value, computed) for value in values)
     return [tensor for tensor in tensors if tensor is not None]

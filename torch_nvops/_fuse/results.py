@@ -9,12 +9,13 @@ from torch import Tensor
 from .._compat import is_watched
 from .._ir.graph import picker
 from .._ir.value import Refusal
-from .._record.launches import Launch, Source, source_of
+from .._record.launches import Launch, Source, source_of, sources_of
 from .._record.modes import Modes
 from .._runtime.autograd import run_directly
+from .._runtime.histories import histories_pass_none_on
 from .._runtime.lookup import router_of
 from .._runtime.run import run_as_operator
-from .evaluate import evaluate, launches_of
+from .evaluate import evaluate, inputs_of_only_some, launches_of
 from .proxy import Proxy
 from .trace import Trace
 
@@ -28,6 +29,10 @@ class _Evaluation(NamedTuple):
     launches: Sequence[Launch]
     outputs: Sequence[Source]  # among the tape's tensors, followed by the results of the launches
     is_one_result: bool  # of one launch, as it is
+    apart: Sequence[int]  # the positions of the inputs that get a gradient from only some results of a launch
+
+    def suits(self, tensors: Sequence[Any]) -> bool:
+        return histories_pass_none_on(map(tensors.__getitem__, self.apart))
 
 
 def _evaluation(trace: Trace, positions: Sequence[int]) -> _Evaluation:
@@ -35,15 +40,19 @@ def _evaluation(trace: Trace, positions: Sequence[int]) -> _Evaluation:
     wanted = [values[position] for position in positions]
     given = {value: position for position, value in values.items() if trace.tensors[position] is not None}
     launches, count = [], len(trace.tensors)
+    sources = sources_of({position: value for value, position in given.items()}, values.values())
+    apart = []
     for group in launches_of(wanted):
         launches.append(Launch(group, trace, values, trace.rounding))
+        if len(group) > 1 and trace.modes.is_grad_enabled:
+            apart += [sources[id(tensor)].position for tensor in inputs_of_only_some(group)]
         given |= {value: place for place, value in enumerate(group, count)}
         count += len(group)
     outputs = [source for value in wanted if (source := source_of(value, given))]
     if len(outputs) < len(wanted):
         raise Refusal("a result is no view of an input or of a launch's result")
     is_one_result = len(launches) == 1 and outputs == [Source(len(trace.tensors))]
-    return _Evaluation(launches, outputs, is_one_result)
+    return _Evaluation(launches, outputs, is_one_result, apart)
 
 
 def _key(trace: Trace, positions: Sequence[int]) -> Hashable:
@@ -95,10 +104,13 @@ def compute(trace: Trace, proxies: Sequence[Proxy]) -> Sequence[Tensor]:
     if ending is None:
         return _compute_from_tape(trace, proxies, key)
     evaluation, pick_tensors, scalar_pickers = ending
+    tensors = pick_tensors(trace.given)
+    if evaluation.apart and not evaluation.suits(tensors):
+        return _evaluated_afresh(trace, proxies)
     numbers = []
     for launch, pick in zip(evaluation.launches, scalar_pickers, strict=True):
         numbers.append(launch.numbers_with(pick(trace.scalars)))
-    return _run(evaluation, trace.modes, pick_tensors(trace.given), numbers)
+    return _run(evaluation, trace.modes, tensors, numbers)
 
 
 def _compute_from_tape(trace: Trace, proxies: Sequence[Proxy], trail_key: tuple[Any, ...]) -> Sequence[Tensor]:
@@ -115,16 +127,22 @@ def _compute_from_tape(trace: Trace, proxies: Sequence[Proxy], trail_key: tuple[
         try:
             evaluation = decisions.put(key, _evaluation(trace, positions))
         except Refusal:  # a true refusal is raised again below
-            return evaluate([*map(trace.value_of, proxies)], trace.rounding)
+            return _evaluated_afresh(trace, proxies)
+    if not evaluation.suits(trace.tensors):
+        return _evaluated_afresh(trace, proxies)
     if None not in trail_key:
         trace.waypoint.endings.put(trail_key, _ending(trace, evaluation))
     numbers = [launch.numbers_for(trace.handles) for launch in evaluation.launches]
     return _run(evaluation, trace.modes, trace.tensors, numbers)
 
 
+def _evaluated_afresh(trace: Trace, proxies: Sequence[Proxy]) -> Sequence[Tensor]:
+    return evaluate([*map(trace.value_of, proxies)], trace.rounding)
+
+
 def _compute_apart(trace: Trace, proxies: Sequence[Proxy]) -> Sequence[Tensor]:
     """Some are arguments that are handed back, or have no handle."""
     if any(proxy.handle is None for proxy in proxies):
-        return evaluate([*map(trace.value_of, proxies)], trace.rounding)
+        return _evaluated_afresh(trace, proxies)
     computed = iter(compute(trace, [proxy for proxy in proxies if proxy.handle.tensor is None]))
     return [next(computed) if proxy.handle.tensor is None else proxy.handle.tensor for proxy in proxies]

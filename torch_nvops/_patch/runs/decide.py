@@ -24,6 +24,7 @@ from ..._ops.views import take
 from ..._record.handles import SHAPE
 from ..._record.recordings import Step, with_operands
 from ..._record.tape import Tape
+from ..._runtime.histories import histories_pass_none_on
 from ..._runtime.lookup import plan_for
 from ..._runtime.plan import Plan
 from ..claims import ANY, OPERAND
@@ -40,7 +41,6 @@ from .costs import (
 )
 from .frozen import expand_with_copies
 from .fusion import Fusion, RunLaunch
-from .histories import histories_pass_none_on
 from .logits import LogitsWithLoss, saves_only_its_input
 from .residuals import expand_with_kept, is_kept_by_its_launch
 from .views import HasTorchsStrides, viewed_intermediates
@@ -155,6 +155,10 @@ class _Either(NamedTuple):
         return (self.action if self.holds(recorder) else self.otherwise).run(recorder)
 
 
+def _pass_none_on(positions: Sequence[int], tape: Tape) -> bool:
+    return histories_pass_none_on(map(tape.tensors.__getitem__, positions))
+
+
 def _with_conditions(run: _Run, fusion: Fusion) -> Action:
     """A decision serves all tensors of its types. What depends on more than those is checked at each call."""
     action: Action = fusion
@@ -172,7 +176,7 @@ def _with_conditions(run: _Run, fusion: Fusion) -> Action:
     apart = run.inputs_not_behind(shared)
     if apart:
         cut = _Cut(shared, "an intermediate is used elsewhere too, and may get a gradient on its own")
-        action = _Conditional(action, partial(histories_pass_none_on, apart), run, cut)
+        action = _Conditional(action, partial(_pass_none_on, apart), run, cut)
     return action
 
 

@@ -1,4 +1,4 @@
-"""Makes sure that a backward pass from one result of a launch gives nothing to the inputs of another.
+"""Makes sure that a backward pass from one result of a launch gives no zeros to the inputs of another.
 
     h = a + b
     return h + 1, norm(h) * scale
@@ -10,20 +10,21 @@ would get zeros where torch leaves None. Results therefore share a launch only i
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
-from ..._compat import is_foreign_function
-from ..._record.tape import Tape
+from torch import Tensor
+
+from .._compat import is_foreign_function
 
 _LONGEST_WALK = 64  # nodes. A longer one would take more time than a second launch.
 
 
-def histories_pass_none_on(positions: Sequence[int], tape: Tape) -> bool:
+def histories_pass_none_on(tensors: Iterable[Tensor]) -> bool:
     """Whether that is sure for these inputs."""
     waiting: list[Any] = []
-    for position in positions:
-        node = tape.tensors[position].grad_fn
+    for tensor in tensors:
+        node = tensor.grad_fn
         if node is not None:
             waiting.append(node)
     if not waiting:  # the usual case: they are parameters
