@@ -27,7 +27,8 @@ from .._record.signatures import Line, Signature, StepKind
 from .._record.tape import Tape
 from .claims import ANY, OPERAND, PUBLIC, level_of, private_handle, real
 from .journal import Journal, Options, Place
-from .runs.decide import Situation, decide, decide_flush, is_too_heavy
+from .runs.choice import Situation
+from .runs.decide import decide, decide_flush, is_too_heavy
 
 if TYPE_CHECKING:
     from .replay import Log
