@@ -17,7 +17,7 @@ atexit.register(gc.unfreeze)  # see `old_objects_frozen`: Dynamo prints errors i
 
 import torch_nvops as nv  # noqa: E402
 from torch_nvops._backends.triton import launch as triton_launch  # noqa: E402
-from torch_nvops._runtime.planning import forget_plans  # noqa: E402
+from torch_nvops._caching import forget_plans  # noqa: E402
 
 from .support import gpu_sample  # noqa: E402
 from .support.ranks import Ranks  # noqa: E402

@@ -38,3 +38,26 @@ class Cache(OrderedDict[Key, Item]):
 def cached_method(method: Any, capacity: int = 256) -> Callable[..., Any]:
     """A bound method's recent results, for its own instance to hold. That makes no reference cycle."""
     return lru_cache(capacity)(partial(method.__func__, weakref.proxy(method.__self__)))
+
+
+# Plans hold loaded kernels, so they must go when the tuning or the loader is changed.
+_plan_caches: list[Any] = []
+_plan_tables: weakref.WeakValueDictionary[int, Cache[Any, Any]] = weakref.WeakValueDictionary()
+
+
+def plan_cache(function: Callable[..., Item]) -> Callable[..., Item]:
+    _plan_caches.append(lru_cache(maxsize=4096)(function))
+    return _plan_caches[-1]
+
+
+def plan_table(capacity: int) -> Cache[Any, Any]:
+    table: Cache[Any, Any] = Cache(capacity)
+    _plan_tables[id(table)] = table
+    return table
+
+
+def forget_plans() -> None:
+    for cache in _plan_caches:
+        cache.cache_clear()
+    for table in [*_plan_tables.values()]:
+        table.clear()

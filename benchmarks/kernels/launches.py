@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch_nvops as nv
 from torch_nvops._backends import triton as triton_back_end
-from torch_nvops._runtime.planning import forget_plans
+from torch_nvops._caching import forget_plans
 
 if TYPE_CHECKING:  # Triton may be missing
     from torch_nvops._backends.triton.launch import Kernel

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_nvops._runtime.planning import forget_plans
+from torch_nvops._caching import forget_plans
 
 from ..harness.jobs import Job, Part
 from ..harness.settings import CPU, MIB, Settings

@@ -15,7 +15,7 @@ import torch_nvops as nv
 from benchmarks.kernels.launches import launches_of
 from torch_nvops._backends.task import Buffer
 from torch_nvops._backends.triton import blocks, pointwise, sums, tiling
-from torch_nvops._runtime.planning import forget_plans
+from torch_nvops._caching import forget_plans
 
 from ..support.launch_sizes import assert_fills_a_gpu, bytes_of
 

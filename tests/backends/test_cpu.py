@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import torch_nvops as nv
 from torch_nvops._backends.eager import cpu, shortcuts
-from torch_nvops._runtime.planning import forget_plans
+from torch_nvops._caching import forget_plans
 
 from ..support.accuracy import check, errors_against_float64
 from ..support.drop_ins import DROP_INS

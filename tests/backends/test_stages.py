@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import torch_nvops as nv
 from benchmarks.kernels.launches import launches_of
 from torch_nvops._backends.triton import blocks, pointwise, staged, tiling
-from torch_nvops._runtime.planning import forget_plans
+from torch_nvops._caching import forget_plans
 
 from ..support.launch_sizes import assert_fills_a_gpu
 from ..support.layouts import channels_last, contiguous, offset, reversed_dimensions

@@ -221,11 +221,20 @@ def test_equal_casts_are_kept_once(forward, is_autocast, copies_saved):
         assert bytes_kept(plain, x) - bytes_kept(patched, x) >= sum(copies_saved) * x.numel()
 
 
-def test_a_checkpoint_does_not_take_one_operands_cast_for_the_others():
-    def forward(self, x):
-        return x @ (torch.tanh(x) * self.scale)  # forward casts the second operand itself, and leaves x to autocast
+def cast_beside_another(self, x):
+    return x @ (torch.tanh(x) * self.scale)  # forward casts the second operand itself, and leaves x to autocast
 
-    plain = module_of(forward, scale=nn.Parameter(torch.randn(8)))
+
+def cast_before_another(self, x):
+    h = x.cumsum(0)  # only the recomputation records its cast
+    for layer in (self.a, self.b):
+        h = layer(h) + x
+    return torch.tanh(h * 0.1) * h
+
+
+@pytest.mark.parametrize(("forward", "tolerance"), [(cast_beside_another, 1e-4), (cast_before_another, 2e-2)])
+def test_a_checkpoint_does_not_take_one_cast_for_another(forward, tolerance):
+    plain = module_of(forward, a=nn.Linear(8, 8), b=nn.Linear(8, 8), scale=nn.Parameter(torch.randn(8)))
     patched = copy.deepcopy(plain)
     nv.patch(patched)
     x = torch.randn(8, 8, requires_grad=True)
@@ -233,24 +242,6 @@ def test_a_checkpoint_does_not_take_one_operands_cast_for_the_others():
     for model in (plain, patched):
         with torch.autocast("cpu", torch.bfloat16):
             result = checkpoint(model, x, use_reentrant=False)
-        gradients.append(torch.autograd.grad(result.float().square().sum(), [x, model.scale]))
-    assert_close(gradients[1], gradients[0], rtol=1e-4, atol=1e-4)
-
-
-def test_a_checkpoint_does_not_take_an_early_cast_for_a_later_one():
-    def forward(self, x):
-        h = x.cumsum(0)  # only the recomputation records its cast
-        for layer in (self.a, self.b):
-            h = layer(h) + x
-        return torch.tanh(h * 0.1) * h
-
-    plain = module_of(forward, a=nn.Linear(8, 8), b=nn.Linear(8, 8))
-    patched = copy.deepcopy(plain)
-    nv.patch(patched)
-    x = torch.randn(8, 8, requires_grad=True)
-    gradients = []
-    for model in (plain, patched):
-        with torch.autocast("cpu", torch.bfloat16):
-            result = checkpoint(model, x, use_reentrant=False)
-        gradients.append(torch.autograd.grad(result.square().sum(), [x, *model.parameters()]))
-    assert_close(gradients[1], gradients[0], rtol=2e-2, atol=2e-2)
+        loss = result.float().square().sum()
+        gradients.append(torch.autograd.grad(loss, [x, *model.parameters()], allow_unused=True))
+    assert_close(gradients[1], gradients[0], rtol=tolerance, atol=tolerance)

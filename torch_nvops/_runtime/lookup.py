@@ -16,14 +16,14 @@ import torch
 from torch import Tensor
 
 from .._backends import backend_for, forced_backend
-from .._caching import Cache
+from .._caching import Cache, plan_cache
 from .._compat import MISALIGNED, escapes_matcher, is_direct, matcher
 from .._ir.lowering import lower
 from .._ir.program import Program
 from .._ir.shapes import Shape
 from .layouts import results_of
 from .plan import Family, Needs, Plan, Site, remember
-from .planning import Geometry, buffer_of, geometry, plan_cache
+from .planning import Geometry, buffer_of, geometry
 
 _SHAPES_OF_A_ROUTE = 64
 _PLANS_OF_A_PROGRAM = 256

@@ -1,8 +1,4 @@
-"""A tensor's geometry, and the caches of plans. A plan holds all that the geometry decides."""
-
-from collections.abc import Callable
-from functools import lru_cache
-from typing import Any, TypeVar
+"""A tensor's geometry. A plan holds all that the geometry decides."""
 
 import torch
 from torch import Tensor
@@ -11,8 +7,6 @@ from .._backends.task import Buffer
 from .._ir.shapes import Shape, Strides
 
 Geometry = tuple[torch.dtype, Shape, Strides, bool, torch.device]  # a Buffer's fields, then the device
-Planned = TypeVar("Planned")
-_CACHES: list[Any] = []
 
 
 def geometry(tensor: Tensor) -> Geometry:
@@ -32,14 +26,3 @@ def saved_buffer(expected: Buffer, device: torch.device, at: Geometry | None) ->
             f"but came back as {at[0]} of shape {tuple(at[1])} on {at[-1]}"
         )
     return buffer_of(at) if at and not expected.packed else expected
-
-
-def plan_cache(function: Callable[..., Planned]) -> Callable[..., Planned]:
-    _CACHES.append(lru_cache(maxsize=4096)(function))
-    return _CACHES[-1]
-
-
-def forget_plans() -> None:
-    """Plans hold loaded kernels, so they must go when the tuning or the loader is changed."""
-    for cache in _CACHES:
-        cache.cache_clear()

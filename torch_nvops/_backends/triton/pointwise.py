@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..._caching import cached_method
+from ..._caching import cached_method, plan_cache
 from ..._ir.dtypes import computed_in
 from ..._ir.graph import Code
 from ..._ir.shapes import Strides, dense, expanded, reach
@@ -153,7 +153,7 @@ def _pointer(buffer: Buffer) -> Pointer:
     return Pointer(torch.uint8, aligned=False) if buffer.packed else Pointer(buffer.dtype, buffer.aligned)
 
 
-@lru_cache(maxsize=1024)
+@plan_cache
 def _fitted(code: Code, dtypes: tuple[torch.dtype, ...], varies: tuple[bool, ...]) -> Fitted:
     return fit(unroll(code, dtypes).body, varies)
 

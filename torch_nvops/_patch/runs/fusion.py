@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
-from ..._caching import Cache
+from ..._caching import Cache, plan_table
 from ..._compat import guard_for, is_watched
 from ..._ir.derivatives import Gradient
 from ..._ir.graph import picker
@@ -185,7 +185,7 @@ class Fusion:
         # In the place of `Tape.expand`, where backward is to keep other things than the steps as written would.
         self.expand: Callable[[Tape, Sequence[int]], Mapping[int, Value]] | None = None
         self.launches: Cache[tuple[object, ...], RunLaunch] = Cache(_VARIANTS)
-        self.sites: Cache[tuple[Signature, ...], LaunchSite] = Cache(_VARIANTS)
+        self.sites: Cache[tuple[Signature, ...], LaunchSite] = plan_table(_VARIANTS)
 
     def _new_launch(self, tape: Tape) -> RunLaunch:
         launch = RunLaunch(tape, tape.expand(self.results), self.results)
