@@ -109,7 +109,7 @@ def _checked_overwrite(
     operation: str, tensor: Tensor, alpha: Any = 0, beta: Any = 1, seed: Any = None, generator: Any = None
 ) -> FillCall:
     check_tensor(operation, "tensor", tensor)
-    if Proxy in map(type, (tensor, alpha, beta)):
+    if any(type(each) is Proxy for each in (tensor, alpha, beta)):  # the Dynamo of torch 2.11 cannot trace an `in` here
         refuse(operation, "use nv.fill_uniform or nv.fill_normal, which are steps")
     if tensor.dtype not in FLOATS:
         raise TypeError(f"{operation}: tensor must be a floating-point tensor, not a {tensor.dtype} one")
