@@ -64,14 +64,15 @@ class _Group(NamedTuple):
         return not (self.has_history_beyond(other) and other.has_history_beyond(self))
 
 
-def _inputs_with_gradients(value: Value) -> dict[int, Tensor]:
-    tensors = [each.tensor for each in upstream([value], by_gradients=True) if each.tensor is not None]
+def _inputs_with_gradients(reached: Iterable[Value]) -> dict[int, Tensor]:
+    tensors = [each.tensor for each in reached if each.tensor is not None]
     return {id(tensor): tensor for tensor in tensors if tensor.requires_grad}
 
 
 def inputs_of_only_some(results: Sequence[Value]) -> list[Tensor]:
     """The inputs that a backward pass from one of these results reaches, and one from another does not."""
-    reached = [inputs for inputs in map(_inputs_with_gradients, results) if inputs]
+    of_each = (_inputs_with_gradients(upstream([value], by_gradients=True)) for value in results)
+    reached = [inputs for inputs in of_each if inputs]
     everything = {key: tensor for inputs in reached for key, tensor in inputs.items()}
     return [tensor for key, tensor in everything.items() if any(key not in inputs for inputs in reached)]
 
@@ -85,7 +86,7 @@ def _related(values: Sequence[Value]) -> list[list[Value]]:
     constants = []
     for value in values:
         reached = upstream([value], by_gradients=True)
-        inputs = _inputs_with_gradients(value)
+        inputs = _inputs_with_gradients(reached)
         if not inputs:
             constants.append(value)
             continue

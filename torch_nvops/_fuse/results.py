@@ -6,14 +6,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .._compat import is_watched
 from .._ir.graph import picker
 from .._ir.value import Refusal
 from .._record.launches import Launch, Source, source_of, sources_of
 from .._record.modes import Modes
 from .._runtime.autograd import run_directly
 from .._runtime.histories import histories_pass_none_on
-from .._runtime.lookup import router_of
 from .._runtime.run import run_as_operator
 from .evaluate import evaluate, inputs_of_only_some, launches_of
 from .proxy import Proxy
@@ -71,7 +69,7 @@ def _run(evaluation: _Evaluation, modes: Modes, tensors: Sequence[Any], numbers:
     """`tensors` go by position on the tape, and `numbers` by launch."""
     for launch, own_numbers in zip(evaluation.launches, numbers, strict=True):
         program, inputs = launch.program, launch.tensors(tensors)
-        plan = None if is_watched() else router_of(program, modes.backend, modes.is_grad_enabled).plan(inputs)
+        plan = launch.direct_plan(modes, inputs)
         results = run_directly(plan, inputs, own_numbers) if plan else run_as_operator(program, inputs, own_numbers)
         if evaluation.is_one_result:
             return results[:1]

@@ -9,13 +9,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
+from .._compat import is_watched
 from .._ir.graph import picker
 from .._ir.program import Rounding, program_of
 from .._ir.scalars import reciprocal
 from .._ir.value import Refusal, Value
 from .._ops.reshaping import View, view_in
+from .._runtime.lookup import router_of
+from .._runtime.plan import Plan
 from .._runtime.run import slots_without_gradient
 from .handles import Handle
+from .modes import Modes
 
 if TYPE_CHECKING:
     from .tape import Tape
@@ -108,6 +112,9 @@ class Launch:
             if id(number) in carriers
         ]
         self.pick_carriers = picker([each.position for each in self._scalars])  # from a list that goes by position
+
+    def direct_plan(self, modes: Modes, tensors: Sequence[Tensor]) -> Plan | None:
+        return None if is_watched() else router_of(self.program, modes.backend, modes.is_grad_enabled).plan(tensors)
 
     def numbers_for(self, handles: Sequence[Handle]) -> tuple[Any, ...]:
         return self.numbers_with(map(_scalar_of, self.pick_carriers(handles))) if self._scalars else self.numbers

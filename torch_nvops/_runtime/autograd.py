@@ -11,6 +11,7 @@ from .._backends.eager.bits import pack
 from .._backends.eager.evaluation import by_formulas
 from .._backends.task import Runner
 from .._compat import (
+    MISALIGNED,
     OpOverload,
     applier,
     are_plain,
@@ -127,7 +128,7 @@ def _backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
             if not matches(*given) or escapes_matcher():
                 continue
             for tensor in given:
-                if tensor.data_ptr() & 15:
+                if tensor.data_ptr() & MISALIGNED:
                     break
             else:
                 slots = by_slot((None, *given))
@@ -209,7 +210,7 @@ def _planned_backward(
 def _can_repeat(plan: Plan, tensors: Sequence[Tensor]) -> bool:
     """Whether a guard could recognise these tensors, and they are used as they come."""
     are_distinct = len({*map(id, tensors)}) == len(tensors)
-    are_aligned = not any(tensor.data_ptr() & 15 for tensor in tensors)
+    are_aligned = not any(tensor.data_ptr() & MISALIGNED for tensor in tensors)
     are_bits_dense = all(tensor.is_contiguous() for tensor in tensors if tensor.dtype == torch.uint8)
     return are_distinct and are_aligned and are_bits_dense and not plan.is_derived
 

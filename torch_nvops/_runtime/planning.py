@@ -4,13 +4,14 @@ import torch
 from torch import Tensor
 
 from .._backends.task import Buffer
+from .._compat import MISALIGNED
 from .._ir.shapes import Shape, Strides
 
 Geometry = tuple[torch.dtype, Shape, Strides, bool, torch.device]  # a Buffer's fields, then the device
 
 
 def geometry(tensor: Tensor) -> Geometry:
-    return tensor.dtype, tensor.shape, tensor.stride(), not tensor.data_ptr() & 15, tensor.device
+    return tensor.dtype, tensor.shape, tensor.stride(), not tensor.data_ptr() & MISALIGNED, tensor.device
 
 
 def buffer_of(at: Geometry) -> Buffer:

@@ -1,8 +1,10 @@
 """What a function's variables and expressions may hold. The less that is, the fewer helpers they need.
 
-def forward(self, x):         x is a *holder*: it may hold a handle
-    length = x.shape[1]       length is *inert*: a number, whose operators run no code of the user's
-    scale = self.scale        scale is neither: it may be anything but a handle
+    def forward(self, x):         x is a *holder*: it may hold a handle
+        length = x.shape[1]       length is *inert*: a number, whose operators run no code of the user's
+        scale = self.scale        scale is neither: it may be anything but a handle
+
+A variable is of one of these sorts throughout its function.
 """
 
 import ast

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch import Tensor
 
 from ..._caching import Cache, plan_table
-from ..._compat import guard_for, is_watched
+from ..._compat import guard_for
 from ..._ir.derivatives import Gradient
 from ..._ir.graph import picker
 from ..._ir.value import Refusal, Value
@@ -27,7 +27,7 @@ from ..._record.recordings import Step, with_operands
 from ..._record.signatures import Signature
 from ..._record.tape import Tape
 from ..._runtime.autograd import run_directly
-from ..._runtime.lookup import needs_of, plan_for, router_of
+from ..._runtime.lookup import needs_of, plan_for
 from ..._runtime.plan import Needs, Plan
 from ..._runtime.readers import alias
 from ..._runtime.run import run_as_operator
@@ -112,9 +112,6 @@ class RunLaunch(Launch):
         plan = self.direct_plan(modes, tensors)
         call = partial(run_directly, plan) if plan else partial(run_as_operator, self.program)
         return with_snapshots([*lazy.values()], call, tensors, numbers) if lazy else call(tensors, numbers)
-
-    def direct_plan(self, modes: Modes, tensors: Sequence[Tensor]) -> Plan | None:
-        return None if is_watched() else router_of(self.program, modes.backend, modes.is_grad_enabled).plan(tensors)
 
 
 class LaunchSite:

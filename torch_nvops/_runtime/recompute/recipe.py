@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..._backends.task import Buffer
 from ..._backends.triton.precision import shortened
+from ..._compat import MISALIGNED
 from ..._ir.derivatives import Gradient
 from ..._ir.graph import Code, Graph, Instruction, reachable
 from ..._ir.op import TENSOR, Kind
@@ -83,7 +84,7 @@ def _new_rerun(plan: Plan, kept: tuple[int, ...]) -> Rerun:
 def _laid_out(tensor: Tensor, buffer: Buffer, device: torch.device) -> Tensor:
     """As forward saw it: a copy or another hook may have changed its strides."""
     fits = (tensor.dtype, tensor.shape, tensor.stride(), tensor.device) == (*buffer[:3], device)
-    if fits and not (buffer.aligned and tensor.data_ptr() & 15):
+    if fits and not (buffer.aligned and tensor.data_ptr() & MISALIGNED):
         return tensor
     return _copied_into(buffer.allocate(device), tensor)
 
