@@ -18,6 +18,7 @@ from functools import lru_cache
 
 import torch
 
+from .._caching import cached_method
 from .differentiation import gradients_in, varying_positions
 from .factoring import Factoring, sum_of_terms
 from .graph import Code, Graph, Instruction, Node, depends_on, picker, reachable
@@ -49,6 +50,8 @@ class Gradient:
         self._varying = varying_positions(forward, needs)
         self.differentiable = tuple(result in self._varying for result in forward.results)
         self._codes: dict[tuple[object, ...], tuple[Code, list[int]]] = {}
+        self.reads_saved = cached_method(self._reads_saved)
+        self.leaves_some_unused = cached_method(self._leaves_some_unused)
 
         self._graph = Graph(forward.instructions)
         gradients = list(self._derive(self._graph, self.differentiable).values())
@@ -96,11 +99,11 @@ class Gradient:
             self._codes[present, is_final] = code, list(gradients)
         return self._codes[present, is_final]
 
-    def reads_saved(self, present: tuple[bool, ...]) -> bool:
+    def _reads_saved(self, present: tuple[bool, ...]) -> bool:
         code, _ = self.code(present, False)
         return not set(self.saved).isdisjoint(code.slots)
 
-    def leaves_some_unused(self, present: tuple[bool, ...]) -> bool:
+    def _leaves_some_unused(self, present: tuple[bool, ...]) -> bool:
         """Whether a result that got no gradient lies on a branch of its own, which may get its own backward pass."""
         results = self._forward.results
         operands = [each.operands for each in self._forward.instructions]

@@ -83,7 +83,7 @@ def _unpack(saved: Saved) -> Tensor:
 class _Entry:
     """What the graph holds for a saved tensor. What goes into it is settled once the call has returned."""
 
-    __entrys__ = ("depth", "saved", "tensor")
+    __slots__ = ("depth", "saved", "tensor")
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor: Any = tensor
@@ -281,9 +281,14 @@ def run_launch(
 ) -> tuple[Sequence[Tensor], dict[int, Origin]]:
     """A launch of ours: its results, and the origins of some, by their numbers."""
     kept, rerun, saved, borrowed = _recipe_of(plan)
+    may_drop_inputs = any(map(_depth_of, filter(None, origins)))
+    has_recipe = rerun.outputs and None not in map(origins.__getitem__, borrowed)
+    if not (may_drop_inputs or has_recipe or kept):
+        return launch(), {}
+
     call = _Call(recorder, origins)
     # Without any of these, the launch saves the very tensors that its plan names, and a recipe can just hold them too.
-    needs_hooks = saves_copies or call.outer or any(map(_depth_of, call.origins))
+    needs_hooks = saves_copies or call.outer or may_drop_inputs
     try:
         results = call.run(launch) if needs_hooks else launch()
         everything = [*tensors, *results]
@@ -296,7 +301,7 @@ def run_launch(
         for index, slot in kept.items():
             if slot in entries and entries[slot].tensor is results[index]:  # and no copy
                 made[index] = call.origin_of_kept(results[index], entries[slot])
-        if not rerun.outputs or None in map(origins.__getitem__, borrowed):
+        if not has_recipe:
             return results, made
 
         needed = rerun.plan.code.slots

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from operator import attrgetter
+from operator import attrgetter, call
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
@@ -71,12 +71,8 @@ def _add_with_views(found: dict[int, Source], value: Value, source: Source) -> N
         _add_with_views(found, viewed, source.viewed(view))
 
 
-class _Scalar(NamedTuple):
-    """A number of the program's that a handle carries."""
-
-    slot: int
-    position: int
-    is_inverted: bool  # torch on a GPU divides by a number as a product with its reciprocal
+def _inverted(scalar: float) -> float:
+    return reciprocal(float(scalar))
 
 
 def _prepared(sources: Sequence[Source], cut_off: Sequence[int], on_tape: Any) -> Sequence[Tensor]:
@@ -106,22 +102,20 @@ class Launch:
 
         carriers = {id(tape.handles[position].scalar): position for position in values if position not in inputs}
         as_written = program_of(results)[2] if rounding == "torch" else self.numbers
-        self._scalars = [
-            _Scalar(slot, carriers[id(number)], is_inverted=number is not self.numbers[slot])
-            for slot, number in enumerate(as_written)
-            if id(number) in carriers
-        ]
-        self.pick_carriers = picker([each.position for each in self._scalars])  # from a list that goes by position
+        carried = [slot for slot, number in enumerate(as_written) if id(number) in carriers]
+        self.pick_carriers = picker([carriers[id(as_written[slot])] for slot in carried])  # from a list by position
+        self._has_scalars = bool(carried)
+        # Torch on a GPU divides by a number as a product with its reciprocal.
+        self._conversions = [float if as_written[slot] is self.numbers[slot] else _inverted for slot in carried]
+        slots = range(len(self.numbers))
+        self._pick_numbers = picker([len(slots) + carried.index(slot) if slot in carried else slot for slot in slots])
 
     def direct_plan(self, modes: Modes, tensors: Sequence[Tensor]) -> Plan | None:
         return None if is_watched() else router_of(self.program, modes.backend, modes.is_grad_enabled).plan(tensors)
 
-    def numbers_for(self, handles: Sequence[Handle]) -> tuple[Any, ...]:
-        return self.numbers_with(map(_scalar_of, self.pick_carriers(handles))) if self._scalars else self.numbers
+    def numbers_for(self, handles: Sequence[Handle]) -> Sequence[Any]:
+        return self.numbers_with(map(_scalar_of, self.pick_carriers(handles))) if self._has_scalars else self.numbers
 
-    def numbers_with(self, scalars: Iterable[float]) -> tuple[Any, ...]:
+    def numbers_with(self, scalars: Iterable[float]) -> Sequence[Any]:
         """`scalars` are those of the steps that `pick_carriers` picks."""
-        numbers = [*self.numbers]
-        for (slot, _, is_inverted), scalar in zip(self._scalars, map(float, scalars), strict=True):
-            numbers[slot] = reciprocal(scalar) if is_inverted else scalar
-        return tuple(numbers)
+        return self._pick_numbers((*self.numbers, *map(call, self._conversions, scalars)))

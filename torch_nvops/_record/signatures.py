@@ -23,6 +23,7 @@ from torch.nn import Parameter
 
 from .._caching import Cache
 from .._compat import without_modes
+from .._ir.graph import picker
 from .._ir.op import Kind, Op
 from .._ir.program import program_of
 from .._ir.seeds import Draw, seeds_supplied_by
@@ -76,16 +77,22 @@ class Arguments:
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.args = args
         self.kwargs = kwargs
-        self._gaps = [(place, each) for place, each in enumerate(args) if _has_gaps(each)]
-        self._named_gaps = [(name, each) for name, each in kwargs.items() if _has_gaps(each)]
+        are_nested = any(_has_gaps(each) for each in args if type(each) in (tuple, list))
+        self._pick = None  # from `(*args, scalar, *operands)`, unless a gap is inside a list or has a keyword
+        if not (are_nested or any(map(_has_gaps, kwargs.values()))):
+            self._pick = picker([*map(self._place_of, range(len(args)))])
+
+    def _place_of(self, place: int) -> int:
+        each = self.args[place]
+        if type(each) is _Operand:
+            return len(self.args) + 1 + each.index
+        return len(self.args) if each is _SCALAR else place
 
     def call(self, function: Callable[..., Any], operands: Sequence[Any], scalar: float | None) -> Any:
-        args, kwargs = [*self.args], {**self.kwargs}
-        for place, gap in self._gaps:
-            args[place] = operands[gap.index] if type(gap) is _Operand else _filled(gap, operands, scalar)
-        for name, gap in self._named_gaps:
-            kwargs[name] = _filled(gap, operands, scalar)
-        return function(*args, **kwargs)
+        if self._pick is not None:
+            return function(*self._pick((*self.args, scalar, *operands)), **self.kwargs)
+        kwargs = {name: _filled(each, operands, scalar) for name, each in self.kwargs.items()}
+        return function(*_filled(self.args, operands, scalar), **kwargs)
 
 
 @dataclass(frozen=True, eq=False)

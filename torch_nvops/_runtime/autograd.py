@@ -1,6 +1,7 @@
 """Derivatives of a call, on both routes. Each is one launch, and can be differentiated in the same way again."""
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -77,27 +78,29 @@ def _saved_for_several(ctx: Any, gradient: Gradient, present: tuple[bool, ...]) 
 
 
 class _Repeat(NamedTuple):
-    """A backward pass that has run before, with every result's gradient and no graph of its own."""
+    """A backward pass that has run before, with no graph of its own."""
 
-    matches: Callable[..., bool]  # the gradients and the saved tensors
+    present: tuple[bool, ...]  # which results had a gradient
+    matches: Callable[..., bool]  # those gradients and the saved tensors
     by_slot: Callable[[Sequence[Any]], Sequence[Any]]  # from `(None, *gradients, *saved)`
     run: Runner | None
     gradients: Callable[[Sequence[Any]], tuple[Any, ...]]  # from `(None, *slots, *results)`
 
 
-def _remember_backward(plan: Plan, given: Sequence[Tensor], backward: Plan | None, places: Places) -> None:
+def _remember_backward(
+    plan: Plan, present: tuple[bool, ...], given: Sequence[Tensor], backward: Plan | None, places: Places
+) -> None:
     gradient = plan.gradient
     assert gradient is not None
-    count = len(gradient.dtypes)
+    incoming = compress(range(len(gradient.needs), gradient.first_output), present)
     order = [0] * gradient.slot_count
-    order[len(gradient.needs) : gradient.first_output] = range(1, 1 + count)
-    for place, slot in enumerate(gradient.saved, 1 + count):
+    for place, slot in enumerate((*incoming, *gradient.saved), 1):
         order[slot] = place
     if gradient.has_bits:
         order.append(len(given))  # the anchor
     gradients = itemgetter(0, *[0 if place is None else 1 + place for place in places])
-    repeat = _Repeat(matcher(given, {}), itemgetter(*order), backward.forward if backward else None, gradients)
-    remember(plan.backward_repeats, repeat)
+    run = backward.forward if backward else None
+    remember(plan.backward_repeats, _Repeat(present, matcher(given, {}), itemgetter(*order), run, gradients))
 
 
 @hidden_from_dynamo
@@ -112,6 +115,7 @@ def _backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
     if count == 1:
         if grads[0] is None and len(grads) == 1:
             return (None,) * (1 + len(gradient.needs))
+        present: tuple[bool, ...] = (grads[0] is not None,)
         # As in torch, a node that has saved nothing may be passed through again.
         saved = ctx.saved_tensors if gradient.saved else ()
     else:
@@ -123,9 +127,9 @@ def _backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
 
     is_usual = len(saved) >= len(gradient.saved) and (len(grads) == count or grads[-1] is None)
     if is_usual and not torch.is_grad_enabled():
-        given = grads[:count] + tuple(saved)
-        for matches, by_slot, run, gradients in getattr(call, "backward_repeats", ()):
-            if not matches(*given) or escapes_matcher():
+        given = *compress(grads, present), *saved
+        for was_present, matches, by_slot, run, gradients in getattr(call, "backward_repeats", ()):
+            if was_present != present or not matches(*given) or escapes_matcher():
                 continue
             for tensor in given:
                 if tensor.data_ptr() & MISALIGNED:
@@ -192,8 +196,9 @@ def _planned_backward(
         needs = tuple([t is not None and t.requires_grad for t in tensors]) if torch.is_grad_enabled() else ()
         geometries = [None if tensor is None else geometry(tensor) for tensor in tensors]
         plan, places = call.backward(needs if True in needs else None, *geometries)
-        if not needs and len(given) == sum(present) == count and _can_repeat(call, (*given, *saved)):
-            _remember_backward(call, (*given, *saved), plan, places)
+        is_usual = len(given) == sum(present) and len(saved) >= len(gradient.saved)
+        if is_usual and not needs and _can_repeat(call, (*given, *saved)):
+            _remember_backward(call, present, (*given, *saved), plan, places)
         if plan:
             tensors += run_directly(plan, tensors, numbers)
         results = [place if place is None else tensors[place] for place in places]

@@ -10,6 +10,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from contextvars import ContextVar
 from enum import Enum, auto
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -113,6 +114,7 @@ def only_inspects(function: Function) -> Function:
     return function
 
 
+@lru_cache(maxsize=4096)
 def native_role(name: str) -> Role | None:
     """That of the ATen operator, by its schemas. None if it writes, or there is none."""
     effects = None if name.startswith("_") or name in ("backward", "record_stream") else effects_of(name)

@@ -181,12 +181,21 @@ def fresh_handler(function: Any, name: str, line: Line | None, updates: bool = F
     return handler
 
 
+def _bytes_in(arguments: Sequence[Any]) -> int:
+    total = 0
+    for each in arguments:
+        if type(each) is Tensor:
+            total += each.numel() * each.itemsize  # a sparse one has no `nbytes`
+        elif type(each) is tuple or type(each) is list:
+            total += _bytes_in(each)
+    return total
+
+
 def _log_left_to_torch(source: LeftToTorch, args: Sequence[Any], result: Any) -> None:
     result = result.tensor if type(result) is Handle else result[0] if isinstance(result, tuple) and result else result
     if type(result) is not Tensor or result.layout is not torch.strided or result.is_nested:
         return
-    inputs = [tensor for each in args for tensor in (each if type(each) in (tuple, list) else (each,))]
-    forward = sum([each.numel() * each.itemsize for each in (result, *inputs) if type(each) is Tensor])
+    forward = result.nbytes + _bytes_in(args)
     recorder = thread.recorder
     # Backward is taken to move as much again.
     recorder.events.append((source, recorder.place, recorder.place, None, forward * (1 + result.requires_grad), None))
