@@ -2,28 +2,23 @@
 
 from collections.abc import Callable, Sequence
 from itertools import compress
-from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._backends.eager.bits import pack
 from .._backends.eager.evaluation import by_formulas
-from .._backends.task import Runner
 from .._compat import (
-    MISALIGNED,
     OpOverload,
     applier,
     are_plain,
     below_autograd,
     dispatched_applier,
-    escapes_matcher,
     hidden_from_dynamo,
     is_direct,
     is_making_a_graph,
     is_transforming,
-    matcher,
     may_have_tangents,
     primal,
     version_of,
@@ -33,9 +28,10 @@ from .._ir.lowering import domain_of, lower
 from .._ir.program import Program
 from .derived import Unplanned, dispatched_backward, dispatched_tangents
 from .lookup import direct_plan, needs_of, plan_for
-from .plan import Places, Plan, remember
+from .plan import Plan
 from .planning import geometry
 from .recompute import SCOPES, note
+from .repeated_backward import remember_repeat, run_repeat
 from .sharding import load_sharding_rules, on_dtensors
 
 
@@ -77,32 +73,6 @@ def _saved_for_several(ctx: Any, gradient: Gradient, present: tuple[bool, ...]) 
     return saved
 
 
-class _Repeat(NamedTuple):
-    """A backward pass that has run before, with no graph of its own."""
-
-    present: tuple[bool, ...]  # which results had a gradient
-    matches: Callable[..., bool]  # those gradients and the saved tensors
-    by_slot: Callable[[Sequence[Any]], Sequence[Any]]  # from `(None, *gradients, *saved)`
-    run: Runner | None
-    gradients: Callable[[Sequence[Any]], tuple[Any, ...]]  # from `(None, *slots, *results)`
-
-
-def _remember_backward(
-    plan: Plan, present: tuple[bool, ...], given: Sequence[Tensor], backward: Plan | None, places: Places
-) -> None:
-    gradient = plan.gradient
-    assert gradient is not None
-    incoming = compress(range(len(gradient.needs), gradient.first_output), present)
-    order = [0] * gradient.slot_count
-    for place, slot in enumerate((*incoming, *gradient.saved), 1):
-        order[slot] = place
-    if gradient.has_bits:
-        order.append(len(given))  # the anchor
-    gradients = itemgetter(0, *[0 if place is None else 1 + place for place in places])
-    run = backward.forward if backward else None
-    remember(plan.backward_repeats, _Repeat(present, matcher(given, {}), itemgetter(*order), run, gradients))
-
-
 @hidden_from_dynamo
 def _backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
     call, numbers = ctx.call
@@ -111,59 +81,58 @@ def _backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
     if "mailboxes" in ctx.__dict__:
         posted = [(result, each) for result, mailbox in ctx.mailboxes.items() for each in mailbox.collect()]
         if posted:
-            return None, *_backward_with_posted(ctx, grads, posted)
-    if count == 1:
-        if grads[0] is None and len(grads) == 1:
+            return _backward_with_posted(ctx, grads, posted)
+    if len(grads) == 1:
+        if grads[0] is None:
             return (None,) * (1 + len(gradient.needs))
-        present: tuple[bool, ...] = (grads[0] is not None,)
+        present: tuple[bool, ...] = (True,)
+    else:
+        present = tuple([grad is not None for grad in grads])
+
+    saved: Sequence[Tensor]
+    if count == 1 or (False not in present[:count] and "unfinished" not in ctx.__dict__):
         # As in torch, a node that has saved nothing may be passed through again.
         saved = ctx.saved_tensors if gradient.saved else ()
     else:
-        present = tuple([grad is not None for grad in grads[:count]])
-        if False not in present and "unfinished" not in ctx.__dict__:
-            saved = ctx.saved_tensors if gradient.saved else ()
-        else:
-            saved = _saved_for_several(ctx, gradient, present) if True in present else ()
+        saved = _saved_for_several(ctx, gradient, present[:count]) if True in present[:count] else ()
 
-    is_usual = len(saved) >= len(gradient.saved) and (len(grads) == count or grads[-1] is None)
-    if is_usual and not torch.is_grad_enabled():
-        given = *compress(grads, present), *saved
-        for was_present, matches, by_slot, run, gradients in getattr(call, "backward_repeats", ()):
-            if was_present != present or not matches(*given) or escapes_matcher():
-                continue
-            for tensor in given:
-                if tensor.data_ptr() & MISALIGNED:
-                    break
-            else:
-                slots = by_slot((None, *given))
-                return gradients((None, *slots, *run(slots, numbers)) if run else (None, *slots))
-    return None, *_planned_backward(call, numbers, grads, saved)
+    given = *compress(grads, present), *saved
+    return run_repeat(call, present, given, numbers) or (None, *_planned_backward(call, numbers, grads, saved))
 
 
 def _backward_with_posted(
     ctx: Any, grads: Sequence[Tensor | None], posted: Sequence[tuple[int, Tensor]]
-) -> Sequence[Tensor | None]:
+) -> tuple[Tensor | None, ...]:
     """Readers have posted further gradients, each of the result with that number. The kernel adds them."""
     plan, numbers = ctx.call
     gradient, count = plan.gradient, len(plan.gradient.dtypes)
     added_to, further = zip(*posted, strict=True)
-    present = tuple([grads[result] is not None or result in added_to for result in range(count)])
-    saved = _saved_for_several(ctx, gradient, present) if count > 1 else ctx.saved_tensors if gradient.saved else ()
+    if count > 1:
+        reached = tuple([grads[result] is not None or result in added_to for result in range(count)])
+        saved = _saved_for_several(ctx, gradient, reached)
+    else:
+        saved = ctx.saved_tensors if gradient.saved else ()
 
-    given = [grad for grad in grads if grad is not None]
-    if torch.is_grad_enabled() or not is_direct((*saved, *given, *further)):
+    present = tuple([grad is not None for grad in grads])
+    given = *compress(grads, present), *saved, *further
+    repeated = run_repeat(plan, (present, added_to), given, numbers)
+    if repeated:
+        return repeated
+
+    if torch.is_grad_enabled() or not is_direct(given):
         summed = list(grads)
         for result, term in posted:
             before, term = summed[result], term.to(gradient.dtypes[result])
             summed[result] = term if before is None else before + term
-        return _planned_backward(plan, numbers, summed, saved)
+        return None, *_planned_backward(plan, numbers, summed, saved)
 
     tensors = [*_by_slot(gradient, grads, saved), *further]
     geometries = [None if tensor is None else geometry(tensor) for tensor in tensors]
     backward, places = plan.backward(None, *geometries, added_to=added_to)
+    remember_repeat(plan, (present, added_to), given, tensors, backward, places)
     if backward:
         tensors += backward.forward(tensors, numbers)
-    return [None if place is None else tensors[place] for place in places]
+    return None, *[None if place is None else tensors[place] for place in places]
 
 
 def _by_slot(gradient: Gradient, grads: Sequence[Tensor | None], saved: Sequence[Tensor]) -> list[Any]:
@@ -187,6 +156,7 @@ def _planned_backward(
     count = len(gradient.dtypes)
     present = tuple([grad is not None for grad in grads[:count]])
     given = [grad for grad in grads if grad is not None]
+    has_anchors_gradient = len(grads) > count and grads[-1] is not None
 
     tensors = _by_slot(gradient, grads, saved)
     results: list[Tensor | None]
@@ -196,28 +166,20 @@ def _planned_backward(
         needs = tuple([t is not None and t.requires_grad for t in tensors]) if torch.is_grad_enabled() else ()
         geometries = [None if tensor is None else geometry(tensor) for tensor in tensors]
         plan, places = call.backward(needs if True in needs else None, *geometries)
-        is_usual = len(given) == sum(present) and len(saved) >= len(gradient.saved)
-        if is_usual and not needs and _can_repeat(call, (*given, *saved)):
-            _remember_backward(call, present, (*given, *saved), plan, places)
+        if not needs and not has_anchors_gradient:
+            key = tuple([grad is not None for grad in grads])
+            remember_repeat(call, key, (*given, *saved), tensors, plan, places)
         if plan:
             tensors += run_directly(plan, tensors, numbers)
         results = [place if place is None else tensors[place] for place in places]
     else:
         results = dispatched_backward(call, tensors, numbers, present, saved)
 
-    if given and (call.is_derived or (len(grads) > count and grads[-1] is not None)):
+    if given and (call.is_derived or has_anchors_gradient):
         for slot, is_needed in enumerate(gradient.needs):  # the derivative of a step function is zero, not an error
             if is_needed and results[slot] is None:
                 results[slot] = given[0].new_zeros(()).expand(call.shapes[slot])
     return results
-
-
-def _can_repeat(plan: Plan, tensors: Sequence[Tensor]) -> bool:
-    """Whether a guard could recognise these tensors, and they are used as they come."""
-    are_distinct = len({*map(id, tensors)}) == len(tensors)
-    are_aligned = not any(tensor.data_ptr() & MISALIGNED for tensor in tensors)
-    are_bits_dense = all(tensor.is_contiguous() for tensor in tensors if tensor.dtype == torch.uint8)
-    return are_distinct and are_aligned and are_bits_dense and not plan.is_derived
 
 
 class Fused(torch.autograd.Function):

@@ -147,7 +147,7 @@ class Plan:
         self.gradient = family.gradient
         self.is_derived = family.is_derived
         self.layouts = family.leading.layouts(sizes)
-        self.backward_repeats: list[Any] = []  # `autograd.py` notes here the backward passes that have run
+        self.backward_repeats: list[Any] = []  # `repeated_backward` notes here the passes that have run
         self.reruns: dict[tuple[int, ...], Any] = {}  # and `recompute`, how to make its results again
 
     @property

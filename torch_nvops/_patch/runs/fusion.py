@@ -28,7 +28,7 @@ from ..._record.signatures import Signature
 from ..._record.tape import Tape
 from ..._runtime.autograd import run_directly
 from ..._runtime.lookup import needs_of, plan_for
-from ..._runtime.plan import Needs, Plan
+from ..._runtime.plan import Needs, Plan, remember
 from ..._runtime.readers import alias
 from ..._runtime.run import run_as_operator
 from .. import dropping
@@ -182,7 +182,8 @@ class Fusion:
         # In the place of `Tape.expand`, where backward is to keep other things than the steps as written would.
         self.expand: Callable[[Tape, Sequence[int]], Mapping[int, Value]] | None = None
         self.launches: Cache[tuple[object, ...], RunLaunch] = Cache(_VARIANTS)
-        self.sites: Cache[tuple[Signature, ...], LaunchSite] = plan_table(_VARIANTS)
+        # Layers that share a line of code may give it tensors of one type that lie in different ways.
+        self.sites: Cache[tuple[Signature, ...], list[LaunchSite]] = plan_table(_VARIANTS)
 
     def _new_launch(self, tape: Tape) -> RunLaunch:
         launch = RunLaunch(tape, tape.expand(self.results), self.results)
@@ -221,7 +222,9 @@ class Fusion:
             if gradient not in launch.copies:
                 launch.copies[gradient] = self._copies(launch, gradient, signatures)
             site.copies = launch.copies[gradient]
-        return self.sites.put(signatures, site)
+        if site.serves(tensors) or signatures not in self.sites:
+            remember(self.sites.get(signatures) or self.sites.put(signatures, []), site)
+        return site
 
     def _copies_now(self, recorder: Recorder, site: LaunchSite, result: Signature) -> Copies | None:
         copies, gradient = site.copies, site.plan.gradient
@@ -236,12 +239,15 @@ class Fusion:
         handles, on_tape = recorder.handles, recorder.tensors
         steps = self.pick_steps(handles)
         signatures = tuple(map(_signature_of, steps))
-        site = self.sites.get(signatures)
-        launch = site.launch if site else self._launch_for(recorder, signatures)
+        sites = self.sites.get(signatures, ())
+        launch = sites[0].launch if sites else self._launch_for(recorder, signatures)
         if launch is None:
             return recorder.decide_afresh(self.goal).run(recorder)
         tensors = launch.tensors(on_tape)
-        if site is None or not site.serves(tensors):
+        for site in sites:
+            if site.serves(tensors):
+                break
+        else:
             site = self._new_site(launch, recorder.tape_modes, tensors, signatures)
 
         plan, copies = site.plan, site.copies
