@@ -41,13 +41,13 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_find_callee: Callable[[Any], Callable[..., Any]]
+callee_of: Callable[[Any], Callable[..., Any]]  # gives what to call in a function's place
 
 
 def set_callee_finder(finder: Callable[[Any], Callable[..., Any]]) -> None:
     """`helpers.calls` leads back here for checkpoints, so it cannot be imported."""
-    global _find_callee
-    _find_callee = finder
+    global callee_of
+    callee_of = finder
 
 
 def is_traced() -> bool:
@@ -191,7 +191,7 @@ def _call(
         recorder = thread.recorder = replay or Recorder(options, place, journal, events, log)
         recorder.kept_anyway = {*map(id, kept_anyway)}
         with replay or nullcontext(), _idle(False) if _thread.is_idle else nullcontext():
-            return real(_find_callee(function)(*args, **kwargs))
+            return real(callee_of(function)(*args, **kwargs))
     finally:
         thread.recorder = outer
         if is_new_step:

@@ -198,11 +198,13 @@ class Recorder(Tape):
         is_newest = type(result) is Handle and result.tensor is None and self.handles and self.handles[-1] is result
         if not (is_newest and modes is self.modes and recording.is_checked):
             return None
+        kind = result.signature.kind
+        if kind.writes or kind.is_random:
+            return None
         steps, count = recording.steps, len(before.steps)
         if steps[:count] != before.steps or any(step.kind for step in steps[count:-1]) or len(steps) == count:
             return None
-        kind = steps[-1].kind
-        return None if kind.writes or kind.is_random else (result.signature, recording)
+        return result.signature, recording
 
     def draw_seeds(self, signature: Signature) -> list[Tensor]:
         """Now, so that the draws keep their order however the run is cut."""

@@ -114,7 +114,7 @@ def _backward_with_posted(
         saved = ctx.saved_tensors if gradient.saved else ()
 
     present = tuple([grad is not None for grad in grads])
-    given = *compress(grads, present), *saved, *further
+    given: Any = *compress(grads, present), *saved, *further
     repeated = run_repeat(plan, (present, added_to), given, numbers)
     if repeated:
         return repeated

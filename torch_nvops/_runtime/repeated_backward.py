@@ -33,7 +33,7 @@ def remember_repeat(
     backward: Plan | None,
     places: Places,
 ) -> None:
-    """For a direct pass with no graph of its own, if a guard can recognise its tensors and it uses them as they come."""
+    """For a direct pass with no graph of its own, if a guard can know its tensors and it uses them as they come."""
     place_of = {id(each): place for place, each in enumerate((None, *given))}
     are_distinct = len(place_of) == 1 + len(given)
     are_aligned = not any(tensor.data_ptr() & MISALIGNED for tensor in given)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import inspect
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
 from operator import attrgetter
@@ -28,7 +28,7 @@ from .. import entry
 from ..claims import ANY, DEFERRED, Bundle, discarded, real, thread
 from ..journal import EXCLUDED, STATE, Notes, Place, notes_in
 from ..rewriting import Sites, rewritten_code
-from . import operators
+from . import mappings, operators
 from .attributes import getter_for, is_plain_part, without_fallback
 from .classes import ByClass, ClassCache
 from .known import CONTAINERS, ITERATING_METHODS, Role, is_entered, is_known, role_of
@@ -167,6 +167,8 @@ class CallSite:
     def _python_function(self, function: FunctionType, has_handles: bool, notes: Notes | None = None) -> Handler:
         if is_known(function) and (handler := self._handler(function, has_handles)):
             return handler
+        if function is Mapping.get:
+            return self.plain_handlers.put(function, self.handlers.put(function, partial(call_aliasing, mappings.get)))
         code = rewritten_code(function, _SITES)
         if not isinstance(code, str):
             # A local function is made anew each time, so what was learned about it would never serve.

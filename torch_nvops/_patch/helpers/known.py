@@ -4,6 +4,7 @@ import enum
 import inspect
 import math
 import numbers
+import os
 import sys
 import types
 from collections import OrderedDict
@@ -29,7 +30,7 @@ from .classes import ClassCache
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Their methods keep or compare their arguments, and run no code of the user's.
-CONTAINERS = {ContextVar, tuple, list, dict, OrderedDict, set, frozenset, str, range, torch.Size}
+CONTAINERS = {ContextVar, tuple, list, dict, OrderedDict, set, frozenset, str, range, torch.Size, type(os.environ)}
 CONTAINERS |= {type(view) for each in ({0: 0}, OrderedDict()) for view in (each.keys(), each.values(), each.items())}
 ITERATING_METHODS = {"extend", "join", "sort", "update", "format"}  # but these may
 
@@ -92,7 +93,7 @@ _BY_FUNCTION: dict[Any, Role] = {
     **dict.fromkeys((Tensor.is_floating_point, Tensor.is_complex, Tensor.get_device), Role.INSPECTS),
     **dict.fromkeys((Tensor.stride, Tensor.is_contiguous, Tensor.item, Tensor.tolist), Role.FRESH),
     **dict.fromkeys((Tensor.contiguous, Tensor.cpu, Tensor.cuda), Role.VIEW),
-    **dict.fromkeys((id, torch.finfo, torch.iinfo, torch.Size, torch.device), Role.QUIET),
+    **dict.fromkeys((id, os.getenv, torch.finfo, torch.iinfo, torch.Size, torch.device), Role.QUIET),
     # Not entering these is quicker, and lets the report name the line that calls them.
     **dict.fromkeys((F.pad, F.interpolate, F.max_pool1d, F.max_pool2d, F.max_pool3d), Role.FRESH),
     F.grouped_mm: Role.FRESH,  # of a mixture of experts

@@ -1,7 +1,7 @@
 """Python's operators, subscripts, tests and loops, as rewritten code does them."""
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from ..._record.handles import Handle
 from ..._record.signatures import EXACT_INTEGERS, Line, Signature
 from ..claims import ANY, DEFERRED, OPERAND, Bundle, bundled, real, release_all, thread
 from ..recorder import Shortcuts
+from . import mappings
 from .known import CONTAINERS, HAS_QUIET_TRUTH, IS_INERT
 from .natives import fresh_handler, view_handler
 from .steps import NOT_RECORDED, PatchedCallee, is_regular_slice, record_call, spelled_handler
@@ -247,7 +248,7 @@ def subscript(line: Line) -> Callable[[Any, Any], Any]:
         if kind in _TENSORS:
             return of_tensor(owner, index)
         if kind is not Bundle:
-            return guarded(owner)[index]
+            return owner[index] if IS_INERT[kind] else mappings.item_of(owner, index)
         if type(owner.items) is dict:
             return real(owner)[index]
         picked = owner.items[index]
@@ -264,6 +265,8 @@ def contains(item: Any, container: Any) -> bool:
     """`item in container`, with an ANY claim on the container."""
     if IS_INERT[type(item)] and IS_INERT[type(container)]:
         return item in container
+    if getattr(type(container), "__contains__", None) is Mapping.__contains__:
+        return mappings.has_key(container, item)
     return guarded(item) in guarded(real(container))
 
 
