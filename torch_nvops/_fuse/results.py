@@ -65,15 +65,18 @@ def _key(trace: Trace, positions: Sequence[int]) -> Hashable:
     return *key, *size_pattern, *map(_history_of, inputs)
 
 
+def _launched(launch: Launch, modes: Modes, tensors: Sequence[Any], numbers: Sequence[Any]) -> Sequence[Tensor]:
+    """Its results, perhaps with more after them."""
+    inputs = launch.tensors(tensors)
+    plan = launch.direct_plan(modes, inputs)
+    return run_directly(plan, inputs, numbers) if plan else run_as_operator(launch.program, inputs, numbers)
+
+
 def _run(evaluation: _Evaluation, modes: Modes, tensors: Sequence[Any], numbers: Iterable[Any]) -> Sequence[Tensor]:
     """`tensors` go by position on the tape, and `numbers` by launch."""
     for launch, own_numbers in zip(evaluation.launches, numbers, strict=True):
-        program, inputs = launch.program, launch.tensors(tensors)
-        plan = launch.direct_plan(modes, inputs)
-        results = run_directly(plan, inputs, own_numbers) if plan else run_as_operator(program, inputs, own_numbers)
-        if evaluation.is_one_result:
-            return results[:1]
-        tensors = [*tensors, *results[: len(program.results)]]
+        results = _launched(launch, modes, tensors, own_numbers)
+        tensors = [*tensors, *results[: len(launch.program.results)]]
     return [source.tensor(tensors) for source in evaluation.outputs]
 
 
@@ -103,6 +106,9 @@ def compute(trace: Trace, proxies: Sequence[Proxy]) -> Sequence[Tensor]:
         return _compute_from_tape(trace, proxies, key)
     evaluation, pick_tensors, scalar_pickers = ending
     tensors = pick_tensors(trace.given)
+    if evaluation.is_one_result:  # the usual case
+        launch = evaluation.launches[0]
+        return _launched(launch, trace.modes, tensors, launch.numbers_with(scalar_pickers[0](trace.scalars)))[:1]
     if evaluation.apart and not evaluation.suits(tensors):
         return _evaluated_afresh(trace, proxies)
     numbers = []
