@@ -24,6 +24,7 @@ from .._compat import (
     top_hooks,
 )
 from .claims import real, thread
+from .helpers.classes import forget_changed_classes
 from .journal import Notes, Options, Place, notes_in
 from .recorder import Recorder
 from .replay import Log, Replay, attach_log, next_log
@@ -173,6 +174,7 @@ def _call(
     notes = place.notes
     if is_new_step:
         notes.journal = notes.own_journal
+        forget_changed_classes()
     elif outer is not None:
         notes.journal = outer.journal
     journal = notes.journal or notes.own_journal

@@ -7,6 +7,7 @@ repeats      records all the steps of a function of plain arithmetic at once (fo
 natives      calls of torch's other functions, and of unknown code
 operators    Python's operators, subscripts, tests and loops
 attributes   reading an attribute, which may run a property (quiet tells which need no care)
+mappings     reading from a mapping that is written in Python
 classes      the tables in which rewritten code finds all these, by an object's class
 
 Before code that we cannot see runs, everything that it could disturb is computed.

@@ -2,18 +2,23 @@
 
 `weight_norm` and the other parametrizations make a class for each module, and that class refers to its module. A weak
 table would be too slow. But only the collector ever frees a class, so it is enough to let go just before that runs.
+
+An entry holds what a class's members meant when it was made. So each step first looks whether one of those classes has
+gained or lost a member, as under `mock.patch.object`.
 """
 
 import gc
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Any
 
 from ..._caching import Cache, Item, Key
 
 _CLASSES = 64  # at one place in the code
 _OLDEST_GENERATION = 2
+_IMMUTABLE = 1 << 8  # among a class's flags
+_filled_tables: weakref.WeakValueDictionary[int, Cache[Any, Any]] = weakref.WeakValueDictionary()
 _to_forget: list[tuple[weakref.ref[Any], Any]] = []  # tables, and keys in them
 
 
@@ -29,15 +34,40 @@ def _forget_other_classes(phase: str, details: dict[str, int]) -> None:
             table.pop(key, None)
 
 
+def _let_go_in_time(table: dict[Any, Any], key: Any, kind: type) -> None:
+    if kind.__module__ != "builtins" and not _is_kept_by_its_module(kind):
+        if _forget_other_classes not in gc.callbacks:
+            gc.callbacks.append(_forget_other_classes)
+        _to_forget.append((weakref.ref(table), key))
+
+
+class _Watched(dict[type, tuple[Sized, int]]):
+    """For each class in a table, and its bases: its members, and their count. A plain dict takes no weak reference."""
+
+
+_watched = _Watched()
+
+
+def forget_changed_classes() -> None:
+    """That is rare, so it empties every table."""
+    for members, count in [*_watched.values()]:
+        if len(members) != count:
+            for table in (*_filled_tables.values(), _watched):
+                table.clear()
+            return
+
+
 class ClassCache(Cache[Key, Item]):
     """A key is a class, or a tuple that starts with one."""
 
     def put(self, key: Key, item: Item) -> Item:
         kind: Any = key[0] if isinstance(key, tuple) else key
-        if kind.__module__ != "builtins" and not _is_kept_by_its_module(kind):
-            if _forget_other_classes not in gc.callbacks:
-                gc.callbacks.append(_forget_other_classes)
-            _to_forget.append((weakref.ref(self), key))
+        _let_go_in_time(self, key, kind)
+        _filled_tables[id(self)] = self
+        for base in kind.__mro__:
+            if not (base.__flags__ & _IMMUTABLE or base in _watched):
+                _let_go_in_time(_watched, base, base)
+                _watched[base] = vars(base), len(vars(base))
         return super().put(key, item)
 
 
