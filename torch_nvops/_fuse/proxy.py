@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from types import EllipsisType, NoneType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,14 +14,13 @@ from .._compat import as_subclass, autocast_types
 from .._ir.value import Value, refuse
 from .._ops import SPELLINGS
 from .._record.handles import Handle, type_of
-from .._record.signatures import EXACT_INTEGERS, Callee, Signature
+from .._record.signatures import CONSTANT_TYPES, EXACT_INTEGERS, Callee, Signature
 from .trails import NUMBER
 
 if TYPE_CHECKING:
     from .trace import Trace
 
 _NOTHING = torch.empty(0, device="meta")
-_CONSTANTS = frozenset((bool, int, float, str, NoneType, EllipsisType, torch.dtype, torch.device, torch.Size))
 
 
 class FusedCallee(Callee):
@@ -105,7 +103,7 @@ def call_key(trace: Trace, arguments: Iterable[Any]) -> list[Any] | None:
         kind = type(each)
         if kind is Proxy and each.owner is trace and each.trail_index is not None:
             key.append(each.trail_index)
-        elif kind in _CONSTANTS:
+        elif kind in CONSTANT_TYPES:
             key += kind, each or repr(each)  # -0.0 == 0.0
         elif kind is tuple or kind is list or kind is slice:
             inner = call_key(trace, (each.start, each.stop, each.step) if kind is slice else each)

@@ -191,6 +191,8 @@ class Recorder(Tape):
 
     def shortcut_to(self, result: Any, key: tuple[Any, ...]) -> Shortcut | None:
         """After the long way. None unless all that it did was to record this one step."""
+        if self.views_taken is not None:  # a formula is being observed, and will not run again
+            return None
         modes, before, *operands = key
         if any(type(each) is tuple and each[1:] == (_PARKED,) for each in operands):
             return None

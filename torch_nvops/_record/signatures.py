@@ -37,7 +37,9 @@ from .modes import Modes
 
 EXACT_INTEGERS = range(-(2**53), 2**53)  # those that a handle may carry as its scalar
 _MOST_PARTS = 16  # of a `split` or an `unbind`
-_CONSTANTS = {int, bool, str, NoneType, EllipsisType, torch.dtype, torch.device, torch.Size, torch.memory_format}
+# Equality tells two values of one such type apart, so they can be part of a key. For floats it does not: -0.0 == 0.0.
+KEY_TYPES = {int, bool, str, NoneType, EllipsisType, torch.dtype, torch.device, torch.Size, torch.memory_format}
+CONSTANT_TYPES = KEY_TYPES | {float}
 _BOUNDS = {int, NoneType}
 _ANY_SCALAR = 0.7310585  # stands for every number, to see whether a spelling only passes it on
 
@@ -257,7 +259,7 @@ def _gather(arguments: Iterable[Any], key: list[Any], operands: list[Any]) -> No
         if kind is Handle:
             key.append(each.signature.type if each.tensor is None else type_of(each.tensor))
             operands.append(each)
-        elif kind in _CONSTANTS:
+        elif kind in KEY_TYPES:
             key += kind, each
         elif kind is Tensor or kind is Parameter:
             key.append(type_of(each))

@@ -15,19 +15,18 @@ import math
 from collections.abc import Callable
 from functools import partial
 from operator import call, is_
-from types import FunctionType, ModuleType, NoneType
+from types import FunctionType, ModuleType
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ..._compat import PLAIN_TYPES, REGISTRIES
 from ..._ops import SPELLINGS
+from ..._record.signatures import CONSTANT_TYPES
 from ..rewriting.expressions import METADATA
 from ..rewriting.source import NotRewritable, source_of
 from .attributes import is_plain_part
 
-CONSTANT_TYPES = frozenset((bool, int, float, str, NoneType, torch.dtype, torch.device))
 ABSENT = object()
 
 _PARAMETERS, _BUFFERS, _ = REGISTRIES
@@ -45,7 +44,7 @@ class _NoFormula(Exception):
 
 
 def is_constant(value: object) -> bool:
-    if type(value) is tuple or type(value) is torch.Size:
+    if type(value) is tuple:
         return all(type(each) is int for each in value)
     return type(value) in CONSTANT_TYPES
 

@@ -20,11 +20,11 @@ from torch.nn import Parameter
 from ..._caching import Cache
 from ..._record.handles import Handle
 from ..._record.recordings import Recording
-from ..._record.signatures import Signature
+from ..._record.signatures import CONSTANT_TYPES, Signature
 from ..claims import ANY, PUBLIC, Bundle, bundled, private_handle, thread
 from ..journal import STATE, Notes, Place
 from ..recorder import Recorder, TakenView
-from .formulas import CONSTANT_TYPES, Formula, attribute_of, formula_of, is_constant
+from .formulas import Formula, attribute_of, formula_of, is_constant
 from .natives import Handler
 
 _REPEATS = 256
@@ -212,7 +212,8 @@ class Repeater:
 
     def call(self, /, *given: Any, **named: Any) -> Any:
         recorder, formula = thread.recorder, self.formula
-        has_to_run = named or recorder.is_replay or gettrace()
+        # Inside a formula that is being observed, this one becomes a part of that one's repeat.
+        has_to_run = named or recorder.is_replay or recorder.views_taken is not None or gettrace()
         if has_to_run or formula is None or not (recorder.modes or recorder.read_modes()):
             return self.twin_of(self.function)(*given, **named)
         if not formula.is_current():
@@ -258,13 +259,12 @@ class Repeater:
     def _observe(self, key: tuple[Any, ...], given: Sequence[Any], inputs: Sequence[Any], count: int) -> Any:
         recorder = thread.recorder
         observation = _Observation(recorder, inputs, count)
-        outer, views = recorder.views_taken, list[TakenView]()
-        recorder.views_taken = views
+        views = recorder.views_taken = list[TakenView]()
         owner = given[:1] if self.is_method else ()
         try:
             result = self.twin_of(self.function)(*owner, *observation.inputs[:count])
         finally:
-            recorder.views_taken = outer
+            recorder.views_taken = None
         self.repeats.put(key, observation.repeat(result, views))
         return _unwrapped(result, observation.wrappers)
 

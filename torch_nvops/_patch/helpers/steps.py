@@ -7,20 +7,20 @@ from itertools import accumulate
 from operator import mul
 from typing import Any
 
-import torch
+from torch import Tensor
 
 from ..._caching import Cache
 from ..._ops import FORWARDED, SPELLINGS, Spelling
 from ..._ops.views import take
 from ..._record.handles import DEVICE, DTYPE, SHAPE, Handle
-from ..._record.signatures import UNCHANGED, Callee, Line, Signature
+from ..._record.signatures import KEY_TYPES, UNCHANGED, Callee, Line, Signature
 from ..claims import ANY, Bundle, bundled, real, release_all, thread
 from ..runs.costs import main_op
 from .known import NORMS, Role, native_role
 from .natives import Handler, call_ours, call_unknown, fresh_handler, view_handler
 
 NOT_RECORDED = object()
-_SIMPLE_TYPES = frozenset((int, bool, str, type(None), torch.dtype, torch.device))
+_NUMBERS = frozenset((bool, int, float))
 _FINEST_CUT = 64  # a slice of a row must begin and end at such a fraction of it
 
 
@@ -98,11 +98,23 @@ def _record_with_care(signature: Signature, operands: list[Any]) -> Any:
     return bundled(tuple(handles)) if signature.parts else handles[0]
 
 
-def record_call(callee: Callee, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Any:
+def _has_only_computed_integers(args: Sequence[Any]) -> bool:
+    """As in the arithmetic on positions and masks, which is never recorded. Its sizes are often new."""
+    for each in args:
+        tensor = each.tensor if type(each) is Handle else each
+        if type(tensor) is Tensor:
+            if tensor.is_floating_point():
+                return False
+        elif type(each) not in _NUMBERS:
+            return False
+    return True
+
+
+def record_call(callee: PatchedCallee, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Any:
     """The call's result, or NOT_RECORDED. In that case its claims on the arguments still stand."""
     recorder = thread.recorder
     modes = recorder.modes or recorder.read_modes()
-    if modes is None:
+    if modes is None or (not (kwargs or callee.takes_integers) and _has_only_computed_integers(args)):
         return NOT_RECORDED
     outcome, operands = callee.look_up(modes, args, kwargs)
     if type(outcome) is Signature:
@@ -145,9 +157,9 @@ def is_plain_view(function: Any) -> bool:
 
 def _is_simple(argument: Any) -> bool:
     """Whether equality tells it from every other argument of its type. -0.0 == 0.0."""
-    if type(argument) is tuple or type(argument) is torch.Size:
+    if type(argument) is tuple:
         return all(type(each) is int for each in argument)
-    return type(argument) in _SIMPLE_TYPES or (type(argument) is float and argument != 0)
+    return type(argument) in KEY_TYPES or (type(argument) is float and argument != 0)
 
 
 def spelled_handler(function: Any, line: Line | None, takes_integers: bool = False) -> Handler:
