@@ -55,11 +55,14 @@ from .modes import (
 from .modules import (
     CALL_WITH_HOOKS,
     COMPILED_CALL,
+    INNER_CALL,
     QUIET_FUNCTIONS,
     REGISTRIES,
     has_global_hooks,
     has_legacy_backward_hook,
+    has_torchs_inner_call,
     hooks_in,
+    is_torchs_own,
 )
 from .operators import Effects, OpOverload, autocast_devices, effects_of, native_functions, written_by
 from .pytree import tree_map, tree_map_only

@@ -1,6 +1,7 @@
 """The insides of `nn.Module`."""
 
 from operator import itemgetter
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType
 
 from torch import nn
 from torch.nn.modules import module as everywhere
@@ -8,7 +9,8 @@ from torch.nn.modules import module as everywhere
 from .names import private
 
 REGISTRIES = "_parameters", "_buffers", "_modules"  # where a module looks for its parts, in order
-CALL_WITH_HOOKS = "_wrapped_call_impl", "_call_impl"  # the methods that lead from `__call__` to `forward`
+INNER_CALL = "_call_impl"
+CALL_WITH_HOOKS = "_wrapped_call_impl", INNER_CALL  # the methods that lead from `__call__` to `forward`
 
 # Those methods, and `torch.nn.functional`, call these to look at a setting or to read an argument.
 _QUIET = (
@@ -16,6 +18,18 @@ _QUIET = (
     *("nn._reduction.legacy_get_enum", "_check", "_check_value", "_check_with"),
 )
 QUIET_FUNCTIONS = tuple(private(path, "a shortcut") for path in _QUIET)
+
+
+def is_torchs_own(function: object) -> bool:
+    """As against a replacement, even one that has taken torch's name for it."""
+    if type(function) is FunctionType:
+        return str(function.__globals__.get("__name__")).partition(".")[0] == "torch"
+    return isinstance(function, BuiltinFunctionType | MethodDescriptorType | MethodWrapperType | WrapperDescriptorType)
+
+
+def has_torchs_inner_call(module_class: type) -> bool:
+    """Whether only torch's own code, with its hooks, leads from `Module.__call__` to the `forward`."""
+    return is_torchs_own(nn.Module.__call__) and is_torchs_own(getattr(module_class, INNER_CALL, None))
 
 
 def has_global_hooks() -> bool:

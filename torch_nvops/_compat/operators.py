@@ -32,7 +32,7 @@ def effects_of(name: str) -> Effects | None:
     if not schemas:
         return None
     writes = name in _WRITES_UNDECLARED
-    may_alias = False
+    may_alias = name.startswith("unsafe_")  # `unsafe_split` and its like give views, and do not say so
     for schema in schemas:
         if any(argument.is_out for argument in schema.arguments):
             continue

@@ -7,9 +7,10 @@ Everything from the logits on is typed float32 at least: a sum of losses would o
 count past 256.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from .._ir.dtypes import computed_in, promote
 from .._ir.graph import Node
@@ -18,7 +19,7 @@ from .._ir.op import of_first, promoted
 from .._ir.value import Value, leaf, record, refuse
 from .arithmetic import add, div, mul, ne, neg
 from .casts import contiguous, to_dtype
-from .gather import before_flattening, column_of, gather, log_normaliser, log_probability, moved_last
+from .gather import are_within, before_flattening, column_of, gather, log_normaliser, log_probability, moved_last
 from .losses import reduction_named
 from .records import composition
 from .reductions import mean_of_all, sum_of_all
@@ -132,7 +133,21 @@ def _reduced_by_labels(given: _Labelled, losses: Value, reduction: str) -> Value
     return retyped(result, given.dtype)
 
 
-@spelled("F.nll_loss", keeps=keeps_operands)
+def _has_valid_labels(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    *others: Any,
+    **named: Any,
+) -> bool:
+    classes = input.shape[min(input.ndim - 1, 1)]
+    labels = target.long()
+    return are_within(labels[labels != ignore_index], classes)
+
+
+@spelled("F.nll_loss", keeps=keeps_operands, has_valid_indices=_has_valid_labels)
 def _nll_loss(
     input: Value,
     target: Value,
@@ -180,7 +195,7 @@ def _keeps_log_probabilities(call: UnfusedCall) -> Kept:
     return Kept(range(1, len(call.operands)), hidden_bytes=call.operands[0].nbytes)
 
 
-@spelled("F.cross_entropy", is_many_operators=True, keeps=_keeps_log_probabilities)
+@spelled("F.cross_entropy", is_many_operators=True, keeps=_keeps_log_probabilities, has_valid_indices=_has_valid_labels)
 def _cross_entropy(
     input: Value,
     target: Value,

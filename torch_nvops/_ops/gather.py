@@ -151,7 +151,20 @@ def _check_gather(name: str, input: Value, dim: int, index: Value) -> None:
         refuse(f"{name} of other than one column a row", "gather before the call, or once for each column")
 
 
-@spelled("gather", keeps=keeps_operands)
+def are_within(indices: Tensor, count: int) -> bool:
+    return bool(((indices >= 0) & (indices < count)).all())
+
+
+def _can_gather(input: Tensor, dim: int, index: Tensor, **_: Any) -> bool:
+    return are_within(index, input.shape[dim])
+
+
+def _can_take(input: Tensor, indices: Tensor, dim: int) -> bool:
+    count = input.shape[dim]
+    return are_within(indices + count, 2 * count)
+
+
+@spelled("gather", keeps=keeps_operands, has_valid_indices=_can_gather)
 def _gather(input: Value, dim: int, index: Value, *, sparse_grad: bool = False) -> Value:
     if index.dtype not in (torch.int32, torch.int64):
         raise RuntimeError(f"gather: the index must be int32 or int64, not {index.dtype}")
@@ -165,7 +178,7 @@ def _gather(input: Value, dim: int, index: Value, *, sparse_grad: bool = False) 
     return reshaped(column_of(rows, reshaped(index, (*rows.shape[:-1], 1)), input.dtype), index.shape)
 
 
-@spelled("take_along_dim", keeps=lambda call: Kept([0]))  # and a copy of the indices
+@spelled("take_along_dim", keeps=lambda call: Kept([0]), has_valid_indices=_can_take)  # it keeps a copy of the indices
 def _take_along_dim(input: Value, indices: Value, dim: int | None = None) -> Value:
     if indices.dtype != torch.int64:
         raise RuntimeError(f"take_along_dim: the indices must be int64, not {indices.dtype}")

@@ -22,6 +22,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._compat import is_torchs_own
 from .._ir.dtypes import check_cast, computed_in
 from .._ir.keeping import KeepingRule
 from .._ir.op import OPS, Op
@@ -46,6 +47,8 @@ class Spelling:
     keeps: KeepingRule | None = None  # for backward. Otherwise its last step's `torch_keeps` says
     is_many_operators: bool = False  # so it gains from fusion even alone
     is_exact: bool = False  # it gives the same bits as when it is fused
+    # For a call with indices. It takes the call's arguments, and reads only the shape of the first.
+    has_valid_indices: Callable[..., bool] | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not kwargs:
@@ -173,24 +176,31 @@ def _taking(takes: Takes, name: str, function: Callable[..., Any]) -> Callable[.
 _NAMESPACES = {"torch": torch, "special": torch.special, "linalg": torch.linalg, "Tensor": Tensor, "F": F}
 
 
+def _namespaces(prefix: str) -> list[Any]:
+    return [_NAMESPACES[prefix]] if prefix else [*_NAMESPACES.values()]
+
+
 def _functions_named(name: str) -> list[Callable[..., Any]]:
-    """Torch's functions and methods of this name: "sum" is in every namespace, and "Tensor.sum" in one."""
+    """Torch's functions and methods of this name: "sum" is in every namespace, and "Tensor.sum" in one.
+
+    One that a library has put in the place of torch's may mean something else.
+    """
     prefix, _, bare_name = name.rpartition(".")
-    functions = []
-    for namespace in [_NAMESPACES[prefix]] if prefix else _NAMESPACES.values():
+    functions: list[Any] = []
+    for namespace in _namespaces(prefix):
         found = getattr(namespace, bare_name, None)
         if inspect.isgetsetdescriptor(found):  # a property, as `Tensor.mT`
             found = found.__get__
-        if callable(found) and not isinstance(found, type):
+        if is_torchs_own(found):
             functions.append(found)
     return functions
 
 
 def _enter(name: str, spelling: Spelling) -> None:
-    functions = _functions_named(name)
-    if not functions:
+    prefix, _, bare_name = name.rpartition(".")
+    if not any(hasattr(namespace, bare_name) for namespace in _namespaces(prefix)):
         raise TypeError(f"torch has no function or method named {name}")
-    for function in functions:
+    for function in _functions_named(name):
         # Only those that are written in Python have a signature, and only those take `inplace`.
         parameters = list(inspect.signature(function).parameters) if inspect.isfunction(function) else []
         has_flag = "inplace" in parameters

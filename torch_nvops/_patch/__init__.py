@@ -5,6 +5,7 @@ rewriting    turns a function's operators and calls into calls of helpers, and s
 helpers      record a step, enter a function, or compute what is pending and go on
 claims       what the program may still do with a value
 recorder     the state of one call; runs decides and does what is needed for a value
+replacements notices a function that has been replaced beneath one that we record
 replay       takes the recorder's place in a checkpoint's recomputation
 dropping     `recompute=True`
 report       tells what was fused, and what was not

@@ -197,7 +197,7 @@ def as_read_by_product(value: Any, narrowing_devices: tuple[str, ...]) -> Any:
             )
     if dtype == own:
         return value
-    shared = recorder.shared_casts.get((id(value), dtype)) or _fused_cast(recorder, value, dtype)
+    shared = recorder.shared_cast_of(value, dtype) or _fused_cast(recorder, value, dtype)
     if type(shared) is SharedCast:
         return _for_one_reader(recorder, value, shared)
     return shared or value

@@ -27,6 +27,7 @@ from .claims import real, thread
 from .helpers.classes import forget_changed_classes
 from .journal import Notes, Options, Place, notes_in
 from .recorder import Recorder
+from .replacements import replaced_function
 from .replay import Log, Replay, attach_log, next_log
 
 LEGACY_HOOK = "it has a legacy backward hook, which sees its last operation"
@@ -167,6 +168,8 @@ def _call(
         reason = _INSIDE
     elif is_redefining():
         reason = _REDEFINED
+    elif outer is None and (replaced := replaced_function()):
+        reason = f"torch.{replaced} has been replaced, and a fused run would not call it"
     log = _start_logs(callee, reason is not None, hooks)
 
     # A call that plain code makes from inside another is a part of the same step.

@@ -20,7 +20,7 @@ from torch import nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .._compat import is_asked_by_torchscript, show_functions_to_dynamo, skipped_by_dynamo
-from .entry import call_module, entry_for, is_traced
+from .entry import ENTRY_CODE, call_module, entry_for, is_traced
 from .journal import STATE, Notes, Options, notes_in
 
 _GAIN_ALONE = nn.Dropout, nn.Hardtanh, nn.LeakyReLU
@@ -55,7 +55,7 @@ class Dispatch:
 
 
 class CallDispatch:
-    """In the place of a class's `__call__`, for instances whose own `forward` has hidden the class's."""
+    """In the place of a class's `__call__`, for when another `forward` has hidden the `Dispatch`, or replaced it."""
 
     is_quiet = True
 
@@ -72,12 +72,14 @@ class CallDispatch:
             call = super(self.owner, owner if instance is None else instance).__call__  # type: ignore[arg-type]
         if instance is None or is_compiling():
             return call
-        state = instance.__dict__
-        return (
-            partial(call_module, instance, call)
-            if "forward" in state and state.get(STATE) and not is_traced()
-            else call
-        )
+        if not instance.__dict__.get(STATE) or is_traced() or _has_entry(instance):
+            return call
+        return partial(call_module, instance, call)
+
+
+def _has_entry(module: nn.Module) -> bool:
+    """Whether its `forward` is still the one that a `Dispatch` gives."""
+    return "forward" not in module.__dict__ and getattr(module.forward, "__code__", None) is ENTRY_CODE
 
 
 def may_fuse(module_class: type, has_children: bool) -> bool:

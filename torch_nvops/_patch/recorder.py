@@ -317,6 +317,10 @@ class Recorder(Tape):
 
     # Values that products read through casts
 
+    def shared_cast_of(self, handle: Handle, dtype: torch.dtype) -> Any:
+        """What an earlier reader of this pending value got, or None."""
+        return self.shared_casts.get((id(handle), dtype))
+
     def computed_operand(self, handle: Handle) -> tuple[Handle, Tensor] | None:
         """The first operand of this pending step, unless that is pending too."""
         if handle.position == _PARKED:

@@ -22,6 +22,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointError
 
@@ -433,6 +434,12 @@ class Replay(Recorder):
         self.shared_casts = {}
         self.modes = None
         self.has_plain_calls = False
+
+    def shared_cast_of(self, handle: Handle, dtype: torch.dtype) -> Any:
+        """None where forward made the cast again, since others had pushed the first one out."""
+        sources = (number for number, step in self._sources.items() if step is handle.replayed)
+        is_due = any(self._next in self._log.casts[number] for number in sources)
+        return None if is_due else super().shared_cast_of(handle, dtype)
 
     def computed_operand(self, handle: Handle) -> tuple[Handle, Tensor] | None:
         """Only for a step that forward never computed. Otherwise its logged action has done the work."""

@@ -20,7 +20,6 @@ from .runs.actions import TorchCall
 from .runs.costs import estimate_savings
 from .runs.fusion import Fusion
 
-_TORCH_FOLDER = torch.__path__[0]
 _INPUT_NAMES = "xyzuvwabcdefgh"
 _MOST_PRINTED = 20  # kinds of things that were left
 _WORTH_PRINTING = 1000  # times less than the plain step moves in all that the report tells of
@@ -74,7 +73,7 @@ def _describe_modules(model: nn.Module) -> list[_Module]:
 def _line_of(event: Event, lines: Sequence[Line | None]) -> Line:
     """The last of these that is in the model's own code, or else where that code called the module."""
     known = [line for line in reversed(lines) if line]
-    own = [line for line in known if not line.file.startswith(_TORCH_FOLDER)]
+    own = [line for line in known if not line.is_torchs]
     return next(filter(None, (*own, event.last.line, *known)), Line("", 0))
 
 

@@ -10,6 +10,7 @@ is another signature, with the same `kind` and the same `variant`.
 from __future__ import annotations
 
 import itertools
+import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -47,6 +48,10 @@ _ANY_SCALAR = 0.7310585  # stands for every number, to see whether a spelling on
 class Line(NamedTuple):
     file: str
     number: int
+
+    @property
+    def is_torchs(self) -> bool:
+        return self.file.startswith(torch.__path__[0] + os.sep)  # and so not torchvision's
 
 
 class _Operand(NamedTuple):

@@ -32,6 +32,8 @@ class Domain(NamedTuple):
         """Rows and stages may be walked in any order. So their gradient lies as they do, and a view's needs no copy."""
         if lies_as_input and 0 not in input.strides:
             strides = dense(input.shape, memory_order(input.strides))
+        elif sum(size > 1 for size in input.shape) <= 1 and input.strides == dense(input.shape):
+            strides = input.strides  # as of a weight (C, 1, 1). DDP warns if even those of size 1 differ.
         else:
             strides = self.dense(input.shape)
         return Buffer(input.dtype, input.shape, strides)

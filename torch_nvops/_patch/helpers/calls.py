@@ -15,12 +15,20 @@ from operator import attrgetter
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodDescriptorType, MethodType, MethodWrapperType
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..._caching import Cache
-from ..._compat import COMPILED_CALL, PLAIN_TYPES, REGISTRIES, has_global_hooks, has_legacy_backward_hook, hooks_in
+from ..._compat import (
+    COMPILED_CALL,
+    INNER_CALL,
+    PLAIN_TYPES,
+    REGISTRIES,
+    has_global_hooks,
+    has_legacy_backward_hook,
+    has_torchs_inner_call,
+    hooks_in,
+)
 from ..._ops import SPELLINGS
 from ..._record.handles import Handle
 from ..._record.signatures import Line
@@ -41,7 +49,6 @@ _MODULE = nn.Module
 MODULE_CALL = nn.Module.__call__
 _MODULE_GETATTR = nn.Module.__getattr__
 _C_FUNCTIONS = frozenset((BuiltinFunctionType, MethodDescriptorType, type))
-_TORCH_FOLDER = torch.__path__[0]
 _, _, _MODULES = REGISTRIES
 _FUNCTIONS_AT_A_SITE = 64
 
@@ -92,8 +99,8 @@ def _is_excluded(module: Any) -> bool:
     return module.__dict__.get(STATE) is EXCLUDED
 
 
-def _has_static_call(kind: type) -> bool:
-    return isinstance(inspect.getattr_static(kind, "__call__"), staticmethod)
+def _is_static(kind: type, name: str) -> bool:
+    return isinstance(inspect.getattr_static(kind, name), staticmethod)
 
 
 class CallSite:
@@ -107,7 +114,7 @@ class CallSite:
         """With a `name`, the call is `owner.name(...)`, and the tables go by the owner."""
         self.line = line
         self.name = name
-        self.is_models_own = line is not None and not line.file.startswith(_TORCH_FOLDER)
+        self.is_models_own = line is not None and not line.is_torchs
         self.handlers: Cache[Any, Handler] = Cache(_FUNCTIONS_AT_A_SITE)  # for the functions that we know
         self.plain_handlers: Cache[Any, Handler] = Cache(_FUNCTIONS_AT_A_SITE)  # the same without handles
         self.callees = [ByClass(partial(self._callee_finder, has_handles)) for has_handles in (False, True)]
@@ -138,11 +145,11 @@ class CallSite:
             return c_function
         if kind is MethodType:
             return partial(self._bound_method, has_handles)
-        if kind.__call__ is MODULE_CALL:
+        if issubclass(kind, nn.Module) and kind.__call__ is MODULE_CALL:
             return self._module_finder(has_handles, kind)
         if (
             type(kind.__call__) is FunctionType
-            and not _has_static_call(kind)
+            and not _is_static(kind, "__call__")
             and not kind.__module__.startswith("torch._ops")
         ):
             return lambda function: self._bound_method(has_handles, MethodType(kind.__call__, function))
@@ -234,7 +241,9 @@ class CallSite:
     def _module_finder(self, has_handles: bool, kind: Any) -> Callable[[nn.Module], Handler]:
         """Whatever a patched module calls is entered, unless it is excluded."""
         line = self.line if self.is_models_own else None
-        is_linear = kind is nn.Linear
+        if not has_torchs_inner_call(kind):
+            return partial(self._unusual_module, has_handles)
+        is_linear = kind is nn.Linear and is_plain_part(kind, "weight") and is_plain_part(kind, "bias")
         known_forward: Any = None
         repeater: Handler | None = None  # of that forward
 
@@ -242,7 +251,8 @@ class CallSite:
             nonlocal known_forward, repeater
             state, recorder = module.__dict__, thread.recorder
             notes = state.get(STATE)
-            is_unusual = notes is EXCLUDED or "forward" in state or COMPILED_CALL in state or any(hooks_in(state))
+            has_own_way = "forward" in state or COMPILED_CALL in state or INNER_CALL in state
+            is_unusual = notes is EXCLUDED or has_own_way or any(hooks_in(state))
             if is_unusual or not (recorder.has_plain_calls or recorder.check_calls()):
                 return self._unusual_module(has_handles, module)
             forward = kind.forward
@@ -252,9 +262,9 @@ class CallSite:
                 return identity
 
             recorder.line = line or recorder.line
-            if type(forward) is not FunctionType:
-                return self.callee(module.forward, has_handles)
             if forward is not known_forward:
+                if type(forward) is not FunctionType or _is_static(kind, "forward"):
+                    return self.callee(module.forward, has_handles)
                 known_forward, repeater = forward, _repeater_of_forward(forward, module)
             if repeater:
                 return MethodType(repeater, module)
@@ -277,7 +287,8 @@ class CallSite:
             recorder.line = self.line
         if notes:
             notes.journal = recorder.journal
-        if not (any(hooks_in(state)) or COMPILED_CALL in state or has_global_hooks()):
+        has_own_call = COMPILED_CALL in state or INNER_CALL in state or not has_torchs_inner_call(type(module))
+        if not (any(hooks_in(state)) or has_own_call or has_global_hooks()):
             return self.callee(module.forward, has_handles)
         if has_legacy_backward_hook(module):
             return partial(entry.call_as_it_is, MethodType(MODULE_CALL, module), notes, entry.LEGACY_HOOK)

@@ -4,16 +4,20 @@
 table would be too slow. But only the collector ever frees a class, so it is enough to let go just before that runs.
 
 An entry holds what a class's members meant when it was made. So each step first looks whether one of those classes has
-gained or lost a member, as under `mock.patch.object`.
+gained or lost a member, or is called in another way, as under `mock.patch.object`.
 """
 
 import gc
 import sys
 import weakref
-from collections.abc import Callable, Sized
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from ..._caching import Cache, Item, Key
+from ..._compat import INNER_CALL
+from ..._record.handles import Handle
 
 _CLASSES = 64  # at one place in the code
 _OLDEST_GENERATION = 2
@@ -41,8 +45,17 @@ def _let_go_in_time(table: dict[Any, Any], key: Any, kind: type) -> None:
         _to_forget.append((weakref.ref(table), key))
 
 
-class _Watched(dict[type, tuple[Sized, int]]):
-    """For each class in a table, and its bases: its members, and their count. A plain dict takes no weak reference."""
+class _AsSeen(NamedTuple):
+    """A class, when it first went into a table."""
+
+    members: Mapping[str, Any]  # they stay up to date
+    member_count: int
+    call: Any
+    inner_call: Any
+
+
+class _Watched(dict[type, _AsSeen]):
+    """The classes in all tables, and their bases. A plain dict would take no weak reference."""
 
 
 _watched = _Watched()
@@ -50,8 +63,8 @@ _watched = _Watched()
 
 def forget_changed_classes() -> None:
     """That is rare, so it empties every table."""
-    for members, count in [*_watched.values()]:
-        if len(members) != count:
+    for members, count, call, inner_call in [*_watched.values()]:
+        if len(members) != count or members.get("__call__") is not call or members.get(INNER_CALL) is not inner_call:
             for table in (*_filled_tables.values(), _watched):
                 table.clear()
             return
@@ -64,10 +77,11 @@ class ClassCache(Cache[Key, Item]):
         kind: Any = key[0] if isinstance(key, tuple) else key
         _let_go_in_time(self, key, kind)
         _filled_tables[id(self)] = self
-        for base in kind.__mro__:
+        for base in (Tensor if kind is Handle else kind).__mro__:
             if not (base.__flags__ & _IMMUTABLE or base in _watched):
                 _let_go_in_time(_watched, base, base)
-                _watched[base] = vars(base), len(vars(base))
+                members = vars(base)
+                _watched[base] = _AsSeen(members, len(members), members.get("__call__"), members.get(INNER_CALL))
         return super().put(key, item)
 
 

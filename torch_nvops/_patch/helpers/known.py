@@ -154,4 +154,6 @@ def is_entered(module_name: str, qualified_name: str) -> bool:
     """All code is, but that of Python, torch and ourselves. Of torch, the layers are, and the way to a hooked one."""
     if module_name == nn.Module.__module__:
         return qualified_name.startswith(_HOOK_RUNNERS)
+    if module_name == torch.utils.checkpoint.__name__:
+        return qualified_name.startswith("checkpoint_sequential")
     return module_name.startswith(_ENTERED) or module_name.partition(".")[0] not in _NOT_ENTERED

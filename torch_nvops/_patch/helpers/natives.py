@@ -1,24 +1,25 @@
 """Calls that are made at once: torch's functions that are no steps, Python's builtins, and unknown code."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._compat import is_view
+from ..._compat import PLAIN_TYPES, is_view
 from ..._record.handles import Handle
-from ..._record.signatures import Line
+from ..._record.signatures import CONSTANT_TYPES, Line
 from .. import dropping
 from ..casts import as_read_by_product, devices_that_narrow, may_be_cast
-from ..claims import ANY, DEFERRED, PUBLIC, borrowed, close_mailbox, look_alike, private_handle, real, thread
+from ..claims import ANY, DEFERRED, PUBLIC, Bundle, borrowed, close_mailbox, look_alike, private_handle, real, thread
 from ..recorder import TakenView
 from ..runs.actions import mark_if_aliased
 from .known import IS_INERT, NORMS, PRODUCTS, Role
 
 Handler = Callable[..., Any]  # what is called in a function's place. It has an ANY claim on each argument.
 
+_NO_SUBCLASSES = frozenset((Handle, *PLAIN_TYPES, *CONSTANT_TYPES))
 _WHOLE_VIEWS = "view", "reshape", "flatten", "unflatten", "transpose", "permute", "squeeze", "unsqueeze"
 
 
@@ -137,6 +138,24 @@ def _norm_that_may_be_dropped(function: Any, given: Sequence[Any], args: Sequenc
     return handle
 
 
+def _has_a_subclass(arguments: Collection[Any]) -> bool:
+    """Of Tensor. Torch would hand the whole call to that class's own code."""
+    if _NO_SUBCLASSES.issuperset(map(type, arguments)):
+        return False
+    for each in arguments:
+        inner = each.items if type(each) is Bundle else each
+        if type(inner) is tuple or type(inner) is list:
+            if _has_a_subclass(inner):
+                return True
+        elif isinstance(each, Tensor) and type(each) not in PLAIN_TYPES:
+            return True
+    return False
+
+
+def _needs_care(keywords: dict[str, Any]) -> bool:
+    return "out" in keywords or bool(keywords.get("inplace")) or _has_a_subclass(keywords.values())
+
+
 def fresh_handler(function: Any, name: str, line: Line | None, updates: bool = False) -> Handler:
     """For a function that gives a new tensor. That is private, and its arguments stay so."""
     source = None if name in PRODUCTS else LeftToTorch(name, line)
@@ -145,7 +164,7 @@ def fresh_handler(function: Any, name: str, line: Line | None, updates: bool = F
     narrowing_devices = devices_that_narrow(name) if is_product else ()
 
     def handler(*given: Any, **named: Any) -> Any:
-        if named and ("out" in named or named.get("inplace")):
+        if _has_a_subclass(given) or (named and _needs_care(named)):
             return call_unknown(function, *given, **named)
         recorder = thread.recorder
         recorder.interruptions += 1

@@ -3,8 +3,9 @@
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 from torch.nn import Parameter
 
@@ -34,6 +35,7 @@ _TAKE_ANY_NUMBER = {"add", "sub", "mul", "truediv", *_MIRRORED}  # an exponent's
 
 _TENSORS = frozenset((Handle, Tensor, Parameter))
 _NUMBERS = frozenset((int, float))
+_NUMPY_NUMBERS = frozenset((np.float64, np.float32, np.int64, np.int32))  # as from `np.sqrt(width)`
 _ARITHMETIC = _TENSORS | _NUMBERS | {bool}
 _SEQUENCES = frozenset(CONTAINERS)
 _BOUNDS = frozenset((int, type(None)))
@@ -80,6 +82,10 @@ def binary(name: str, line: Line, left_claim: int, right_claim: int) -> Callable
             operands = _as_any(left, left_claim), _as_any(right, right_claim)
             result = record_call(callee, operands, None) if callee else NOT_RECORDED
             return at_once(*operands) if result is NOT_RECORDED else result
+        if left_kind in _TENSORS and right_kind in _NUMPY_NUMBERS:
+            return (helper if callee else in_general)(left, right.item())
+        if right_kind in _TENSORS and left_kind in _NUMPY_NUMBERS:
+            return (helper if callee else in_general)(left.item(), right)
         if name == "add" and Bundle in (left_kind, right_kind):
             sides = [each.items if type(each) is Bundle else each for each in (left, right)]
             if all(type(each) is tuple for each in sides):
@@ -301,15 +307,28 @@ def computed_all(value: Any) -> Any:
     return value
 
 
-def written(owner: Any) -> Any:
-    """For the owner of an attribute or an item that is about to be set."""
-    if type(owner) not in _SEQUENCES:
+class _FlushingOwner(NamedTuple):
+    """The index is evaluated after the owner, and may record steps again. So the flush waits for the write itself."""
+
+    owner: Any
+
+    def __setitem__(self, index: Any, value: Any) -> None:
         thread.recorder.flush()
-    return owner
+        self.owner[index] = value
+
+    def __delitem__(self, index: Any) -> None:
+        thread.recorder.flush()
+        del self.owner[index]
+
+
+def with_item_written(owner: Any) -> Any:
+    """For the owner of an item that is about to be set or deleted."""
+    return owner if type(owner) in _SEQUENCES else _FlushingOwner(owner)
 
 
 def _flushing(items: Any) -> Iterator[Any]:
     recorder = thread.recorder
+    recorder.flush()
     try:
         for each in items:
             yield each
@@ -323,7 +342,7 @@ def iterated(items: Any) -> Any:
     """A generator's own code runs at every turn of a loop."""
     if IS_INERT[type(items)]:
         return items
-    return _flushing(flushed(items)) if hasattr(items, "__iter__") else flushed(items)
+    return _flushing(items) if hasattr(items, "__iter__") else flushed(items)
 
 
 def unpacked(value: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from ..._caching import Cache
+from ..._compat import without_modes
 from ..._ops import FORWARDED, SPELLINGS, Spelling
 from ..._ops.views import take
 from ..._record.handles import DEVICE, DTYPE, SHAPE, Handle
@@ -41,13 +42,33 @@ class PatchedCallee(Callee):
             return False
         kind = signature.kind
         is_wanted = self.takes_integers or any(each[DTYPE].is_floating_point for each in signature.operand_types)
-        signature.is_routine = is_wanted and not (kind.aliases or kind.writes or kind.is_random)
+        needs_care = kind.aliases or kind.writes or kind.is_random or _has_indices_on_the_cpu(signature)
+        signature.is_routine = is_wanted and not needs_care
         signature.needs_dense_base = self.spelling.name in ("view", "view_as") and _merges_dimensions(signature)
         return True
 
 
 def _is_pending(operand: Any) -> bool:
     return type(operand) is Handle and operand.tensor is None
+
+
+def _has_indices_on_the_cpu(signature: Signature) -> bool:
+    has_integers = not all(each[DTYPE].is_floating_point for each in signature.operand_types)
+    takes_indices = signature.kind.callee.spelling.has_valid_indices is not None
+    return takes_indices and has_integers and signature.type[DEVICE].type == "cpu"
+
+
+def _has_valid_indices(signature: Signature, operands: Sequence[Any]) -> bool:
+    """Otherwise torch must make the call, and raise here and now. On a GPU it would not raise at once either."""
+    recorder = thread.recorder
+    given = [recorder.force(each) if _holds_integers(each) else each for each in operands]
+    check: Any = signature.kind.callee.spelling.has_valid_indices
+    with without_modes():
+        return signature.arguments.call(check, given, None)
+
+
+def _holds_integers(operand: Any) -> bool:
+    return type(operand) is Handle and not operand.is_floating_point()
 
 
 def _merges_dimensions(signature: Signature) -> bool:
@@ -88,6 +109,8 @@ def _record_with_care(signature: Signature, operands: list[Any]) -> Any:
         each[DTYPE].is_floating_point for each in signature.operand_types
     )
     if not is_wanted or (kind.aliases and not _is_view_worth_recording(signature, operands[0])):
+        return NOT_RECORDED
+    if _has_indices_on_the_cpu(signature) and not _has_valid_indices(signature, operands):
         return NOT_RECORDED
     if kind.writes:
         return _record_write(signature, operands)

@@ -6,7 +6,7 @@
 becomes, in effect:
 
     h = times(act_site.method(self)(x), 2)
-    written(self).seen = real(h)
+    flushed(self).seen = real(h)
 
 A handle may be in a local variable, a tuple, an argument or a result. Everywhere else it is made `real`.
 

@@ -314,19 +314,17 @@ class ExpressionRewriter:
 
     # Calls
 
-    def _always_may(self, node: ast.AST) -> bool:
-        match node:
-            case ast.keyword(_, value) | ast.Starred(value):
-                return self._always_may(value)
-            case ast.Tuple(items) | ast.List(items):
-                return any(map(self._always_may, items))
-        return not isinstance(node, ast.Name | ast.Dict) and self.variables.may_hold(node)
-
     def any_handle(self, nodes: Sequence[Any]) -> ast.expr:
-        """Tests whether any of these arguments may be a handle, before they are evaluated."""
-        if any(map(self._always_may, nodes)):
+        """Tests whether any of these arguments may be a handle, before they are evaluated.
+
+        One with a call or an operator anywhere inside counts as that. So the flush before unknown code comes after it.
+        """
+        if any(self.variables.may_give_a_handle(each) for node in nodes for each in ast.walk(node)):
             return ast.Constant(True)
-        names = [each.id for node in nodes for each in _bare_names(node) if each.id in self.holders]
+        given = [each for node in nodes for each in _unpacked(node)]
+        if any(isinstance(each, ast.IfExp) and self.variables.may_hold(each) for each in given):
+            return ast.Constant(True)
+        names = [each.id for each in given if isinstance(each, ast.Name) and each.id in self.holders]
         tests = [self.has_type_in(name, DEFERRED) for name in dict.fromkeys(names)]
         if len(tests) > 1:
             return ast.BoolOp(ast.Or(), tests)
@@ -351,7 +349,8 @@ class ExpressionRewriter:
         name = getattr(node.func, "id", "") or getattr(node.func, "attr", "")
         if _READS_CALLER.fullmatch(name):
             node = self.children(node)
-            return changed(node, func=self.call(self.operators.flushed, node.func))
+            after_arguments = ast.keyword(None, self.call(self.operators.flushed, ast.Dict([], [])))
+            return changed(node, keywords=[*node.keywords, after_arguments])
 
         is_method = isinstance(node.func, ast.Attribute) and not self.library(node.func.value)
         site = self.sites.call(self.line_of(node), self.mangled(name) if is_method else None)
@@ -375,13 +374,11 @@ class ExpressionRewriter:
         return ast.Call(ast.copy_location(function, node.func), arguments, keywords)
 
 
-def _bare_names(node: ast.AST) -> list[ast.Name]:
-    """The variables that are passed as they are."""
+def _unpacked(node: ast.AST) -> list[ast.AST]:
+    """The expressions in an argument whose values are passed as they are."""
     match node:
-        case ast.Name():
-            return [node]
         case ast.keyword(_, value) | ast.Starred(value):
-            return _bare_names(value)
+            return _unpacked(value)
         case ast.Tuple(items) | ast.List(items):
-            return [name for item in items for name in _bare_names(item)]
-    return []
+            return [each for item in items for each in _unpacked(item)]
+    return [node]

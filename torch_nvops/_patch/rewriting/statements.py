@@ -63,10 +63,10 @@ class StatementRewriter(ExpressionRewriter):
                 self.live.pop(name, None)
                 return node
             case ast.Attribute(owner):
-                return changed(node, value=self.call(self.operators.written, self.real(owner)))
+                return changed(node, value=self.call(self.operators.flushed, self.real(owner)))
             case ast.Subscript(owner, index):
                 index = self.index(index)
-                return changed(node, slice=index, value=self.call(self.operators.written, self.real(owner)))
+                return changed(node, slice=index, value=self.call(self.operators.with_item_written, self.real(owner)))
             case ast.Starred(inner):
                 return changed(node, value=self.target(inner))
         return changed(node, elts=backwards(self.target, node.elts))

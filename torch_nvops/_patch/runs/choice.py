@@ -104,9 +104,8 @@ class Run:
         """Another launch of the run, for when the input at `free` is kept anyway. None unless that gains."""
         other = self._fusion([*self._shared(), self.last])
         other.expand = partial(expand_with_kept, kept=free)
-        try:
-            launch = RunLaunch(self.tape, other.expand(self.tape, other.results), other.results)
-        except (Refusal, ValueError):
+        launch = self._changed_launch(other)
+        if launch is None:
             return None
         plan = self._plan(launch, self.needs)
         saved = saved_positions(launch, other.results, plan)
@@ -118,6 +117,14 @@ class Run:
         needs_copies = (saved - before) & other.not_private or self._to_freeze(other, unfused, saved)
         keeps_more = estimate_savings(unfused, self.steps, launch, other.results, plan).keeps_more
         return other if gains and not (needs_copies or keeps_more) else None
+
+    def _changed_launch(self, fusion: Fusion) -> RunLaunch | None:
+        """That of a fusion with its own `expand`. None if there is none, although the steps as written have one."""
+        assert fusion.expand is not None
+        try:
+            return RunLaunch(self.tape, fusion.expand(self.tape, fusion.results), fusion.results)
+        except (Refusal, ValueError):
+            return None
 
     def is_loss_of(self, logits: int) -> bool:
         """Whether the run is a scalar loss of this value, which is elementwise steps on one input."""
@@ -285,7 +292,8 @@ class Run:
                     return Cut(narrow), None
                 frozen = self._to_freeze(fusion, unfused, saved)
                 fusion.expand = partial(expand_with_copies, frozen=frozen) if frozen else None
-                gaining.append((fusion, savings))
+                if not frozen or self._changed_launch(fusion):
+                    gaining.append((fusion, savings))
         if gaining:
             return max(gaining, key=lambda choice: choice[1].bytes_kept)
         # A slice of an input costs less than the whole of it.

@@ -9,7 +9,7 @@ import torch
 
 from ..._ir.keeping import Kept, Sized, UnfusedCall
 from ..._ir.op import Op
-from ..._ops.arithmetic import div
+from ..._ops.arithmetic import div, mul
 from ..._ops.group_norm import group_norm_on_cpu
 from ..._record.handles import TensorType, bytes_of
 from ..._record.launches import Launch
@@ -63,7 +63,12 @@ def kept_unfused(signature: Signature, needs: Sequence[bool]) -> Kept:
         statistic_size=max(dtype.itemsize, 4) if is_as_on_a_gpu else dtype.itemsize,
     )
     rule = kind.callee.spelling.keeps or main_op(kind).torch_keeps
-    return rule(call)
+    kept = rule(call)
+    if kind.ops in ((mul,), (div,)):
+        return kept
+    # Where torch wants a number, as for a slope or an `eps`, it also takes a scalar tensor. It reads that at once.
+    may_be_numbers = {index for index, each in enumerate(signature.operand_types) if not (each[0] or needs[index])}
+    return kept._replace(operands=[index for index in kept.operands if index not in may_be_numbers])
 
 
 class Unfused:
