@@ -37,6 +37,7 @@ from .modes import (
     FunctionalTensorMode,
     TorchDispatchMode,
     autocast_types,
+    count_dispatch_modes,
     is_asked_by_torchscript,
     is_checkpointing_selectively,
     is_jit_tracing,

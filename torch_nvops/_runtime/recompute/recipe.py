@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..._backends.task import Buffer
 from ..._backends.triton.precision import shortened
-from ..._compat import MISALIGNED, without_modes
+from ..._compat import MISALIGNED, count_dispatch_modes, without_modes
 from ..._ir.derivatives import Gradient
 from ..._ir.graph import Code, Graph, Instruction, reachable
 from ..._ir.op import TENSOR, Kind
@@ -111,6 +111,8 @@ def run_again(plan: Plan, inputs: Mapping[int, Any], numbers: Sequence[Any], in_
     for slot, saved in inputs.items():
         tensors[slot] = _laid_out(saved.read(), buffers[slot].stored, device)
     targets = [plan.outputs[0].allocate(device)] if in_place else []
+    if not count_dispatch_modes():
+        return plan.forward(tensors, numbers, *targets)
     with without_modes():  # in forward too, a mode did not see the eager back end's own calls
         return plan.forward(tensors, numbers, *targets)
 
