@@ -224,6 +224,48 @@ def test_a_selective_checkpoint(saved, is_hooked, recompute):
     assert_same(model, partial(checkpointed, context_fn=contexts), recompute)
 
 
+def writes_through_an_alias(self, x):
+    h = self.a(x) * x
+    waiting = torch.tanh(h)
+    h.detach().mul_(0.75)
+    return self.c(waiting * self.b(x))
+
+
+def writes_to_a_layers_result(self, x):
+    h = self.a(x)
+    waiting = torch.tanh(h)
+    Writes(h).halve()
+    return self.c(waiting * self.b(x))
+
+
+def writes_to_a_sum(self, x):
+    h = self.a(x) + x
+    waiting = torch.sigmoid(h)
+    Writes(h).halve()
+    return self.c(waiting * self.b(x))
+
+
+def activates_in_place(self, x):
+    h = self.a(x)
+    waiting = torch.tanh(h)
+    h.relu_()
+    return self.c(waiting * self.b(x)) * self.a(h)
+
+
+def scales_in_place(self, x):
+    h = self.a(x).cumsum(0)
+    waiting = torch.sigmoid(h + 1)
+    h *= 3
+    return self.c(waiting * self.b(x)) * self.a(h)
+
+
+@each_of(
+    "forward", writes_through_an_alias, writes_to_a_layers_result, writes_to_a_sum, activates_in_place, scales_in_place
+)
+def test_a_value_that_waits_is_not_recomputed_from_what_was_written_since(forward):
+    assert expressions_in(assert_same(block(forward), checkpointed))
+
+
 # Graphs that `detach` or a comparison cuts
 
 

@@ -171,6 +171,9 @@ WRITES = [
     "{v}.clamp_(min=-0.37)",
     "{v}[..., :4] = {}[..., 4:]",
     "{v}[0].add_(1.0)",
+    "{v}.relu_()",
+    "{v}.masked_fill_(self.b({v}).detach().cumsum(1) > 100, 0.5).sub_(0.1)",
+    "{v}[self.b({v}).argmax() * 0] = 0.3",
     "{v}.mT[:, 2:5].mul_(0.5)",
     "{v}.detach().mul_(0.75)",
     "with torch.no_grad():\n    {v}.add_(0.3)",
@@ -221,6 +224,17 @@ BRANCHES = [
     "{new}, other = {}, {}\n{new} = {new} * other\ndel other",
     "{new} = {}.view(-1, 8).view(-1, 8, 8)",  # it raises for some strides
 ]
+# The variable `waiting` is only an operand, so it is computed late. Other statements come in between.
+SOURCES = ["self.a({})", "({} * {})", "(self.a({}) + {})", "{}.cumsum(1)", "self.norm({})", "self.batch_norm({})"]
+WAITING = [
+    "torch.tanh({v})",
+    "F.silu({v})",
+    "({v} + 1)",
+    "torch.sigmoid({v} * {u})",
+    "({v} * self.w).mT",
+    "{v}.to(x.dtype)",
+]
+LATE_USES = ["self.c(waiting * self.b({})) + self.a({v})", "self.a({v}) * waiting + {}", "self.b({v} * 2) - waiting"]
 ASSIGNMENTS = ["{new} = {}"]
 NAMES = ["h", "g", "k", "m", "n"]
 
@@ -246,19 +260,34 @@ class Writer:
         (kind,) = self.random.choices([ARITHMETIC, CALLS, VIEWS], [6, 2, 2])
         return self.filled(self.random.choice(kind), depth - 1)
 
-    def statement(self):
-        (kind,) = self.random.choices([ASSIGNMENTS, WRITES, ESCAPES, BRANCHES], [9, 3, 3, 3])
+    def interrupted(self):
+        """Statements around a value that waits."""
+        new = self.random.choice(NAMES)
+        lines = [f"{new} = {self.filled(self.random.choice(SOURCES), 1)}"]
+        self.defined(new)
+        lines.append(f"waiting = {self.filled(self.random.choice(WAITING).replace('{v}', new), 0)}")
+        lines += [self.statement(weights=[2, 5, 2, 2]) for _ in range(self.random.randint(1, 2))]
+        use = self.filled(self.random.choice(LATE_USES).replace("{v}", new), 0)
+        return [*lines, f"{new} = ({use}).to(x.dtype)"]
+
+    def defined(self, name):
+        self.variables = [*(each for each in self.variables if each != name), name]
+
+    def statement(self, weights=(9, 3, 3, 3)):
+        (kind,) = self.random.choices([ASSIGNMENTS, WRITES, ESCAPES, BRANCHES], weights)
         template = self.random.choice(kind)
         new = self.random.choice(NAMES)
         text = self.filled(template, 2 if kind is ASSIGNMENTS else 1, new)
         if "{new}" in template:
-            self.variables = [*(each for each in self.variables if each != new), new]
+            self.defined(new)
         return text
 
     def statements(self):
         first = f"h = {self.filled('self.a(x) * {}', 1)}"
         self.variables.append("h")
-        body = [self.statement() for _ in range(self.random.randint(2, 8))]
+        body = []
+        for _ in range(self.random.randint(2, 7)):
+            body += self.interrupted() if self.random.random() < 0.15 else [self.statement()]
         results = [self.expression(2), *(self.variable() for _ in range(self.random.randint(0, 2)))]
         return [first, *body, f"return {', '.join(results)},"]
 

@@ -24,7 +24,7 @@ from .._ops import SPELLINGS
 from .._ops.casts import cast
 from .._record.handles import Handle
 from .._record.signatures import Callee, Signature
-from .._runtime.readers import Mailbox, alias, mailbox_of
+from .._runtime.readers import Mailbox, alias, mailbox_of, without_memory
 from .._runtime.recompute import MAX_DEPTH
 from .._runtime.recompute.saved import Reader, Saved, Shared
 from .claims import ANY, PUBLIC, private_handle, thread
@@ -138,7 +138,7 @@ def _stand_in(recorder: Recorder, handle: Handle, shared: SharedCast) -> tuple[T
         if is_cast_itself:
             values = shared.values.data  # so each has a version of its own, as the casts would
         else:
-            values = shared.values.new_empty_strided(handle.shape, (0,) * handle.ndim, dtype=handle.dtype)
+            values = recorder.hidden(partial(without_memory, shared.values, handle.dtype))
         handle.mailbox = Mailbox()
         recorder.add_stand_in(handle, alias(shared.source, values, shared.mailboxes))
     return recorder.stand_ins[id(handle)][1], handle.mailbox

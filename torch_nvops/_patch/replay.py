@@ -26,7 +26,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointError
 
-from .._compat import Checkpoint, Hooks, is_stopping_recomputation, pop_hooks, push_hooks, without_modes
+from .._compat import Checkpoint, Hooks, is_stopping_recomputation, pop_hooks, push_hooks, shares_storage, without_modes
 from .._fuse.evaluate import evaluate
 from .._ir.value import leaf
 from .._record.handles import Handle
@@ -68,6 +68,7 @@ class Log:
         self.writes: set[int] = set()  # those of the steps that were no steps, but written at once
         self.all_casts: set[int] = set()
         self.casts: dict[int, list[int]] = {}  # of each step, by autocast
+        self.copied: dict[int, list[int]] = {}  # of a step, the operands that were copied, since code might write them
         self.actions: dict[int, list[_LoggedAction]] = {}  # by the number of the last step
         self.repeated: set[int] = set()  # the steps of several actions: a value was computed after its cast
         self._done: set[int] = set()
@@ -89,6 +90,12 @@ class Log:
     def add_cast(self, cast: Handle, source: Handle) -> None:
         self.casts.setdefault(source.number, []).append(cast.number)
         self.all_casts.add(cast.number)
+
+    def add_copy(self, position: int, handles: Sequence[Handle], recording: Recording) -> None:
+        for handle, step in zip(handles, recording.steps, strict=True):
+            places = [place for place, operand in enumerate(step.operands) if operand == position]
+            if places:
+                self.copied.setdefault(handle.number, []).extend(places)
 
     def add_write(self, signature: Signature) -> None:
         self.writes.add(len(self.steps))
@@ -336,6 +343,8 @@ class Replay(Recorder):
                 return handle
         self._next = number + 1
         self._open[number] = step
+        if number in log.copied:
+            self._exposed += [(step, place) for place in log.copied[number] if (step, place) not in self._exposed]
         if number in log.casts:
             self._sources[number] = step
         if number in log.actions:
@@ -393,6 +402,10 @@ class Replay(Recorder):
                 return  # if it saves anything, that will be missed
             inputs[position] = self._tensor_of(step.operands[operand])
 
+        action = logged.action
+        if type(action) is TorchCall and action.overwrites and self._is_still_read(inputs[action.operands[0]]):
+            inputs[action.operands[0]], _ = self._collecting(Tensor.clone, inputs[action.operands[0]])
+
         results, saved = self._collecting(logged.call, inputs)
         for number, result in zip(logged.results, results, strict=False):
             step = steps[logged.steps.index(number)]
@@ -407,6 +420,12 @@ class Replay(Recorder):
         if saved:
             self._saves.reserved[logged.saves.start] = saved
             self._saves.hand_over_what_is_due()
+
+    def _is_still_read(self, tensor: Tensor) -> bool:
+        """Actions run as early as they can. So a write may come before a read that forward had finished first."""
+        operands = [each for step in self._open.values() for each in step.operands]
+        tensors = [each.tensor if type(each) is _Step else each for each in operands]
+        return any(each is not None and shares_storage(each, tensor) for each in tensors)
 
     def _tensor_of(self, operand: Any) -> Tensor:
         if type(operand) is not _Step:
@@ -427,10 +446,15 @@ class Replay(Recorder):
     def flush(self) -> None:
         """Forward may not have met this unknown code, and may have gone on to read these operands later."""
         waiting = {*map(id, self._open.values())} if self._exposed else ()
-        for step, place in self._exposed:
-            if id(step) in waiting and step.operands and id(step.operands[place]) not in self.kept_anyway:
-                step.operands[place], _ = self._collecting(Tensor.clone, step.operands[place])
-        self._exposed = []
+        exposed, self._exposed = self._exposed, []
+        for step, place in exposed:
+            if id(step) not in waiting or not step.operands:
+                continue
+            operand = step.operands[place]
+            if type(operand) is _Step and operand.tensor is None:  # so no code has it yet
+                self._exposed.append((step, place))
+            elif id(operand) not in self.kept_anyway:
+                step.operands[place], _ = self._collecting(Tensor.clone, self._tensor_of(operand))
         self.shared_casts = {}
         self.modes = None
         self.has_plain_calls = False

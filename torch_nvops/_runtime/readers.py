@@ -78,6 +78,11 @@ def alias(source: Tensor, values: Tensor, mailboxes: Sequence[Mailbox] = ()) -> 
     return _apply_alias((values, mailboxes), source)
 
 
+def without_memory(like: Tensor, dtype: torch.dtype) -> Tensor:
+    """For a tensor that only has to hold a place in the graph."""
+    return like.new_empty_strided(like.shape, (0,) * like.ndim, dtype=dtype)
+
+
 def with_added_gradients(code: Code, terms: Mapping[int, Sequence[tuple[int, torch.dtype]]]) -> Code:
     """Backward's code, where the gradient in each of these slots is the sum of those in some slots, of some types."""
     graph = Graph()

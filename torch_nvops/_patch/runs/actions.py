@@ -111,6 +111,8 @@ class CopyInput(NamedTuple):
     position: int
 
     def run(self, recorder: Recorder) -> bool:
+        if recorder.log is not None:
+            recorder.log.add_copy(self.position, recorder.handles, recorder.recording)
         original = recorder.tensors[self.position]
         copy = recorder.tensors[self.position] = copy_of(original)
         recorder.handles[self.position] = private_handle(copy, claims=0)
@@ -148,6 +150,7 @@ class TorchCall:
         others = [later for later in live_after(steps, claims, self.steps, goal) if later not in self.steps]
         is_read_again = any(operands[0] in steps[later].operands for later in others)
         self.copies_first = kind.writes and is_read_again
+        self.overwrites = kind.writes and not is_read_again
         # A view is private only if it is the one way left to that memory.
         self.is_sole_view = not (is_read_again or claims[operands[0]] or len(self.results) > 1)
 

@@ -28,7 +28,7 @@ from ..._record.tape import Tape
 from ..._runtime.autograd import Fused
 from ..._runtime.lookup import plan_for
 from ..._runtime.plan import Plan
-from ..._runtime.readers import alias
+from ..._runtime.readers import alias, without_memory
 from ..claims import thread
 from .fusion import Fusion, RunLaunch
 
@@ -36,10 +36,6 @@ if TYPE_CHECKING:
     from ..recorder import Recorder
 
 _VARIANTS = 16
-
-
-def _without_memory(like: Tensor, dtype: torch.dtype) -> Tensor:
-    return like.new_empty_strided(like.shape, (0,) * like.ndim, dtype=dtype)
 
 
 class Unlaunched(torch.autograd.Function):
@@ -50,7 +46,7 @@ class Unlaunched(torch.autograd.Function):
         plan, _ = ctx.call = call
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(x)
-        return _without_memory(x, plan.outputs[0].dtype)
+        return without_memory(x, plan.outputs[0].dtype)
 
     backward = staticmethod(Fused.backward)
 
@@ -67,7 +63,7 @@ class _StandIn(View):
     def of(self, tensor: Tensor) -> Tensor:
         recorder = thread.recorder
         _, stand_in = recorder.stand_ins[id(recorder.handles[self.position])]
-        return alias(stand_in, _without_memory(stand_in, stand_in.dtype))
+        return alias(stand_in, without_memory(stand_in, stand_in.dtype))
 
 
 def _expand_with_stand_in(tape: Tape, results: Sequence[int]) -> dict[int, Value]:
