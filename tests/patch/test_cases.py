@@ -252,6 +252,17 @@ def activates_in_place(self, x):
     return self.c(waiting * self.b(x)) * self.a(h)
 
 
+def is_stored_only_in_the_second_pass(self, x):
+    h = self.a(x)
+    waiting = torch.tanh(h)
+    if self.kept is not None:
+        self.kept = h
+    h.mul_(3)
+    y = self.c(waiting * self.b(x)) * self.a(h)
+    self.kept = True
+    return y
+
+
 def scales_in_place(self, x):
     h = self.a(x).cumsum(0)
     waiting = torch.sigmoid(h + 1)
@@ -260,7 +271,13 @@ def scales_in_place(self, x):
 
 
 @each_of(
-    "forward", writes_through_an_alias, writes_to_a_layers_result, writes_to_a_sum, activates_in_place, scales_in_place
+    "forward",
+    writes_through_an_alias,
+    writes_to_a_layers_result,
+    writes_to_a_sum,
+    activates_in_place,
+    scales_in_place,
+    is_stored_only_in_the_second_pass,
 )
 def test_a_value_that_waits_is_not_recomputed_from_what_was_written_since(forward):
     assert expressions_in(assert_same(block(forward), checkpointed))

@@ -210,6 +210,8 @@ BRANCHES = [
     "if self.is_first():\n    self.stored.append({v}.detach().abs().amax())",
     "if self.is_first():\n    self.last = {v}",
     "if self.is_first():\n    str({v}.shape), {v}.tolist()",
+    # Only a recomputation takes this in the first step, and only a reentrant checkpoint's forward the next.
+    "if not self.is_first():\n    self.last = {v}",
     "if not torch.is_grad_enabled():\n    self.last = {v}",
     # Both passes take the same way through these.
     "if {v}.mean() > 0.11:\n    {new} = {}\nelse:\n    {new} = {}",

@@ -369,6 +369,7 @@ class Replay(Recorder):
         tensor = real(target)
         old, _ = self._collecting(tensor.clone)
         new = self.record(signature, [old, *operands[1:]], scalar)
+        self._copy_for_readers(tensor)
         self._collecting(tensor.copy_, self.force(new))
 
     def is_contiguous(self, handle: Handle) -> bool:
@@ -403,8 +404,8 @@ class Replay(Recorder):
             inputs[position] = self._tensor_of(step.operands[operand])
 
         action = logged.action
-        if type(action) is TorchCall and action.overwrites and self._is_still_read(inputs[action.operands[0]]):
-            inputs[action.operands[0]], _ = self._collecting(Tensor.clone, inputs[action.operands[0]])
+        if type(action) is TorchCall and action.overwrites:
+            self._copy_for_readers(inputs[action.operands[0]])
 
         results, saved = self._collecting(logged.call, inputs)
         for number, result in zip(logged.results, results, strict=False):
@@ -421,11 +422,16 @@ class Replay(Recorder):
             self._saves.reserved[logged.saves.start] = saved
             self._saves.hand_over_what_is_due()
 
-    def _is_still_read(self, tensor: Tensor) -> bool:
-        """Actions run as early as they can. So a write may come before a read that forward had finished first."""
-        operands = [each for step in self._open.values() for each in step.operands]
-        tensors = [each.tensor if type(each) is _Step else each for each in operands]
-        return any(each is not None and shares_storage(each, tensor) for each in tensors)
+    def _copy_for_readers(self, target: Tensor) -> None:
+        """Before a write. Actions run as early as they can, so it may overtake a read that forward finished first."""
+        for step in self._open.values():
+            for place, operand in enumerate(step.operands):
+                tensor = operand.tensor if type(operand) is _Step else operand
+                if tensor is not None and shares_storage(tensor, target):
+                    self._copy_operand(step, place)
+
+    def _copy_operand(self, step: _Step, place: int) -> None:
+        step.operands[place], _ = self._collecting(Tensor.clone, self._tensor_of(step.operands[place]))
 
     def _tensor_of(self, operand: Any) -> Tensor:
         if type(operand) is not _Step:
@@ -454,7 +460,7 @@ class Replay(Recorder):
             if type(operand) is _Step and operand.tensor is None:  # so no code has it yet
                 self._exposed.append((step, place))
             elif id(operand) not in self.kept_anyway:
-                step.operands[place], _ = self._collecting(Tensor.clone, self._tensor_of(operand))
+                self._copy_operand(step, place)
         self.shared_casts = {}
         self.modes = None
         self.has_plain_calls = False
