@@ -106,6 +106,7 @@ PICKS = {
     "cross_entropy": lambda h, labels: F.cross_entropy(h, labels, ignore_index=3),
     "nll_loss": lambda h, labels: F.nll_loss(h, target=labels),
     "gather": lambda h, labels: h.gather(1, labels[:, None]).exp().sum(),
+    "gather with axis": lambda h, labels: h.gather(axis=1, index=labels[:, None]).exp().sum(),
     "take_along_dim": lambda h, labels: h.take_along_dim(labels[:, None], dim=-1).exp().sum(),
 }
 

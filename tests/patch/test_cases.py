@@ -7,6 +7,7 @@ import collections
 import contextlib
 import copy
 import ctypes
+import enum
 import gc
 import io
 import pdb
@@ -222,6 +223,32 @@ def test_a_selective_checkpoint(saved, is_hooked, recompute):
         model.b.register_forward_hook(lambda *_: None)
     contexts = partial(create_selective_checkpoint_contexts, saved)
     assert_same(model, partial(checkpointed, context_fn=contexts), recompute)
+
+
+def adds_to_a_loss(self, x):
+    h = self.a(x)
+    self.kept += h.square().mean()  # a number in forward, and a tensor in the recomputation
+    return self.b(torch.tanh(h) * x)
+
+
+def notes_a_mean_once(self, x):
+    h = torch.tanh(self.a(x)) * x
+    if type(self.kept) is int:
+        self.kept = h.mean() + 1
+    return self.b(h * 2)
+
+
+@each_of("forward", adds_to_a_loss, notes_a_mean_once)
+def test_last_steps_that_save_nothing_need_not_come_again(forward):
+    def program(model):
+        return train(model, lambda x: checkpoint(model, x, use_reentrant=False) + model.kept)
+
+    assert expressions_in(assert_same(block(forward, kept=0), program))
+
+
+def test_the_report_counts_nothing_as_kept_inside_a_checkpoint():
+    assert assert_same(block(gated)).bytes_kept > 0
+    assert assert_same(block(gated), checkpointed).bytes_kept == 0
 
 
 def writes_through_an_alias(self, x):
@@ -573,16 +600,58 @@ def test_a_write_from_a_special_method(way):
         if way == "len":
             len(writes)
         elif way == "in":
-            assert 0 in writes
+            _ = 0 in writes
         elif way == "if":
-            assert writes
+            _ = 1 if writes else 0
         elif way == "getattr":
-            assert writes.missing
+            _ = writes.missing
         elif way == "property":
-            assert writes.attribute
+            _ = writes.attribute
         else:
-            assert writes[0]
+            _ = writes[0]
         return h + u
+
+    assert expressions_in(assert_same(block(forward)))
+
+
+class Doubling(enum.Enum):
+    ONCE = 1
+
+    def __mul__(self, tensor):
+        return tensor.mul_(2)
+
+
+class Term(Writes):
+    __radd__ = __eq__ = Writes.halve
+
+
+@pytest.mark.parametrize("way", ["sum", "in", "enum"])
+def test_a_write_from_what_looks_like_plain_data(way):
+    def forward(self, x):
+        u = self.a(x)
+        terms = [Term(u)]
+        h = torch.tanh(u + 1) * 2
+        if way == "sum":
+            sum(terms)
+        elif way == "in":
+            _ = 0 in terms
+        else:
+            Doubling.ONCE * u
+        return h + u
+
+    assert expressions_in(assert_same(block(forward)))
+
+
+def test_a_classs_own_test_of_its_instances_sees_the_tensor():
+    class ByValue(type):
+        def __instancecheck__(cls, tensor):
+            return tensor.is_contiguous() and bool((tensor > 0).all())
+
+    positive = ByValue("Positive", (), {})
+
+    def forward(self, x):
+        h = torch.sigmoid(self.a(x)) + 1
+        return h * (2 if isinstance(h, (int, positive)) else 3)
 
     assert_same(block(forward))
 

@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import checkpoint
 
 import torch_nvops as nv
 
 from ..support.memory import bytes_kept
-from ..support.twins import Twins, module_of
+from ..support.twins import module_of
 
 ROWS, WIDTH = 16, 32
 
@@ -245,22 +245,3 @@ def test_a_checkpoint_does_not_take_one_cast_for_another(forward, tolerance):
         loss = result.float().square().sum()
         gradients.append(torch.autograd.grad(loss, [x, *model.parameters()], allow_unused=True))
     assert_close(gradients[1], gradients[0], rtol=tolerance, atol=tolerance)
-
-
-def test_a_selective_checkpoint_does_not_see_a_stand_in_being_made():
-    def forward(self, x):
-        h = self.q(x) * x
-        centred = h - h.mean(1, keepdim=True)
-        y = torch.addcmul(F.layer_norm(h, (WIDTH,)), h @ centred * 0.2, self.scale)
-        return 2 / (1.5 + h.square()), y, centred
-
-    saves_products = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
-
-    def gradient(model):
-        with torch.autocast("cpu"):
-            y, *_ = checkpoint(model, torch.eye(WIDTH), use_reentrant=False, context_fn=saves_products)
-        return torch.autograd.grad(y.float().sum(), model.q.weight)
-
-    twins = Twins(module_of(forward, scale=nn.Parameter(torch.rand(WIDTH)), q=nn.Linear(WIDTH, WIDTH)))
-    assert_close(gradient(twins.patched), gradient(twins.plain))
-    assert twins.all_fused

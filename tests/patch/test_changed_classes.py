@@ -66,3 +66,26 @@ def test_a_formulas_attribute_becomes_a_property():
     twins.check(x)
     with mock.patch.object(Scale, "factor", property(lambda self: 5.0), create=True):
         assert twins.check(x).all_fused
+
+
+def test_a_property_is_replaced():
+    def forward(self, x):
+        return x * torch.sigmoid(x + 1) * self.factor
+
+    model = module_of(forward, base=2.0)
+    type(model).factor = property(lambda self: self.base * 1.0)
+    twins, x = Twins(model), torch.randn(4, 8)
+    twins.check(x)
+    with mock.patch.object(type(model), "factor", 5.0):
+        assert twins.check(x).all_fused
+
+
+def centred(x):
+    return x - x.mean(-1, keepdim=True)
+
+
+def test_a_method_that_a_formula_calls_is_replaced():
+    twins, x = Twins(module_of(lambda self, x: centred(self.a(x)), a=nn.Linear(8, 8))), torch.randn(4, 8)
+    assert twins.check(x).all_fused
+    with mock.patch.object(torch.Tensor, "mean", torch.Tensor.sum):
+        twins.check(x)

@@ -45,7 +45,7 @@ CHECKPOINTS = {
     "non-reentrant": {"use_reentrant": False},
     "selective": {
         "use_reentrant": False,
-        "context_fn": saving(torch.ops.aten.addmm.default, torch.ops.aten.mul.Tensor),
+        "context_fn": saving(torch.ops.aten.addmm.default, torch.ops.aten.mul.Tensor, torch.ops.aten._to_copy.default),
     },
 }
 

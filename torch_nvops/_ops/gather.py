@@ -159,7 +159,7 @@ def _can_gather(input: Tensor, dim: int, index: Tensor, **_: Any) -> bool:
     return are_within(index, input.shape[dim])
 
 
-def _can_take(input: Tensor, indices: Tensor, dim: int) -> bool:
+def _can_take(input: Tensor, indices: Tensor, dim: int, **_: Any) -> bool:
     count = input.shape[dim]
     return are_within(indices + count, 2 * count)
 

@@ -34,6 +34,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}  # torch takes these too
 
 
+def _with_torchs_names(kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {_NUMPY_NAMES.get(name, name): each for name, each in kwargs.items()}
+
+
 @dataclass(frozen=True)
 class Spelling:
     name: str
@@ -55,15 +59,16 @@ class Spelling:
             return self.record(*args)
         if kwargs.pop("out", None) is not None:
             refuse(f"{self.name} with out=", "return the result")
-        if "axis" in kwargs or "keepdims" in kwargs:
-            kwargs = {_NUMPY_NAMES.get(name, name): each for name, each in kwargs.items()}
         try:
-            return self.record(*args, **kwargs)
+            return self.record(*args, **_with_torchs_names(kwargs))
         except TypeError as error:
             _, _, keyword = str(error).partition("unexpected keyword argument ")
             if keyword:
                 refuse(f"{self.name} with the argument {keyword}", "leave it out, or make the call outside")
             raise
+
+    def can_index(self, *args: Any, **kwargs: Any) -> bool:
+        return self.has_valid_indices is None or self.has_valid_indices(*args, **_with_torchs_names(kwargs))
 
     def overwrites(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         if self.inplace_at is None:

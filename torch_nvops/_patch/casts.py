@@ -107,7 +107,7 @@ def _cast_of_tensor(
     needs_copy = is_round_trip and torch.is_grad_enabled() and not recorder.is_out_of_reach(handle)
     if is_same_type and not needs_copy:
         return SharedCast(tensor, tensor, tensor, _mailbox(handle, tensor), handle.origin)
-    values = recorder.hidden(lambda: tensor.detach().to(dtype, copy=True))
+    values = tensor.detach().to(dtype, copy=True)
     origin = _origin_of_cast(handle.origin, tensor, values)
     return _remember(recorder, dtype, SharedCast(tensor, tensor, values, _mailbox(handle, tensor), origin))
 
@@ -135,10 +135,8 @@ def _stand_in(recorder: Recorder, handle: Handle, shared: SharedCast) -> tuple[T
     """With a mailbox that nothing is posted to. Readers skip the stand-in until that is closed."""
     if id(handle) not in recorder.stand_ins:
         is_cast_itself = shared.values.dtype == handle.dtype and shared.values is not shared.source
-        if is_cast_itself:
-            values = shared.values.data  # so each has a version of its own, as the casts would
-        else:
-            values = recorder.hidden(partial(without_memory, shared.values, handle.dtype))
+        # With `data`, each has a version of its own, as the casts would.
+        values = shared.values.data if is_cast_itself else without_memory(shared.values, handle.dtype)
         handle.mailbox = Mailbox()
         recorder.add_stand_in(handle, alias(shared.source, values, shared.mailboxes))
     return recorder.stand_ins[id(handle)][1], handle.mailbox
@@ -174,6 +172,8 @@ def as_read_by_product(value: Any, narrowing_devices: tuple[str, ...]) -> Any:
     modes = is_tensor and (recorder.modes or recorder.read_modes())
     if not modes or value.is_nested or value.layout is not torch.strided or not value.dtype.is_floating_point:
         return value
+    if recorder.is_hidden:  # a selective checkpoint counts autocast's own casts, and both passes must show it the same
+        return value
     own = dtype = value.dtype
     if own != torch.float64 and value.device.type in narrowing_devices:
         dtype = modes.autocast_dtype(value.device) or own
@@ -197,7 +197,7 @@ def as_read_by_product(value: Any, narrowing_devices: tuple[str, ...]) -> Any:
             )
     if dtype == own:
         return value
-    shared = recorder.shared_cast_of(value, dtype) or _fused_cast(recorder, value, dtype)
+    shared = recorder.shared_casts.get((id(value), dtype)) or _fused_cast(recorder, value, dtype)
     if type(shared) is SharedCast:
         return _for_one_reader(recorder, value, shared)
     return shared or value

@@ -34,7 +34,7 @@ class Event(NamedTuple):
     source: Any  # an action, a function that we leave to torch, or a reason
     first: Place
     last: Place
-    detail: Any  # whatever else tells it from other events; for a fused run, the launch and its numbers
+    detail: Any  # whatever else tells it from others. For a run: the launch, its numbers, and whether it may keep any
     sizes: Any  # the signatures of an action's steps, or bytes
     plan: Any
 

@@ -84,6 +84,8 @@ class Recorder(Tape):
         self.line: Line | None = place.line  # the latest call of a module in the model's own code
         self.events = events  # each has the fields of an `Event`
         self.log = log
+        # A selective checkpoint pairs the operators of its two passes by their order, and ours may be in another.
+        self.is_hidden = log is not None and is_checkpointing_selectively()
         self.kept_anyway: set[int] = set()  # the ids of a checkpoint's inputs
         self.parked: list[_Parked] = []
         self.shared_casts: dict[tuple[int, torch.dtype], Any] = {}  # see `casts`
@@ -99,7 +101,6 @@ class Recorder(Tape):
         self.is_paused = False
         self.has_plain_calls = False  # see `check_calls`
         self.is_dropping = False
-        self.is_hidden = False
         self.is_autocasting = False
         self.has_inference_tensors = False  # even private ones cannot be saved
 
@@ -111,8 +112,6 @@ class Recorder(Tape):
         self.is_autocasting = any(modes.autocast)
         may_drop = self.options.recompute and modes.is_grad_enabled
         self.is_dropping = may_drop and are_hooks_allowed() and not is_under_checkpoint_hooks()
-        # A selective checkpoint pairs the operators of its two passes by their order, and ours may be in another.
-        self.is_hidden = self.log is not None and is_checkpointing_selectively()
         return modes
 
     def check_calls(self) -> bool:
@@ -219,6 +218,12 @@ class Recorder(Tape):
         with without_modes():
             return function()
 
+    def as_if_recorded(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """For a call that is made at once under a selective checkpoint, and that its other pass may record."""
+        if self.is_paused:  # then the other pass may run this code as it is
+            return function
+        return lambda *args, **kwargs: self.hidden(partial(function, *args, **kwargs))
+
     def _keep_light(self, newest: Handle) -> None:
         """A sum in a loop must not hold all its terms, and a kernel must not grow long enough to spill."""
         recording = self.recording
@@ -316,10 +321,6 @@ class Recorder(Tape):
         return has_computed
 
     # Values that products read through casts
-
-    def shared_cast_of(self, handle: Handle, dtype: torch.dtype) -> Any:
-        """What an earlier reader of this pending value got, or None."""
-        return self.shared_casts.get((id(handle), dtype))
 
     def computed_operand(self, handle: Handle) -> tuple[Handle, Tensor] | None:
         """The first operand of this pending step, unless that is pending too."""

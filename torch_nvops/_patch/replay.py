@@ -9,8 +9,9 @@ saved, and the passes may differ in a branch, a hook or a mode:
     return c(h * self.scale)
 
 So forward writes a `Log` of its steps and actions, and the recomputation decides nothing. It pairs each step with
-forward's, runs a logged action as soon as that has all its steps, and hands what the action saves to the checkpoint at
-forward's position. Anything else that it needs is computed on the side, and saves nothing. A mismatch raises.
+forward's, runs a logged action as soon as that has all its inputs, and hands what the action saves to the checkpoint at
+forward's position. So only the steps that read those inputs have to come again. Anything else that it needs is computed
+on the side, and saves nothing. A mismatch raises.
 """
 
 from __future__ import annotations
@@ -19,10 +20,10 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointError
 
@@ -56,6 +57,11 @@ class _LoggedAction(NamedTuple):
     results: Sequence[int]
     saves: range  # the positions of what it saves, among all that the call does
 
+    @property
+    def readers(self) -> list[int]:
+        """The steps that read its inputs."""
+        return [self.steps[read.step] for read in self.action.reads]
+
 
 class Log:
     """One call of a patched module, in a checkpoint's forward."""
@@ -69,7 +75,7 @@ class Log:
         self.all_casts: set[int] = set()
         self.casts: dict[int, list[int]] = {}  # of each step, by autocast
         self.copied: dict[int, list[int]] = {}  # of a step, the operands that were copied, since code might write them
-        self.actions: dict[int, list[_LoggedAction]] = {}  # by the number of the last step
+        self.actions: dict[int, list[_LoggedAction]] = {}  # by the number of the last step that reads an input
         self.repeated: set[int] = set()  # the steps of several actions: a value was computed after its cast
         self._done: set[int] = set()
         self.has_filled_stand_ins = False
@@ -105,7 +111,7 @@ class Log:
         steps = [*map(_number_of, map(handles.__getitem__, action.steps))]
         results = [handles[position].number for position in action.results]
         logged = _LoggedAction(action, call, steps, results, range(first_save, self.position()))
-        self.actions.setdefault(max(steps), []).append(logged)
+        self.actions.setdefault(max(logged.readers), []).append(logged)
         self.repeated |= self._done.intersection(steps)
         self._done.update(steps)
 
@@ -241,9 +247,9 @@ class Replay(Recorder):
         self._next = 0  # the number of the step that is expected
         self._newest: _Step | None = None  # recorded since a shortcut was last looked for
         self._open: dict[int, _Step] = {}  # by number, the steps whose action has not run
+        self._ahead: dict[int, Tensor | None] = {}  # the steps to come whose action has run, with any result
         self._sources: dict[int, _Step] = {}  # by number, the steps of which a cast is still to come
         self._exposed: list[tuple[_Step, int]] = []  # the operands of those that other code could write to
-        self._required: set[int] | None = None
         self._matched_loosely: list[Signature] = []
 
     def __enter__(self) -> None:
@@ -252,6 +258,7 @@ class Replay(Recorder):
     def __exit__(self, error_type: Any, *_: object) -> None:
         pop_hooks()
         self._open.clear()
+        self._ahead.clear()
         self._sources.clear()
         if self._saves.reserved and (error_type is None or is_stopping_recomputation()):
             raise _mismatch("a step that forward took is missing")
@@ -276,24 +283,32 @@ class Replay(Recorder):
 
     # Pairing steps with forward's
 
+    @cached_property
+    def _saving(self) -> set[int]:
+        """The steps of the actions that save. This pass may take a view at once, so those are left out."""
+        numbers = (number for each in self._log.saving_actions() for number in each.steps)
+        return {number for number in numbers if not self._log.steps[number].kind.aliases}
+
+    @cached_property
+    def _required(self) -> set[int]:
+        return self._saving & {number for each in self._log.saving_actions() for number in each.readers}
+
     def _find(self, signature: Signature, step: _Step | None) -> int | None:
-        """The step's number in the log. Those before it that nothing saved depends on may be missing."""
+        """The step's number in the log. Those before it may be missing, unless they are required."""
         if step and signature.kind.callee is AUTOCASTS_CAST:
             return self._find_cast(step)
         steps = self._log.steps
-        if self._required is None:
-            saving = (number for each in self._log.saving_actions() for number in each.steps)
-            self._required = {number for number in saving if not steps[number].kind.aliases}
         for number in range(self._next, len(steps)):
             if _is_same_step(steps[number], signature):
                 return number
-            if number not in self._required:
+            if number not in self._saving:
                 continue
             is_written = number not in self._log.all_casts
             if step and is_written and _is_alike(steps[number], signature) and step.needs_gradient():
                 self._matched_loosely.append(steps[number])
                 return number
-            break
+            if number in self._required:
+                break
         if any(_is_same_step(each, signature) for each in self._matched_loosely):
             raise _mismatch("it takes a step twice that forward took once")
         return None
@@ -342,7 +357,10 @@ class Replay(Recorder):
                 self._tensor_of(step)
                 return handle
         self._next = number + 1
-        self._open[number] = step
+        if number not in self._ahead or number in log.repeated:
+            self._open[number] = step
+        if number in self._ahead:
+            self._set_result(number, step, self._ahead.pop(number))
         if number in log.copied:
             self._exposed += [(step, place) for place in log.copied[number] if (step, place) not in self._exposed]
         if number in log.casts:
@@ -408,12 +426,12 @@ class Replay(Recorder):
             self._copy_for_readers(inputs[action.operands[0]])
 
         results, saved = self._collecting(logged.call, inputs)
-        for number, result in zip(logged.results, results, strict=False):
-            step = steps[logged.steps.index(number)]
+        by_number = dict(zip(logged.results, results, strict=False))
+        for number, step in zip(logged.steps, steps, strict=True):
             if step is not None:
-                step.tensor = result
-                if number not in repeated:
-                    step.operands = []
+                self._set_result(number, step, by_number.get(number))
+            elif number >= self._next and self._ahead.get(number) is None:
+                self._ahead[number] = by_number.get(number)
         if not self._open:
             self._exposed.clear()
         if len(saved) != len(logged.saves):
@@ -421,6 +439,13 @@ class Replay(Recorder):
         if saved:
             self._saves.reserved[logged.saves.start] = saved
             self._saves.hand_over_what_is_due()
+
+    def _set_result(self, number: int, step: _Step, result: Tensor | None) -> None:
+        """None for an intermediate."""
+        if result is not None:
+            step.tensor = result
+            if number not in self._log.repeated:
+                step.operands = []
 
     def _copy_for_readers(self, target: Tensor) -> None:
         """Before a write. Actions run as early as they can, so it may overtake a read that forward finished first."""
@@ -464,12 +489,6 @@ class Replay(Recorder):
         self.shared_casts = {}
         self.modes = None
         self.has_plain_calls = False
-
-    def shared_cast_of(self, handle: Handle, dtype: torch.dtype) -> Any:
-        """None where forward made the cast again, since others had pushed the first one out."""
-        sources = (number for number, step in self._sources.items() if step is handle.replayed)
-        is_due = any(self._next in self._log.casts[number] for number in sources)
-        return None if is_due else super().shared_cast_of(handle, dtype)
 
     def computed_operand(self, handle: Handle) -> tuple[Handle, Tensor] | None:
         """Only for a step that forward never computed. Otherwise its logged action has done the work."""

@@ -78,7 +78,7 @@ def _line_of(event: Event, lines: Sequence[Line | None]) -> Line:
 
 
 def _expression(event: Event) -> str:
-    launch, numbers = event.detail
+    launch, numbers, _ = event.detail
     if launch.as_written:
         launch, numbers = launch.as_written, launch.as_written.numbers
     inputs = sorted({source.position for source in launch.sources}, key=event.source.order_of_inputs.index)
@@ -140,9 +140,11 @@ class _Reading:
             fusion = event.source
             if type(fusion) is Fusion:
                 unfused = fusion.unfused(event.sizes)
-                savings = estimate_savings(unfused, fusion.all_steps, event.detail[0], fusion.results, event.plan)
+                launch, _, may_keep = event.detail
+                savings = estimate_savings(unfused, fusion.all_steps, launch, fusion.results, event.plan)
+                kept = savings.bytes_kept if may_keep else 0  # inside a checkpoint, torch keeps nothing either
                 line = _line_of(event, [each.kind.callee.line for each in event.sizes])
-                yield Run(self._module_of(event), _expression(event), *line, savings.bytes_moved, savings.bytes_kept)
+                yield Run(self._module_of(event), _expression(event), *line, savings.bytes_moved, kept)
 
     def unfused(self, events: Iterable[Event]) -> Iterator[Unfused]:
         for event in events:

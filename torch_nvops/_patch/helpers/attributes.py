@@ -31,7 +31,7 @@ def _is_computed(member: object) -> bool:
 
 def without_fallback(enter: Enter, owner: Any, name: str) -> Any:
     """`object.__getattribute__`."""
-    member = _members[type(owner), name]
+    member = _computed_member(type(owner), name) if _IS_COMPUTED[type(owner), name] else None
     if type(member) is property and member.fget is not None:
         return real(enter(member.fget)(owner))
     if member is not None:
@@ -39,13 +39,12 @@ def without_fallback(enter: Enter, owner: Any, name: str) -> Any:
     return object.__getattribute__(owner, name)
 
 
-def _computed_member(key: tuple[type, str]) -> Any:
-    kind, name = key
+def _computed_member(kind: type, name: str) -> Any:
     member = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)
     return member if _is_computed(member) and not getattr(member, "is_quiet", False) else None
 
 
-_members: ClassCache[tuple[type, str], Any] = ClassCache(8192, _computed_member)
+_IS_COMPUTED: ClassCache[tuple[type, str], bool] = ClassCache(8192, lambda key: _computed_member(*key) is not None)
 
 
 def _in_full(enter: Enter, name: str, owner: Any) -> Any:
@@ -107,7 +106,7 @@ def getter_for(enter: Enter, name: str, kind: type) -> Callable[[Any], Any]:
         return lambda owner: plain(obtain(owner))
     fallback = inspect.getattr_static(kind, "__getattr__", None)
     has_own_lookup = is_python_member(kind, "__getattribute__")
-    if has_own_lookup or _members[kind, name] is not None:
+    if has_own_lookup or _IS_COMPUTED[kind, name]:
         if fallback in (None, _MODULE_GETATTR) and is_quiet(kind, name):
             return plain
         is_usual = has_own_lookup or kind.__getattribute__ is object.__getattribute__

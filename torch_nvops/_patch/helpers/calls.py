@@ -304,7 +304,7 @@ class CallSite:
             # A tensor and a handle share it, since a checkpoint's passes know a step by its callee.
             handler = (self.handlers.get(function) or self._handler(function)) if callable(function) else None
             if handler and kind is not Handle and not has_handles and is_plain_view(function):
-                return attrgetter(name)
+                return lambda owner: MethodType(handler, owner) if thread.recorder.is_hidden else getattr(owner, name)
             if handler:
                 return partial(MethodType, handler)
             return lambda owner: callees.apply(getattr(real(owner), name))

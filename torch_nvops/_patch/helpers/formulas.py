@@ -150,7 +150,7 @@ class Formula:
                     _require(type(found) is FunctionType)
                     self._add_function(found, None)
             case ast.Attribute(owner_node, name):
-                _require(getattr(Tensor, name, None) in SPELLINGS and name not in _DEPEND_ON_STRIDES)
+                _require(self._watched(getattr, Tensor, name, None) in SPELLINGS and name not in _DEPEND_ON_STRIDES)
                 return [owner_node]
             case _:
                 raise _NoFormula

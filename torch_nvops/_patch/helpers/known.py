@@ -37,10 +37,21 @@ ITERATING_METHODS = {"extend", "join", "sort", "update", "format"}  # but these 
 _INERT = {*CONTAINERS, *PLAIN_TYPES, type(None), slice, types.EllipsisType, torch.dtype, torch.device, torch.layout}
 _INERT |= {nn.ModuleList, nn.ModuleDict, nn.Sequential, nn.ParameterList, nn.ParameterDict, torch.memory_format, type}
 
+
+def is_users_code(function: object) -> bool:
+    return type(function) is types.FunctionType and is_entered(str(function.__globals__.get("__name__")), "")
+
+
+def _is_inert(kind: type) -> bool:
+    if kind in _INERT:
+        return True
+    special = [each for base in kind.__mro__ for name, each in vars(base).items() if name.startswith("__")]
+    own = [each for each in special if is_users_code(each) and each.__name__ not in ("__init__", "__repr__", "__str__")]
+    return issubclass(kind, numbers.Number | np.generic | enum.Enum) and not own
+
+
 # By class: whether operators, indexing, iteration and formatting run no code of the user's.
-IS_INERT: ClassCache[type, bool] = ClassCache(
-    4096, lambda kind: kind in _INERT or issubclass(kind, numbers.Number | np.generic | enum.Enum)
-)
+IS_INERT: ClassCache[type, bool] = ClassCache(4096, _is_inert)
 
 
 def is_python_member(kind: type, name: str) -> bool:

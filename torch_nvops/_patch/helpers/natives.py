@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from types import UnionType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..._compat import PLAIN_TYPES, is_view
+from ..._ops import SPELLINGS
 from ..._record.handles import Handle
 from ..._record.signatures import CONSTANT_TYPES, Line
 from .. import dropping
@@ -15,11 +17,12 @@ from ..casts import as_read_by_product, devices_that_narrow, may_be_cast
 from ..claims import ANY, DEFERRED, PUBLIC, Bundle, borrowed, close_mailbox, look_alike, private_handle, real, thread
 from ..recorder import TakenView
 from ..runs.actions import mark_if_aliased
-from .known import IS_INERT, NORMS, PRODUCTS, Role
+from .known import IS_INERT, NORMS, PRODUCTS, Role, is_users_code
 
 Handler = Callable[..., Any]  # what is called in a function's place. It has an ANY claim on each argument.
 
 _NO_SUBCLASSES = frozenset((Handle, *PLAIN_TYPES, *CONSTANT_TYPES))
+_USE_ITEMS = frozenset((all, any, max, min, repr, set, sorted, str, sum))
 _WHOLE_VIEWS = "view", "reshape", "flatten", "unflatten", "transpose", "permute", "squeeze", "unsqueeze"
 
 
@@ -60,7 +63,22 @@ def call_aliasing(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def call_inspecting(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if function is isinstance and args and _has_own_test(args[-1]):
+        return call_unknown(function, *args, **kwargs)
     return function(*map(look_alike, args), **_real_keywords(kwargs))
+
+
+def _has_own_test(classes: Any) -> bool:
+    """An `__instancecheck__` of the user's may look at anything."""
+    several = classes.__args__ if type(classes) is UnionType else classes
+    if type(several) is tuple:
+        return any(map(_has_own_test, several))
+    return is_users_code(getattr(type(classes), "__instancecheck__", None))
+
+
+def has_inert_items(value: Any) -> bool:
+    """For an inert value. `sum` and `in` use the special methods of a list's items too."""
+    return (type(value) is not list and type(value) is not tuple) or all(IS_INERT[type(each)] for each in value)
 
 
 def call_builtin(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -72,7 +90,9 @@ def call_builtin(function: Any, /, *args: Any, **kwargs: Any) -> Any:
             if not all(map(IS_INERT.__getitem__, map(type, args))):
                 return call_unknown(function, *args, **kwargs)
             break
-    return call_unknown(function, *args, **kwargs) if kwargs else function(*args)
+    if kwargs or (function in _USE_ITEMS and not all(map(has_inert_items, args))):
+        return call_unknown(function, *args, **kwargs)
+    return function(*args)
 
 
 def view_handler(function: Any, if_pending: Handler | None = None) -> Handler:
@@ -80,18 +100,20 @@ def view_handler(function: Any, if_pending: Handler | None = None) -> Handler:
     is_whole = getattr(function, "__name__", "") in _WHOLE_VIEWS
 
     def handler(*args: Any, **kwargs: Any) -> Any:
+        recorder = thread.recorder
+        call = recorder.as_if_recorded(function) if recorder.is_hidden and not _has_a_subclass(args) else function
         if not args or type(first := args[0]) is not Handle or "out" in kwargs:
-            return call_aliasing(function, *args, **kwargs)
+            return call_aliasing(call, *args, **kwargs)
         tensor = first.tensor
         if tensor is None:
             if if_pending is not None:
                 return if_pending(*args, **kwargs)
-            tensor = thread.recorder.force(first)
+            tensor = recorder.force(first)
         others = args[1:]
         if kwargs or not DEFERRED.isdisjoint(map(type, others)):
-            result = call_aliasing(function, tensor, *others, **kwargs)
+            result = call_aliasing(call, tensor, *others, **kwargs)
         else:
-            result = function(tensor, *others)
+            result = call(tensor, *others)
 
         if result is tensor:
             return first
@@ -106,7 +128,6 @@ def view_handler(function: Any, if_pending: Handler | None = None) -> Handler:
         view.origin = first.origin
         view.mailbox = None
         first.claims -= ANY
-        recorder = thread.recorder
         # A part of a tensor would keep all of it alive.
         if first.claims or id(tensor) in recorder.input_positions or not (is_whole or result.numel() == tensor.numel()):
             mark_if_aliased(view, first, tensor)
@@ -159,6 +180,7 @@ def _needs_care(keywords: dict[str, Any]) -> bool:
 def fresh_handler(function: Any, name: str, line: Line | None, updates: bool = False) -> Handler:
     """For a function that gives a new tensor. That is private, and its arguments stay so."""
     source = None if name in PRODUCTS else LeftToTorch(name, line)
+    is_spelled = function in SPELLINGS or getattr(Tensor, f"__{name}__", None) in SPELLINGS
     is_norm = name in NORMS
     is_product = name in PRODUCTS
     narrowing_devices = devices_that_narrow(name) if is_product else ()
@@ -180,7 +202,9 @@ def fresh_handler(function: Any, name: str, line: Line | None, updates: bool = F
         if updates:
             recorder.flush()
 
-        if not (recorder.options.recompute and (recorder.modes or recorder.read_modes()) and recorder.is_dropping):
+        if is_spelled and recorder.is_hidden:
+            result = recorder.as_if_recorded(function)(*args, **kwargs)
+        elif not (recorder.options.recompute and (recorder.modes or recorder.read_modes()) and recorder.is_dropping):
             result = function(*args, **kwargs)
         elif is_norm and not kwargs:
             result = _norm_that_may_be_dropped(function, given, args, updates)

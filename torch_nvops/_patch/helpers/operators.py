@@ -19,7 +19,7 @@ from ..claims import ANY, DEFERRED, OPERAND, Bundle, bundled, real, release_all,
 from ..recorder import Shortcuts
 from . import mappings
 from .known import CONTAINERS, HAS_QUIET_TRUTH, IS_INERT
-from .natives import fresh_handler, view_handler
+from .natives import fresh_handler, has_inert_items, view_handler
 from .steps import NOT_RECORDED, PatchedCallee, is_regular_slice, record_call, spelled_handler
 
 # By the names of their nodes in a syntax tree.
@@ -270,7 +270,7 @@ def subscript(line: Line) -> Callable[[Any, Any], Any]:
 def contains(item: Any, container: Any) -> bool:
     """`item in container`, with an ANY claim on the container."""
     if IS_INERT[type(item)] and IS_INERT[type(container)]:
-        return item in container
+        return item in (container if has_inert_items(container) else flushed(container))
     if getattr(type(container), "__contains__", None) is Mapping.__contains__:
         return mappings.has_key(container, item)
     return guarded(item) in guarded(real(container))

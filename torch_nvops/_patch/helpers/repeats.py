@@ -212,8 +212,8 @@ class Repeater:
 
     def call(self, /, *given: Any, **named: Any) -> Any:
         recorder, formula = thread.recorder, self.formula
-        # Inside a formula that is being observed, this one becomes a part of that one's repeat.
-        has_to_run = named or recorder.is_replay or recorder.views_taken is not None or gettrace()
+        is_inside_another = recorder.views_taken is not None  # it then becomes a part of that one's repeat
+        has_to_run = named or recorder.is_replay or recorder.is_hidden or is_inside_another or gettrace()
         if has_to_run or formula is None or not (recorder.modes or recorder.read_modes()):
             return self.twin_of(self.function)(*given, **named)
         if not formula.is_current():

@@ -62,9 +62,8 @@ def _has_valid_indices(signature: Signature, operands: Sequence[Any]) -> bool:
     """Otherwise torch must make the call, and raise here and now. On a GPU it would not raise at once either."""
     recorder = thread.recorder
     given = [recorder.force(each) if _holds_integers(each) else each for each in operands]
-    check: Any = signature.kind.callee.spelling.has_valid_indices
     with without_modes():
-        return signature.arguments.call(check, given, None)
+        return signature.arguments.call(signature.kind.callee.spelling.can_index, given, None)
 
 
 def _holds_integers(operand: Any) -> bool:

@@ -273,6 +273,7 @@ class Fusion:
 
         for index, position in enumerate(self.results):
             handles[position].tensor = on_tape[position] = results[index]
-        recorder.events.append((self, steps[0].place, steps[-1].place, (launch, numbers), signatures, plan))
+        detail = launch, numbers, log is None
+        recorder.events.append((self, steps[0].place, steps[-1].place, detail, signatures, plan))
         recorder.keep_only(self.remainder)
         return True
