@@ -715,6 +715,17 @@ def test_two_backward_passes_through_steps_that_keep_nothing(forward):
     assert_same(block(forward), program)
 
 
+@pytest.mark.parametrize("cut", [torch.Tensor.detach, lambda h: h > 0.3], ids=["detach", "comparison"])
+def test_what_only_a_graph_that_is_cut_off_keeps_may_be_written(cut):
+    def program(model):
+        x = sample().clone()
+        y = model(x)
+        x.detach().mul_(0.5)
+        loss_of(y).backward()
+
+    assert_same(block(lambda self, x: cut(2 / (1.5 + x.square())) * self.w), program)
+
+
 # Copies, hooks and streams
 
 

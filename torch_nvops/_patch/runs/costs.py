@@ -71,6 +71,16 @@ def kept_unfused(signature: Signature, needs: Sequence[bool]) -> Kept:
     return kept._replace(operands=[index for index in kept.operands if index not in may_be_numbers])
 
 
+def _reached_by_backward(steps: Sequence[Step], signatures: Mapping[int, Signature]) -> set[int]:
+    """From the last step. Behind a `detach` or a comparison, torch's graph is freed, or at least never checked."""
+    reached = {max(signatures)}
+    for position in sorted(signatures, reverse=True):
+        is_cut = main_op(steps[position].kind).name == "detach" or not signatures[position].type[1].is_floating_point
+        if position in reached and not is_cut:
+            reached.update(steps[position].operands)
+    return reached
+
+
 class Unfused:
     """The cost of a run in torch."""
 
@@ -83,6 +93,7 @@ class Unfused:
         self.moved = 0  # for backward an estimate: one pass for each operand, and one to add each further gradient
         self._varies = {position for position, is_needed in enumerate(needs) if is_needed}
         self._has_gradient: set[int] = set()
+        self._reached = _reached_by_backward(steps, signatures)
         for position, signature in signatures.items():
             self._add(position, steps[position], signature)
 
@@ -99,7 +110,7 @@ class Unfused:
             return
 
         self.moved += self.size([position]) + sum(map(bytes_of, operand_types))
-        if position not in self._varies:
+        if position not in self._varies or position not in self._reached:
             return
         kept = kept_unfused(signature, needs)
         self.kept |= {bases[index] for index in kept.operands} | ({position} if kept.result else set())
