@@ -36,6 +36,7 @@ ITERATING_METHODS = {"extend", "join", "sort", "update", "format"}  # but these 
 
 _INERT = {*CONTAINERS, *PLAIN_TYPES, type(None), slice, types.EllipsisType, torch.dtype, torch.device, torch.layout}
 _INERT |= {nn.ModuleList, nn.ModuleDict, nn.Sequential, nn.ParameterList, nn.ParameterDict, torch.memory_format, type}
+_HARMLESS = "__init__", "__new_member__", "__repr__", "__str__"  # an enum often has these of its own
 
 
 def is_users_code(function: object) -> bool:
@@ -43,11 +44,10 @@ def is_users_code(function: object) -> bool:
 
 
 def _is_inert(kind: type) -> bool:
-    if kind in _INERT:
-        return True
-    special = [each for base in kind.__mro__ for name, each in vars(base).items() if name.startswith("__")]
-    own = [each for each in special if is_users_code(each) and each.__name__ not in ("__init__", "__repr__", "__str__")]
-    return issubclass(kind, numbers.Number | np.generic | enum.Enum) and not own
+    if not issubclass(kind, numbers.Number | np.generic | enum.Enum):
+        return kind in _INERT
+    members = [(name, each) for base in kind.__mro__ for name, each in vars(base).items() if name not in _HARMLESS]
+    return not any(name.startswith("__") and is_users_code(each) for name, each in members)
 
 
 # By class: whether operators, indexing, iteration and formatting run no code of the user's.
