@@ -143,8 +143,7 @@ def _has_valid_labels(
     **named: Any,
 ) -> bool:
     classes = input.shape[min(input.ndim - 1, 1)]
-    labels = target.long()
-    return are_within(labels[labels != ignore_index], classes)
+    return are_within(target, range(classes), ignore_index)
 
 
 @spelled("F.nll_loss", keeps=keeps_operands, has_valid_indices=_has_valid_labels)

@@ -151,17 +151,16 @@ def _check_gather(name: str, input: Value, dim: int, index: Value) -> None:
         refuse(f"{name} of other than one column a row", "gather before the call, or once for each column")
 
 
-def are_within(indices: Tensor, count: int) -> bool:
-    return bool(((indices >= 0) & (indices < count)).all())
+def are_within(indices: Tensor, allowed: range, ignored: int | None = None) -> bool:
+    return all(each in allowed or each == ignored for each in indices.unique(sorted=False).tolist())
 
 
 def _can_gather(input: Tensor, dim: int, index: Tensor, **_: Any) -> bool:
-    return are_within(index, input.shape[dim])
+    return are_within(index, range(input.shape[dim]))
 
 
 def _can_take(input: Tensor, indices: Tensor, dim: int, **_: Any) -> bool:
-    count = input.shape[dim]
-    return are_within(indices + count, 2 * count)
+    return are_within(indices, range(-input.shape[dim], input.shape[dim]))
 
 
 @spelled("gather", keeps=keeps_operands, has_valid_indices=_can_gather)
