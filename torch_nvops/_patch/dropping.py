@@ -14,7 +14,6 @@ import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
-from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -35,7 +34,6 @@ if TYPE_CHECKING:
     from .recorder import Recorder
 
 DROPPED = "dropped"  # the source of such an event
-_depth_of = attrgetter("depth")
 
 
 class Origin:
@@ -281,7 +279,7 @@ def run_launch(
 ) -> tuple[Sequence[Tensor], dict[int, Origin]]:
     """A launch of ours: its results, and the origins of some, by their numbers."""
     kept, rerun, saved, borrowed = _recipe_of(plan)
-    may_drop_inputs = any(map(_depth_of, filter(None, origins)))
+    may_drop_inputs = any(each.depth and not each.is_lost for each in filter(None, origins))
     has_recipe = rerun.outputs and None not in map(origins.__getitem__, borrowed)
     if not (may_drop_inputs or has_recipe or kept):
         return launch(), {}

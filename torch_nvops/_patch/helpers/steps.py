@@ -21,7 +21,6 @@ from .known import NORMS, Role, native_role
 from .natives import Handler, call_ours, call_unknown, fresh_handler, view_handler
 
 NOT_RECORDED = object()
-_NUMBERS = frozenset((bool, int, float))
 _FINEST_CUT = 64  # a slice of a row must begin and end at such a fraction of it
 
 
@@ -127,7 +126,7 @@ def _has_only_computed_integers(args: Sequence[Any]) -> bool:
         if type(tensor) is Tensor:
             if tensor.is_floating_point():
                 return False
-        elif type(each) not in _NUMBERS:
+        elif type(each) not in (bool, int, float):
             return False
     return True
 
